@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /checkpointer: dcp
+
+backend:
+  _target_: trainkeel.backends.torch.runtime.TorchRuntime
+  _needs_: {torch: torch}
+  framework: torch # chooses among the models, tasks and optimizers
+  tf32: true # on NVIDIA GPUs, multiply fp32 matrices on tensor cores, as JAX does

@@ -1,0 +1,17 @@
+# eval.py starts from the run's own config.yaml. A group chosen here replaces the run's.
+defaults:
+  - _self_
+  - hydra_settings
+  - checkpointer: null
+  - backend: null
+  - model: null
+  - task: null
+  - data: null
+  - evaluator: null
+  - data_readiness: null
+
+run:
+  dir: null
+
+checkpoint: last # or best, or a step
+output: null # a JSON file for the step and the metrics

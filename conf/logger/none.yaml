@@ -1,0 +1,2 @@
+# Only metrics.jsonl and the console.
+{}

@@ -1,0 +1,57 @@
+# Later entries override earlier ones, and the command line overrides all.
+defaults:
+  - _self_
+  - hydra_settings
+  - checkpointer: orbax # each backend picks its own
+  - backend: jax
+  - model: mlp
+  - task: classify
+  - data: digits
+  - optimizer: adamw
+  - schedule: cosine
+  - evaluator: checkpointed
+  - metric_writer: safe
+  - data_readiness: strict
+  - stats: allgather
+  - logger: none
+  - optional local: default # this machine's settings, which git ignores
+  - experiment: null
+  - hparams_search: null
+  - debug: null
+
+seed: 0
+
+run:
+  dir: null # an existing run is continued; by default, a new folder under runs/
+  init_from: null # start from the weights of another run, or of a .safetensors file
+  allow_changes: [] # keys that may differ on resume, such as [optimizer.lr]
+  remote: null # an fsspec URL, such as s3://bucket/run, to copy the run to and continue it from
+
+train:
+  steps: 1000 # optimizer updates
+  epochs: null # where set, this decides the length
+  batch_size: 128 # global, whatever the number of processes or microbatches
+  microbatches: 1 # or auto: doubled each time memory runs out
+  log_every: 50
+  precision: fp32 # or bf16, with weights and optimizer state kept in fp32
+  clip_norm: null # the largest global norm of the gradient
+  compile: null # by default true on JAX and false on torch
+  deterministic: false # exact resume on a GPU needs this, at some cost in speed
+  monitor: eval/loss # the metric that defines "best"
+  monitor_mode: null # min or max; by default, what the metric declares
+  patience: null # stop after this many evaluations with no new best
+  time_limit: null # seconds after which to save and exit 75
+  overfit: false # train and evaluate on the first batch only
+  check_nans: false # raise in the operation that makes a NaN; slow
+  profile: false # write a trace of the whole run to profile/
+
+cluster:
+  processes: 1 # to start here; torchrun, srun and mpirun set their own number
+  sharding: replicated # or fsdp
+  heartbeat_timeout: 60 # seconds until a frozen rank ends the job
+  stall_timeout: 600 # seconds until a rank that makes no progress does
+  startup_timeout: 3600 # further seconds allowed for start-up and for compiling
+  restarts: 0 # how often a failed local job starts again from its last checkpoint
+
+# Values of your own, to use elsewhere as ${vars.name}.
+vars: {}

@@ -1,0 +1,12 @@
+"""Evaluate a run: python eval.py run.dir=DIR [checkpoint=last|best|STEP] [output=FILE]"""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT / "src"))  # this checkout's code, even if another is installed
+
+from trainkeel.cli import evaluate  # noqa: E402
+
+if __name__ == "__main__":
+    sys.exit(evaluate(sys.argv[1:], [sys.executable, sys.argv[0]], ROOT / "conf"))

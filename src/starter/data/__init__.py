@@ -1,0 +1,1 @@
+"""Data sets. They import no framework, so every backend can use them."""

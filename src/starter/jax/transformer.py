@@ -1,0 +1,56 @@
+"""A small GPT: learnt positions, pre-norm blocks and causal attention."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from starter.shapes import check_transformer
+
+
+class Block(nnx.Module):
+    def __init__(self, width: int, heads: int, dropout: float, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.attention_norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
+        self.project = nnx.Linear(width, width, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
+        # cuDNN's fused kernel takes only half precision, and heads in multiples of 8 up to 128.
+        fits = x.dtype == jnp.bfloat16 and qkv.shape[-1] in range(8, 129, 8)
+        kernel = "cudnn" if fits and jax.default_backend() == "gpu" else None
+        q, k, v = jnp.unstack(qkv, axis=2)
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+        x = x + self.dropout(self.project(mixed.reshape(x.shape)))
+        return x + self.dropout(self.down(nnx.gelu(self.up(self.mlp_norm(x)))))
+
+
+class Transformer(nnx.Module):
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        num_classes: int,
+        width: int,
+        depth: int,
+        heads: int,
+        dropout: float,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_transformer(input_shape, width, heads)
+        small = nnx.initializers.normal(0.02)
+        self.tokens = nnx.Embed(num_classes, width, embedding_init=small, rngs=rngs)
+        self.positions = nnx.Embed(input_shape[0], width, embedding_init=small, rngs=rngs)
+        self.blocks = nnx.List(Block(width, heads, dropout, rngs) for _ in range(depth))
+        self.norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+        self.head = nnx.Linear(width, num_classes, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        tokens = tokens.astype(jnp.int32)
+        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))

@@ -1,0 +1,45 @@
+"""What the models and tasks of both backends ask of the data."""
+
+from trainkeel import UsageError
+from trainkeel.data import DataSpec
+
+MOST_CLASSES_IN_CONFUSION = 1000  # past this, the matrix and macro F1 are left out
+
+
+def check_labelled(data: DataSpec) -> None:
+    data.require("inputs", "label", hint="For text, use task=language_model model=transformer.")
+    if data.num_classes is None:
+        raise UsageError("Classification needs the number of classes: set data.num_classes.")
+
+
+def check_tokens(data: DataSpec) -> None:
+    data.require("inputs", "targets", hint="A language model needs tokens, as from data=text.")
+
+
+def image_shape(shape: tuple[int, ...], halvings: int) -> tuple[tuple[int, ...], bool]:
+    """(height, width, channels), and whether the data has its channels first, as torch's does."""
+    channels_first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+    image = (*shape[1:], shape[0]) if channels_first else (*shape, 1)[:3]
+    if len(shape) not in (2, 3) or min(image[:2]) < 2**halvings:
+        raise UsageError(
+            f"This CNN needs images of {2**halvings} pixels a side or more, but the inputs have "
+            f"shape {shape}. Try fewer model.channels, or model=mlp."
+        )
+    return image, channels_first
+
+
+def check_transformer(shape: tuple[int, ...], width: int, heads: int) -> None:
+    if len(shape) != 1:
+        raise UsageError(
+            f"model=transformer needs tokens, but the inputs have shape {shape}. Try data=text."
+        )
+    if width % heads:
+        raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
+
+
+def check_logits(logits: tuple[int, ...], labels: tuple[int, ...]) -> None:
+    if tuple(logits[:-1]) != tuple(labels):
+        raise UsageError(
+            f"The model gives logits {tuple(logits)} for labels {tuple(labels)}. Use model=mlp or "
+            "cnn with task=classify, and model=transformer with task=language_model."
+        )

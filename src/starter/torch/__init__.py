@@ -1,0 +1,1 @@
+"""Models and tasks for backend=torch."""

@@ -1,0 +1,22 @@
+"""The private JAX names that have no public equal. A test fails when one of them moves."""
+
+from typing import Any
+
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.extend.backend import register_backend_factory
+
+
+def key_value_client() -> Any:
+    """None before jax.distributed.initialize."""
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Left alone, JAX's gloo listens on whatever the machine's name resolves to."""
+
+    def make_client() -> Any:
+        collectives = _jax.make_gloo_tcp_collectives(key_value_client(), hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    register_backend_factory("cpu", make_client, fail_quietly=False)

@@ -1,0 +1,130 @@
+"""Joining torch.distributed, and Peers over its key-value store."""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from trainkeel.cluster.peers import CollectiveError, Peers
+from trainkeel.cluster.placement import Placement, check_world
+from trainkeel.config.schema import Cluster
+
+PART_BYTES = 4 * 2**20  # TCPStore refuses values over 8 MB
+# The watchdog ends a job that is stuck, and says why. torch's own limit would only get in first.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+
+
+def connect(group: dist.ProcessGroup | None = None, timeout: float = 1800.0) -> Peers:
+    """Peers for the job that the caller has set up with init_process_group, or for `group`."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    check_world(rank, size, "torch.distributed.init_process_group")
+    store = _Store(dist.group.WORLD.get_group_store()) if size > 1 else None
+    peers = _TorchPeers(rank, size, store, timeout)
+    return peers if group is None else peers.subgroup(group)
+
+
+def device() -> torch.device:
+    """This rank's accelerator, or the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def join(placement: Placement, cluster: Cluster) -> None:
+    if device().type == "cuda":
+        torch.cuda.set_device(placement.local_rank % torch.cuda.device_count())
+    if placement.size == 1:
+        return
+    store = _open_store(placement, timedelta(seconds=cluster.startup_timeout))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device().type == "cuda" else "gloo",
+        store=store,
+        rank=placement.rank,
+        world_size=placement.size,
+        timeout=COLLECTIVE_TIMEOUT,
+    )
+
+
+def _open_store(placement: Placement, timeout: timedelta) -> dist.Store:
+    address = placement.host, placement.port
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.TCPStore(*address, timeout=timeout)
+        return dist.PrefixStore(_fresh_prefix(store, placement), store)
+    listener = None
+    if placement.rank == 0 and placement.on_loopback:
+        listener = socket.create_server(address, backlog=4096).detach()
+    return dist.TCPStore(
+        *address, placement.size, placement.rank == 0, timeout, master_listen_fd=listener
+    )
+
+
+def _fresh_prefix(store: dist.Store, placement: Placement) -> str:
+    """torchrun's store keeps the keys of earlier attempts, so rank 0 hands out a new prefix."""
+    token = secrets.token_hex(8)
+    if placement.rank > 0:
+        store.set(f"trainkeel/hello/{placement.rank}", token)
+        prefix = store.get(f"trainkeel/welcome/{token}").decode()
+        store.set(f"{prefix}/joined/{placement.rank}", "1")
+        return prefix
+    for rank in range(1, placement.size):
+        while not store.check([f"{token}/joined/{rank}"]):
+            store.set(f"trainkeel/welcome/{store.get(f'trainkeel/hello/{rank}').decode()}", token)
+            time.sleep(0.001)
+    return token
+
+
+class _TorchPeers(Peers):
+    def subgroup(self, ranks: Iterable[int] | dist.ProcessGroup) -> Self:
+        if isinstance(ranks, int):  # what new_group gives to ranks outside the group
+            raise CollectiveError(f"rank {self.members[self.rank]} is not in this process group")
+        if isinstance(ranks, dist.ProcessGroup):
+            ranks = [self.members.index(rank) for rank in dist.get_process_group_ranks(ranks)]
+        return super().subgroup(ranks)
+
+
+class _Store:
+    def __init__(self, store: dist.Store) -> None:
+        self._shared, self._local = store, threading.local()
+        self._parts: dict[str, int] = {}  # of each long value that was read
+
+    @property
+    def _store(self) -> Any:
+        """A connection serves one call at a time, so each thread has its own."""
+        if not hasattr(self._local, "store"):
+            self._local.store = self._shared.clone()
+        return self._local.store
+
+    def set(self, key: str, value: bytes) -> None:
+        starts = range(PART_BYTES, len(value), PART_BYTES)
+        for part, start in enumerate(starts):
+            self._store.set(f"{key}#{part}", value[start : start + PART_BYTES])
+        self._store.set(key, len(starts).to_bytes(4) + value[:PART_BYTES])
+
+    def get(self, key: str, timeout: float = 0.0) -> bytes | None:
+        if timeout:
+            try:
+                self._store.wait([key], timedelta(seconds=timeout))
+            except dist.DistStoreError:
+                return None
+        elif not self._store.check([key]):
+            return None
+        head = self._store.get(key)
+        if parts := int.from_bytes(head[:4]):
+            self._parts[key] = parts
+        return b"".join([head[4:], *(self._store.get(f"{key}#{part}") for part in range(parts))])
+
+    def delete(self, key: str) -> None:
+        for name in [key, *(f"{key}#{part}" for part in range(self._parts.pop(key, 0)))]:
+            self._store.delete_key(name)

@@ -1,0 +1,154 @@
+"""Tasks on one device a rank."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from trainkeel.arrays import to_numpy
+from trainkeel.backends.torch import sync
+from trainkeel.backends.torch.distributed import connect, device, join
+from trainkeel.backends.torch.state import take_apart
+from trainkeel.cluster.placement import Placement
+from trainkeel.config.schema import Config
+from trainkeel.data.source import Batch
+from trainkeel.runtime import Runtime
+from trainkeel.stats import Stats
+from trainkeel.task import State, Task
+
+
+class TorchRuntime(Runtime):
+    devices = 1
+    safetensors_tag = "pt"
+
+    def __init__(self, settings: Config, placement: Placement, tf32: bool = True) -> None:
+        _configure(settings, tf32)
+        join(placement, settings.cluster)
+        self.peers = connect()
+        self.compiles = bool(settings.train.compile)
+        self._seed, self._device = settings.seed, device()
+        self._on_cuda = self._device.type == "cuda"
+        self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
+        self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
+
+    def init(self, task: Task, model_only: bool = False) -> State:
+        self._task = task
+        state = task.init(self._reseed(step=0, rank=0))  # the same weights on every rank
+        return {"model": state["model"]} if model_only else state
+
+    def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
+        result = self._task.train_step(
+            state, self._send(batch), self._reseed(step, self.peers.rank)
+        )
+        self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
+        return result
+
+    @contextmanager
+    def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
+        model = state["model"]
+        modes = {module: module.training for module in model.modules()}
+
+        def eval_step(batch: Batch) -> Stats:
+            self._reseed(step=0, rank=self.peers.rank)
+            with torch.no_grad():
+                return self._task.eval_step(model, self._send(batch))
+
+        model.eval()
+        try:
+            yield eval_step
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def non_finite(self, state: State) -> list[str]:
+        tensors = {name: sync.local(t) for name, t in take_apart(state)[0].items()}
+        # A sum reads the tensor once and allocates nothing. It can overflow, hence the second look.
+        sums = {name: t.sum() for name, t in tensors.items() if t.is_floating_point()}
+        return [
+            k for k, total in sums.items() if not (total.isfinite() or tensors[k].isfinite().all())
+        ]
+
+    def parameters(self, state: State) -> dict[str, Any]:
+        """A tied weight appears once, under its first name."""
+        unique: dict[int, tuple[str, Any]] = {}
+        for name, tensor in state["model"].state_dict(keep_vars=True).items():
+            if isinstance(tensor, torch.Tensor):
+                unique.setdefault(id(tensor), (name, tensor.detach()))
+        return dict(unique.values())
+
+    def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in self.parameters(state).items():
+            yield name, to_numpy(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+
+    def load_weights(self, state: State, weights: Mapping[str, np.ndarray]) -> State:
+        targets = self.parameters(state)
+        for name, array in weights.items():
+            target, value = targets[name], _tensor(array)
+            if hasattr(target, "device_mesh"):
+                from torch.distributed.tensor import distribute_tensor
+
+                value = distribute_tensor(value, target.device_mesh, target.placements)
+            target.copy_(value)
+        return state
+
+    @contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profile:
+            yield
+        folder.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(folder / f"rank{self.peers.rank}.trace.json"))
+
+    def peak_device_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if self._on_cuda else None
+
+    def close(self) -> None:
+        if self.peers.size > 1 and self._on_cuda:
+            torch.distributed.destroy_process_group()
+
+    def _reseed(self, step: int, rank: int) -> torch.Generator:
+        """Each step's randomness follows from its number, so no RNG state needs saving."""
+        seed = xxhash.xxh3_64_intdigest(f"{self._seed} {step} {rank}".encode())
+        if self._on_cuda:  # torch.manual_seed takes as long as a small step
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        elif self._device.type != "cpu":
+            torch.manual_seed(seed)
+        return torch.default_generator.manual_seed(seed)
+
+    def _send(self, batch: Batch) -> Batch:
+        tensors = {name: _tensor(array) for name, array in batch.items()}
+        if self._copy_stream is None:
+            return {name: tensor.to(self._device) for name, tensor in tensors.items()}
+        with torch.cuda.stream(self._copy_stream):  # overlaps with the step before
+            tensors = {
+                k: t.pin_memory().to(self._device, non_blocking=True) for k, t in tensors.items()
+            }
+        torch.cuda.current_stream().wait_stream(self._copy_stream)
+        for tensor in tensors.values():
+            tensor.record_stream(torch.cuda.current_stream())
+        return tensors
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.kind not in "biufc":  # bfloat16, which torch can't take from NumPy
+        array = array.astype(np.float32)
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _configure(settings: Config, tf32: bool) -> None:
+    # Adam's averages decay into denormals, which a CPU computes many times slower.
+    torch.set_flush_denormal(True)
+    if torch.cuda.is_available():
+        precision = "tf32" if tf32 else "ieee"
+        torch.backends.cuda.matmul.fp32_precision = precision
+        torch.backends.cudnn.conv.fp32_precision = precision
+        torch.backends.cudnn.benchmark = not settings.train.deterministic
+    if settings.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if settings.train.check_nans:
+        torch.autograd.set_detect_anomaly(True)

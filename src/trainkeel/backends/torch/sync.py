@@ -1,0 +1,79 @@
+"""Keeping ranks' models equal: FSDP, or replicas that add up their gradients.
+
+Replicas don't use DistributedDataParallel. It regroups gradients after its first step, which
+changes the rounding of the step after a resume once there are three ranks.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainkeel.backends.torch.distributed import device
+
+BUCKET_BYTES = 64 * 2**20
+
+
+class Ranks:
+    seconds_waiting = 0.0  # for all instances: the runtime reports it
+
+    def __init__(self, model: nn.Module, params: list[nn.Parameter]) -> None:
+        self._model, self._params = model, params
+        self._sharded = any(hasattr(param, "to_local") for param in params)
+        saved = model.state_dict().keys()
+        self._buffers = [name for name, _ in model.named_buffers() if name in saved]
+
+    def combine(self, weight: torch.Tensor) -> torch.Tensor:
+        """Combines the gradients over all ranks, and returns what they must be divided by."""
+        began = time.monotonic()
+        grads = [] if self._sharded else [param.grad for param in self._params]
+        _in_buckets(dist.all_reduce, [*grads, weight])
+        # Batch statistics differ by rank, and a checkpoint holds one copy: rank 0's.
+        buffers = [self._model.get_buffer(name) for name in self._buffers]
+        _in_buckets(lambda flat: dist.broadcast(flat, src=0), buffers)
+        Ranks.seconds_waiting += time.monotonic() - began
+        return weight / dist.get_world_size() if self._sharded else weight  # FSDP has averaged
+
+
+def shard(model: nn.Module) -> None:
+    """Each member of a ModuleList is gathered on its own, and the rest of the model as one."""
+    from torch.distributed.device_mesh import init_device_mesh  # slow to import
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    for block in [*dict.fromkeys(_blocks(model)), model]:
+        fully_shard(block, mesh=mesh, reshard_after_forward=True)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and not is_container:
+            if next(child.parameters(), None) is not None:
+                yield child
+        else:
+            yield from _blocks(child)
+
+
+@torch.no_grad()
+def _in_buckets(collective: Any, tensors: list[Any]) -> None:
+    buckets: list[list[torch.Tensor]] = []
+    size = 0
+    for tensor in sorted(tensors, key=lambda t: str(t.dtype)):
+        if not buckets or size >= BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            size = 0
+        buckets[-1].append(tensor)
+        size += tensor.nbytes
+    for bucket in buckets:
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))

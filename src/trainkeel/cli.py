@@ -1,0 +1,76 @@
+"""The commands. No framework is imported here, so --help and config errors are quick."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from trainkeel.config.compose import default_conf, run_hydra
+from trainkeel.config.jobs import eval_arguments, eval_job, train_arguments, train_job
+from trainkeel.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
+from trainkeel.job import Job
+
+__all__ = ["evaluate", "main", "train"]
+
+USAGE = """usage: trainkeel COMMAND [arguments]
+
+  train [overrides]             train, or continue run.dir
+  eval run.dir=DIR [overrides]  evaluate a run's checkpoint
+  drill [overrides]             try a config against kills and faults
+  report DIR                    a table and plots for a run or a sweep
+
+Each command takes --help."""
+
+
+def main() -> int:
+    name, *args = sys.argv[1:] or [""]
+    if name not in ("train", "eval", "drill", "report"):
+        asked = name in ("-h", "--help")
+        print(USAGE, file=sys.stdout if asked else sys.stderr)
+        return FINISHED if asked else BAD_INPUT
+    sys.path.append(os.getcwd())  # so that a _target_ may name a module in the current folder
+    if name in ("drill", "report"):
+        return importlib.import_module(f"trainkeel.{name}.command").main(args)
+    return (train if name == "train" else evaluate)(args, [sys.executable, "-m", "trainkeel", name])
+
+
+def train(args: list[str], program: list[str], conf: Path | None = None) -> int:
+    """`program` is the command without its arguments, for the line that continues a run."""
+    return _run("train", train_arguments(args), program, conf or default_conf(), train_job)
+
+
+def evaluate(args: list[str], program: list[str], conf: Path | None = None) -> int:
+    conf = conf or default_conf()
+    return _run("eval", eval_arguments(args, conf), program, conf, eval_job)
+
+
+def _run(name: str, args: list[str], program: list[str], conf: Path, make: Callable) -> int:
+    exit_code = FINISHED
+
+    def task(config: DictConfig) -> None:
+        nonlocal exit_code
+        exit_code = _start(make(config, HydraConfig.get(), program))
+
+    try:
+        run_hydra(conf, name, args, task)
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return exit_code
+
+
+def _start(job: Job) -> int:
+    from trainkeel.cluster.launcher import launch
+    from trainkeel.cluster.placement import find_placement
+    from trainkeel.worker import Worker
+
+    cluster = job.config["cluster"]
+    if find_placement().size == 1 and (cluster["processes"] > 1 or cluster["restarts"]):
+        return launch(job).exit_code
+    return Worker(job).run()  # in this process, so that debuggers work

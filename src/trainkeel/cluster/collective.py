@@ -1,0 +1,77 @@
+"""Calls that succeed on every rank, or raise the same error on every rank."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from trainkeel import wire
+from trainkeel.arrays import is_array, to_numpy
+from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks, ranks_in
+from trainkeel.errors import describe
+
+T = TypeVar("T")
+
+
+def propagate_error(peers: Peers, label: str, error: str | None) -> None:
+    """Raises on every rank if any rank passes an error text."""
+    if error is not None and not isinstance(error, str):
+        error = f"passed a {type(error).__name__} instead of an error text or None"
+    tally = _checked(peers).tally(label, error)
+    if failures := [(text, ranks_in(runs)) for text, runs in tally if text is not None]:
+        lines = [f"{label} failed on {name_ranks(ranks)}: {text}" for text, ranks in failures]
+        blamed = sorted(rank for _, ranks in failures for rank in ranks)
+        raise CollectiveError("\n".join(lines), blamed)
+
+
+def collective_call(peers: Peers, label: str, function: Callable[[], T]) -> T:
+    """Runs `function` on every rank, and returns this rank's result."""
+    _checked(peers)
+    try:
+        result = function()
+    except Exception as cause:
+        try:
+            propagate_error(peers, label, describe(cause))
+        except CollectiveError as shared:
+            raise shared from cause
+    else:
+        propagate_error(peers, label, None)
+    return result
+
+
+def rank_zero_call(peers: Peers, label: str, function: Callable[[], T]) -> T:
+    """Runs `function` on rank 0, and returns its result, which must be plain data, on all."""
+    data = collective_call(peers, label, lambda: b"" if peers.rank else wire.encode(function()))
+    return wire.decode(peers.fold(label, data, lambda first, _: first))
+
+
+def assert_same(peers: Peers, label: str, value: Any) -> None:
+    """Raises on every rank, naming who differs and in which key, unless all hold equal values."""
+    digests = collective_call(peers, label, lambda: dict(_digests(value, "")))
+    if len(peers.tally(label, wire.digest(digests))) == 1:
+        return
+    groups = [(keys, ranks_in(runs)) for keys, runs in peers.tally(label, digests)]
+    usual, majority = max(groups, key=lambda group: len(group[1]))
+    lines, blamed = [], []
+    for theirs, ranks in groups:
+        if keys := [k for k in sorted({*usual, *theirs}) if usual.get(k) != theirs.get(k)]:
+            where = f" in {', '.join(keys[:8])}" if any(keys) else ""
+            lines.append(f"{label} differs{where}: {name_ranks(ranks)} from rank {majority[0]}")
+            blamed += ranks
+    raise CollectiveError("\n".join(lines), sorted(blamed))
+
+
+def _checked(peers: Peers) -> Peers:
+    if not isinstance(peers, Peers):
+        raise CollectiveError(f"expected Peers from a backend's connect(), not {peers!r}")
+    return peers
+
+
+def _digests(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping) and value:
+        for name in sorted(value, key=repr):
+            part = name if isinstance(name, str) and "." not in name else f"[{name!r}]"
+            yield from _digests(value[name], f"{key}.{part}".removeprefix("."))
+    elif isinstance(value, list | tuple) and value:
+        for index, item in enumerate(value):
+            yield from _digests(item, f"{key}[{index}]")
+    else:
+        yield key, wire.digest(to_numpy(value) if is_array(value) else value)

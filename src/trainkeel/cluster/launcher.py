@@ -1,0 +1,127 @@
+"""Runs a job in fresh local processes, and sees that none outlives it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainkeel.cluster.activity import read_note
+from trainkeel.cluster.failure import Failure
+from trainkeel.cluster.placement import Placement, find_placement
+from trainkeel.cluster.signals import STOP_SIGNALS
+from trainkeel.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED
+from trainkeel.job import WORKER, Job
+from trainkeel.run.folder import record_failure
+
+GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    failure: Failure | None = None
+
+
+def launch(job: Job, stop_signals: Sequence[int] = STOP_SIGNALS) -> Outcome:
+    """Starts the job's workers, again after a failure if `cluster.restarts` allows."""
+    outside = find_placement()
+    restarts = job.config["cluster"]["restarts"] if outside.size == 1 else 0
+    with _noting(stop_signals) as received:
+        while True:
+            outcome = _attempt(job, outside, received)
+            if outcome.failure:
+                print(outcome.failure, file=sys.stderr, flush=True)
+            if outcome.exit_code != FAILED or restarts == 0 or received:
+                return outcome
+            restarts -= 1
+            print(f"Starting again ({restarts} more restarts allowed).", file=sys.stderr)
+
+
+def _attempt(job: Job, outside: Placement, received: list[int]) -> Outcome:
+    size, port = job.config["cluster"]["processes"], _free_port()
+    local = [Placement(rank, size, rank, size, port=port) for rank in range(size)]
+    workers: dict[int, subprocess.Popen] = {}
+    with tempfile.TemporaryDirectory(prefix="trainkeel-") as name:
+        scratch = Path(name)
+        job = replace(job, scratch=name, launcher_pid=os.getpid())
+        try:
+            for placement in [outside] if outside.size > 1 else local:
+                workers[placement.rank] = _start(job, placement)
+            outcome = _supervise(workers, scratch, received)
+        finally:
+            for worker in workers.values():
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(worker.pid, signal.SIGKILL)  # the group includes its data workers
+                worker.wait()
+        if outcome.failure and (scratch / "began").exists():
+            record_failure(Path((scratch / "began").read_text()), outcome.failure)
+    return outcome
+
+
+def _start(job: Job, placement: Placement) -> subprocess.Popen:
+    # The worker inherits the mask, so a signal waits until it can be handled.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        env = os.environ | placement.environment() | job.environment()
+        return subprocess.Popen(WORKER, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: list[int]) -> Outcome:
+    deadline, forwarded = float("inf"), False
+    while True:
+        if received.count(signal.SIGINT) > 1:
+            print("\nStopped at once, without saving.", file=sys.stderr)
+            return Outcome(INTERRUPTED)
+        if received and not forwarded:
+            forwarded = True
+            for worker in workers.values():
+                worker.terminate()
+        ended = {rank: code for rank, w in workers.items() if (code := w.poll()) is not None}
+        bad = {rank: code for rank, code in ended.items() if code not in (FINISHED, PREEMPTED)}
+        # JAX aborts the others when rank 0 dies, so an abort may be only a consequence.
+        if killed := [r for r, code in bad.items() if code < 0 and code != -signal.SIGABRT]:
+            return _died(killed[0], bad[killed[0]], scratch)
+        if bad:
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        elif len(ended) == len(workers):
+            return Outcome(max(ended.values()))
+        if len(ended) == len(workers) or time.monotonic() > deadline:
+            if (scratch / "failure.json").exists():
+                failure = Failure(**json.loads((scratch / "failure.json").read_text()))
+                return Outcome(failure.exit_code, failure)
+            return _died(*next(iter(bad.items())), scratch)
+        time.sleep(0.02)
+
+
+def _died(rank: int, code: int, scratch: Path) -> Outcome:
+    phase, step = read_note(scratch / f"rank{rank}")
+    message = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    if code == -signal.SIGKILL:
+        message += ". If nobody sent that, the system ran out of memory"
+    return Outcome(FAILED, Failure(rank, phase, message, step))
+
+
+@contextmanager
+def _noting(signals: Sequence[int]) -> Iterator[list[int]]:
+    received: list[int] = []
+    before = {number: signal.signal(number, lambda n, _: received.append(n)) for number in signals}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

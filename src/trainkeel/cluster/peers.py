@@ -1,0 +1,244 @@
+"""Labelled exchange of plain data among ranks, through a key-value store.
+
+Every exchange runs up a tree and back down, so a rank makes at most 15 store calls however many
+ranks there are, and each key is deleted by the rank that reads it.
+"""
+
+import copy
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Self, TypeVar
+
+from trainkeel import wire
+from trainkeel.errors import RunError, describe
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Runs = list[list[int]]  # ranks as [first, past the last] pairs, so that agreement stays small
+
+FAN_OUT = 4
+LATE_AFTER = 0.5  # seconds until a waiting rank says that it has arrived
+WARN_EVERY = 30.0
+
+# Shared by all Peers of a process, so that a second connect() doesn't reuse keys.
+_rounds: dict[tuple[str, int], Iterator[int]] = defaultdict(itertools.count)
+
+
+class Store(Protocol):
+    """Any thread may call these."""
+
+    def set(self, key: str, value: bytes) -> None: ...
+
+    def get(self, key: str, timeout: float = 0.0) -> bytes | None: ...
+
+    def delete(self, key: str) -> None: ...
+
+
+class CollectiveError(RunError):
+    """A failure shared by all ranks. `ranks` are the ones at fault, where that is known."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), phase: str | None = None) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+        self.phase = phase
+
+
+class Peers:
+    """The ranks of a job, or some of them. All must make the same calls in the same order."""
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, store: Store | None = None, timeout: float = 1800.0
+    ) -> None:
+        if not 0 <= rank < size:
+            raise CollectiveError(f"rank {rank} is outside a world of {size}")
+        if size > 1 and store is None:
+            raise CollectiveError(f"{size} ranks need a process group: use a backend's connect()")
+        self.rank = rank
+        self.size = size
+        self.members: Sequence[int] = range(size)  # their ranks in the whole job
+        self.timeout = timeout
+        self.store: Any = store
+        self._join("trainkeel", _rounds["trainkeel", rank])
+
+    def subgroup(self, ranks: Iterable[int]) -> Self:
+        """Some of these ranks, numbered anew in rising order. Only they take part in its calls."""
+        ranks = sorted(ranks)
+        if len(set(ranks)) < len(ranks) or not all(0 <= rank < self.size for rank in ranks):
+            raise CollectiveError(f"{ranks} are not distinct ranks of a world of {self.size}")
+        if self.rank not in ranks:
+            raise CollectiveError(f"rank {self.rank} is not in the subgroup {ranks}")
+        group = copy.copy(self)
+        group.rank, group.size = ranks.index(self.rank), len(ranks)
+        group.members = [self.members[rank] for rank in ranks]
+        name = f"{self._name}/{wire.digest(group.members)[:16]}"
+        group._join(name, _rounds[name, self.members[self.rank]])
+        return group
+
+    def fork(self) -> Self:
+        """The same ranks on a channel of their own, for use by another thread."""
+        channel = copy.copy(self)
+        channel._join(f"{self._name}/{next(self._rounds)}", itertools.count())
+        return channel
+
+    def exchange(self, label: str, value: T, timeout: float | None = None) -> list[T]:
+        """Every rank's value, in rank order."""
+        return self.fold(label, [value], list.__add__, timeout)
+
+    def barrier(self, label: str, timeout: float | None = None) -> None:
+        self.fold(label, None, lambda a, b: None, timeout)
+
+    def tally(self, label: str, value: T, timeout: float | None = None) -> list[tuple[T, Runs]]:
+        """Each distinct value with the ranks that gave it, ordered by their lowest rank."""
+        me = self.members[self.rank]
+        groups = self.fold(label, {wire.encode(value): [[me, me + 1]]}, _join_tallies, timeout)
+        return [(wire.decode(data), runs) for data, runs in groups.items()]
+
+    def fold(
+        self,
+        label: str,
+        value: T,
+        combine: Callable[[T, T], T],
+        timeout: float | None = None,
+        share: bool = True,
+    ) -> T:
+        """All ranks' values combined in rank order. An error in `combine` is raised on all.
+
+        Without `share`, only rank 0 gets the result, and the others get their own value back.
+        """
+        if self.size == 1:
+            return value
+        at = f"{self._name}/{next(self._rounds)}"
+        call = _Call(self, at, label, self.timeout if timeout is None else timeout)
+        children = _children(self.rank, self._end)
+        record = {"label": label, "size": self.size, "rank": self.rank, "value": value}
+        for child, _ in children:
+            record = self._absorb(record, call.receive(f"up/{child}"), child, combine)
+        total = record.get("value", value)
+        data = self._seal(record if share or self.rank > 0 else record | {"value": None})
+        if self.rank > 0:
+            self.store.set(f"{at}/up/{self.rank}", data)
+            data = call.receive(f"down/{self.rank}")
+        for child, _ in children:
+            self.store.set(f"{at}/down/{child}", data)
+        call.clean_up()
+        record = self._open(data, sender=0)
+        if "error" in record:
+            raise CollectiveError(record["error"], record["blame"])
+        return record["value"] if share else total if self.rank == 0 else value
+
+    def _join(self, name: str, rounds: Iterator[int]) -> None:
+        self._name, self._rounds = name, rounds
+        node, self._end = 0, self.size
+        while node != self.rank:
+            node, self._end = next(c for c in _children(node, self._end) if self.rank < c[1])
+
+    def _absorb(self, record: dict, data: bytes, child: int, combine: Callable) -> dict:
+        theirs = self._open(data, child)
+        if "error" in record or "error" in theirs:
+            return record if "error" in record else theirs | {"rank": self.rank}
+        if theirs["label"] != record["label"]:
+            return self._error(
+                f"ranks reached different calls: rank {self.members[self.rank]} is at "
+                f"{record['label']!r}, and rank {self.members[child]} at {theirs['label']!r}",
+                child,
+            )
+        try:
+            return record | {"value": combine(record["value"], theirs["value"])}
+        except Exception as error:
+            problem = f"rank {self.members[child]} doesn't match: {describe(error)}"
+            return self._error(f"{record['label']}: {problem}", child)
+
+    def _seal(self, record: dict) -> bytes:
+        try:
+            return wire.encode(record)
+        except TypeError as error:
+            problem = f"rank {self.members[self.rank]} can't send its value: {error}"
+            return wire.encode(self._error(f"{record['label']}: {problem}", self.rank))
+
+    def _open(self, data: bytes, sender: int) -> dict:
+        try:
+            record = wire.decode(data)
+            rank, size = record["rank"], record["size"]
+            if not ({"label", "value"} <= set(record) or {"error", "blame"} <= set(record)):
+                raise ValueError("it is incomplete")
+            if (rank, size) != (sender, self.size):
+                raise ValueError(f"it is from rank {rank} of {size}, in a world of {self.size}")
+        except (ValueError, TypeError, KeyError) as error:
+            return self._error(f"bad record for rank {self.members[sender]}: {error}", sender)
+        return record
+
+    def _error(self, message: str, rank: int) -> dict:
+        blame = [self.members[rank]]
+        return {"size": self.size, "rank": self.rank, "error": message, "blame": blame}
+
+
+class _Call:
+    """One rank's waiting in one exchange, and finding out whom it waits for."""
+
+    def __init__(self, peers: Peers, at: str, label: str, timeout: float) -> None:
+        self.peers, self.at, self.label, self.timeout = peers, at, label, timeout
+        self.began = time.monotonic()
+        self.used: list[str] = []
+
+    def receive(self, key: str) -> bytes:
+        store = self.peers.store
+        self.used.append(key)
+        data = store.get(f"{self.at}/{key}", min(LATE_AFTER, self.timeout / 2))
+        if data is None:
+            self.used.append(f"here/{self.peers.rank}")
+            store.set(f"{self.at}/here/{self.peers.rank}", b"1")
+        warn_at = WARN_EVERY
+        while data is None:
+            waited = time.monotonic() - self.began
+            if waited > self.timeout:
+                absent = self._absent(0, self.peers.size)
+                who = name_ranks(absent) if absent else "the other ranks gave up, or"
+                message = f"{who} didn't reach {self.label!r} within {self.timeout:g} s"
+                raise CollectiveError(message, absent)
+            if waited > warn_at:
+                warn_at *= 2
+                if absent := self._absent(0, self.peers.size):
+                    log.warning(f"waited {waited:.0f} s for {name_ranks(absent)} at {self.label!r}")
+            time.sleep(min(waited / 50, 0.25))
+            data = store.get(f"{self.at}/{key}")
+        return data
+
+    def clean_up(self) -> None:
+        for key in set(self.used):
+            self.peers.store.delete(f"{self.at}/{key}")
+
+    def _absent(self, node: int, end: int) -> list[int]:
+        """Descends only into branches that haven't reported."""
+        store = self.peers.store
+        if store.get(f"{self.at}/up/{node}") is not None:
+            return []
+        if store.get(f"{self.at}/here/{node}") is None:
+            return [self.peers.members[node]]
+        return [rank for branch in _children(node, end) for rank in self._absent(*branch)]
+
+
+def ranks_in(runs: Runs) -> list[int]:
+    return [rank for first, end in runs for rank in range(first, end)]
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+
+
+def _children(node: int, end: int) -> list[tuple[int, int]]:
+    """A branch is a contiguous range of ranks, so combining branches in turn keeps rank order."""
+    width = max(1, -(-(end - node - 1) // FAN_OUT))
+    return [(first, min(first + width, end)) for first in range(node + 1, end, width)]
+
+
+def _join_tallies(left: dict[bytes, Runs], right: dict[bytes, Runs]) -> dict[bytes, Runs]:
+    for value, runs in right.items():
+        joined = left.setdefault(value, [])
+        if joined and joined[-1][1] == runs[0][0]:
+            joined[-1][1] = runs.pop(0)[1]
+        joined.extend(runs)
+    return left

@@ -1,0 +1,88 @@
+"""Which rank this process is, as torchrun, srun, mpirun or the local launcher tells it."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trainkeel.cluster.peers import CollectiveError
+from trainkeel.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: str = LOOPBACK  # where rank 0 listens
+    port: int = 0
+
+    @property
+    def on_loopback(self) -> bool:
+        return self.host == "localhost" or self.host.startswith("127.")
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "MASTER_ADDR": self.host,
+            "MASTER_PORT": str(self.port),
+        }
+
+
+def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
+    # Launchers nest (srun starts torchrun), so the innermost one is tried first.
+    if "RANK" in env and "WORLD_SIZE" in env:
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    elif "OMPI_COMM_WORLD_SIZE" in env:
+        prefix = "OMPI_COMM_WORLD_"
+        names = f"{prefix}RANK", f"{prefix}SIZE", f"{prefix}LOCAL_RANK", f"{prefix}LOCAL_SIZE"
+    elif "PMI_SIZE" in env and "MPI_LOCALNRANKS" in env:
+        names = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
+    elif "SLURM_STEP_NUM_TASKS" in env:  # not SLURM_NTASKS, which a batch script has without srun
+        names = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
+    else:
+        return Placement()
+    rank, size, local_rank, local_size = (
+        _number(env, name, default) for name, default in zip(names, (0, 1, 0, 1), strict=True)
+    )
+    if not 0 <= rank < size:
+        raise UsageError(f"{names[0]}={rank} is outside {names[1]}={size}.")
+    if size == 1:
+        return Placement()
+    host = env.get("MASTER_ADDR") or (LOOPBACK if local_size == size else _first_slurm_host(env))
+    job = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
+    port = _number(env, "MASTER_PORT", 20000 + zlib.crc32(repr(job).encode()) % 10000)
+    return Placement(rank, size, local_rank, local_size, host, port)
+
+
+def _number(env: Mapping[str, str], name: str, default: int) -> int:
+    # Slurm writes tasks per node as "4(x2),3".
+    match = re.match(r"\d+(?=$|[(,])", env.get(name, str(default)))
+    if not match:
+        raise UsageError(f"{name} must be a whole number, not {env[name]!r}.")
+    return int(match[0])
+
+
+def _first_slurm_host(env: Mapping[str, str]) -> str:
+    if not (nodes := env.get("SLURM_STEP_NODELIST")):
+        raise UsageError("Set MASTER_ADDR to the address of rank 0's machine, for every rank.")
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]  # gpu[07-09,12] is gpu07
+
+
+def check_world(rank: int, size: int, initialiser: str) -> None:
+    """Refuses a process group that isn't the one which the launcher describes."""
+    told = int(os.environ.get("RANK", rank)), int(os.environ.get("WORLD_SIZE", size))
+    if size == 1:  # a rank that forgot to join mustn't pass every check on its own
+        told = max(told, (find_placement().rank, find_placement().size), key=lambda t: t[1])
+    if told != (rank, size):
+        raise CollectiveError(
+            f"the environment says rank {told[0]} of {told[1]}, but the process group says "
+            f"rank {rank} of {size}. Call {initialiser} before connect(), with the same numbers."
+        )

@@ -1,0 +1,74 @@
+"""Signals as a flag that the loop reads, and ranks' agreement on when to act on it."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from typing import NamedTuple
+
+from trainkeel.cluster.peers import Peers
+from trainkeel.errors import INTERRUPTED
+
+log = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+POLL_SECONDS = 0.5
+MOST_STEPS_BETWEEN_POLLS = 50
+
+
+def catch_signals() -> threading.Event:
+    """An event that a stop signal sets. A second Ctrl-C ends the process at once."""
+    stop = threading.Event()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def listen() -> None:
+        interrupted = False
+        while number := os.read(reader, 1)[0]:
+            if number == signal.SIGINT and interrupted:
+                os.write(2, b"\nStopped at once, without saving.\n")
+                os._exit(INTERRUPTED)
+            if number in STOP_SIGNALS:
+                interrupted |= number == signal.SIGINT
+                stop.set()
+                hint = " Press Ctrl-C again to stop at once." if interrupted else ""
+                log.info(f"Got {signal.Signals(number).name}: saving, then stopping.{hint}")
+
+    # A Python handler waits while the main thread is in a collective; the wakeup pipe doesn't.
+    signal.set_wakeup_fd(writer)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: stop.set())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # held back by the launcher until now
+    threading.Thread(target=listen, name="signals", daemon=True).start()
+    return stop
+
+
+class Decision(NamedTuple):
+    stop: bool = False
+    save: bool = False
+
+
+class Agreement:
+    """Turns what any one rank wants into a decision that all take at the same call.
+
+    Ranks confer about twice a second, and each time settle after how many calls they next will.
+    """
+
+    def __init__(self, peers: Peers, stop: threading.Event) -> None:
+        self._peers, self._stop = peers, stop
+        self._gap = self._left = 1
+        self._polled = time.monotonic()
+
+    def poll(self, save: bool = False) -> Decision:
+        if self._peers.size == 1:
+            return Decision(self._stop.is_set(), save)
+        self._left -= 1
+        if self._left:
+            return Decision()
+        mine = [self._stop.is_set(), save, (time.monotonic() - self._polled) / self._gap]
+        stop, save, pace = self._peers.fold("stop or save", mine, lambda a, b: [*map(max, a, b)])
+        fitting = int(POLL_SECONDS / max(pace, 1e-6))
+        self._gap = self._left = max(1, min(fitting, 2 * self._gap, MOST_STEPS_BETWEEN_POLLS))
+        self._polled = time.monotonic()
+        return Decision(bool(stop), bool(save))

@@ -1,0 +1,227 @@
+"""Ends every rank when one fails, dies, freezes or stalls.
+
+Each rank posts a heartbeat and watches the next rank's. A rank that finds a fault posts it, all
+acknowledge and leave, and rank 0, which hosts the store, leaves last. A store call can block for
+ever when its host is frozen, so one thread makes the calls and another keeps the time.
+"""
+
+import faulthandler
+import logging
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple, replace
+from typing import IO, NamedTuple, NoReturn
+
+from trainkeel import wire
+from trainkeel.cluster.activity import Activity
+from trainkeel.cluster.failure import Failure
+from trainkeel.cluster.peers import Peers
+
+log = logging.getLogger(__name__)
+
+TICK = 0.2
+ACK_SECONDS = 1.5
+# A dead rank shows on the others as one of these.
+_LOST_CONTACT = re.compile(
+    r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|socket closed|gloo|nccl"
+)
+# A main thread whose innermost frame is in one of these may only be waiting for another rank.
+_WAITING_IN = ("jax", "torch", "orbax", "trainkeel.cluster", "trainkeel.backends", "trainkeel.run")
+
+
+class Beat(NamedTuple):
+    serial: int = -1
+    phase: str = "start-up"
+    step: int = 0
+    ticks: int = 0
+    excused: bool = True  # within the time that its phase is allowed
+
+
+class Watchdog:
+    def __init__(
+        self,
+        activity: Activity,
+        heartbeat_timeout: float,
+        stall_timeout: float,
+        end: Callable[[Failure, bool], NoReturn],
+    ) -> None:
+        """`end(failure, report)` must end the process. `report` is true on one rank."""
+        self._activity, self._end = activity, end
+        self._heartbeat_timeout, self._stall_timeout = heartbeat_timeout, stall_timeout
+        self._peers = Peers()
+        self._neighbour = Beat()
+        self._heard = self._reached_store = self._awake_since = time.monotonic()
+        self._ending = threading.Lock()
+        self._stopped = threading.Event()
+        self.stack_file: IO[str] | None = None
+        threading.Thread(target=self._keep_time, name="watchdog", daemon=True).start()
+
+    def watch(self, peers: Peers) -> None:
+        self._heard = self._reached_store = time.monotonic()
+        self._peers = peers
+        if peers.size > 1:
+            threading.Thread(target=self._keep_contact, name="heartbeat", daemon=True).start()
+
+    def fail(self, failure: Failure) -> NoReturn:
+        self._ending.acquire()  # never released: a second caller waits for the process to end
+        verdict = [self._blame_silent(failure, 0) if self._peers.rank else failure]
+        reporter = [self._peers.rank <= 1]  # rank 1 stands in when rank 0 doesn't answer
+        if self._peers.size > 1:
+            args = (failure, verdict, reporter)
+            thread = threading.Thread(target=self._confer, args=args, daemon=True)
+            thread.start()
+            thread.join(ACK_SECONDS + 0.5)
+        self._end(verdict[0], reporter[0])
+
+    def leave(self) -> None:
+        """Ends the watch on all ranks. Rank 0 returns last."""
+        peers = self._peers
+        peers.barrier("leave")
+        self._stopped.set()
+        faulthandler.cancel_dump_traceback_later()
+        if peers.rank > 0:
+            peers.store.set(f"watchdog/left/{peers.rank}", b"1")
+        elif peers.size > 1:
+            self._silent("left", range(1, peers.size), seconds=10)
+
+    def _keep_time(self) -> None:
+        last = time.monotonic()
+        while not self._stopped.wait(TICK):
+            now = time.monotonic()
+            if now - last > 10 * TICK or in_debugger():  # we were paused, and maybe all were
+                self._heard = self._reached_store = self._awake_since = now
+            last = now
+            if failure := self._frozen(now) or self._stalled_alone():
+                self.fail(failure)
+
+    def _keep_contact(self) -> None:
+        peers, activity = self._peers, self._activity
+        interval = max(TICK, peers.size / 1000)  # bounds the load on the store
+        serial = 0
+        try:
+            while not self._stopped.is_set():
+                serial += 1
+                excused = self._overdue() <= 0
+                beat = Beat(serial, activity.phase, activity.step, activity.ticks, excused)
+                peers.store.set(f"watchdog/beat/{peers.rank}", wire.encode(list(beat)))
+                if posted := peers.store.get("watchdog/fault"):
+                    self.fail(Failure(*wire.decode(posted)))
+                heard = self._beat((peers.rank + 1) % peers.size)
+                self._reached_store = time.monotonic()
+                if heard.serial != self._neighbour.serial:
+                    self._neighbour, self._heard = heard, self._reached_store
+                if failure := self._stalled_together():
+                    self.fail(failure)
+                if self.stack_file:  # fires only if this thread is starved, and needs no GIL
+                    faulthandler.dump_traceback_later(self._heartbeat_timeout, file=self.stack_file)
+                self._stopped.wait(interval)
+        except Exception as error:
+            if not self._stopped.wait(TICK):
+                message = f"its process has gone, or can't be reached ({error})"
+                self.fail(Failure(0, activity.phase, message, activity.step))
+
+    def _beat(self, rank: int) -> Beat:
+        data = self._peers.store.get(f"watchdog/beat/{rank}")
+        return Beat(*wire.decode(data)) if data else Beat()
+
+    def _frozen(self, now: float) -> Failure | None:
+        peers, activity = self._peers, self._activity
+        if peers.size == 1 or now - self._heard <= self._heartbeat_timeout:
+            return None
+        message = (
+            f"no heartbeat for {self._heartbeat_timeout:g} s (cluster.heartbeat_timeout): "
+            "the process is frozen or dead"
+        )
+        neighbour = (peers.rank + 1) % peers.size
+        if neighbour > 0 and now - self._reached_store > self._heartbeat_timeout / 2:
+            return Failure(0, activity.phase, message, activity.step)
+        return Failure(neighbour, self._neighbour.phase, message, self._neighbour.step)
+
+    def _overdue(self) -> float:
+        since = max(self._activity.since, self._awake_since)
+        return time.monotonic() - since - self._stall_timeout - self._activity.grace
+
+    def _stalled_alone(self) -> Failure | None:
+        if self._overdue() > 0 and (self._peers.size == 1 or not _main_thread_may_be_waiting()):
+            return self._stall(self._peers.rank, self._activity.phase, self._activity.step)
+        return None
+
+    def _stalled_together(self) -> Failure | None:
+        """Blames the rank that is furthest behind, once a rank stuck alone has had its say."""
+        # Rank 0 judges. The others wait longer, in case rank 0 is itself waiting for data.
+        if self._overdue() < (1.0 if self._peers.rank == 0 else 2.0):
+            return None
+        beats = [self._beat(rank) for rank in range(self._peers.size)]
+        rank = min(range(len(beats)), key=lambda r: (beats[r].ticks, not beats[r].excused))
+        if beats[rank].excused:  # it is compiling or reading, and we are waiting for it
+            self._awake_since = time.monotonic()
+            return None
+        return self._stall(rank, beats[rank].phase, beats[rank].step)
+
+    def _stall(self, rank: int, phase: str, step: int) -> Failure:
+        message = (
+            f"no progress for {self._stall_timeout:g} s (cluster.stall_timeout). "
+            f"Its stack is in logs/rank{rank}.log"
+        )
+        return Failure(rank, phase, message, step)
+
+    def _confer(self, failure: Failure, verdict: list[Failure], reporter: list[bool]) -> None:
+        """Improves the verdict as far as it gets before the caller's deadline."""
+        peers = self._peers
+        with suppress(Exception):  # the store has gone with rank 0, which the verdict assumes
+            if posted := peers.store.get("watchdog/fault"):
+                failure = Failure(*wire.decode(posted))
+            else:
+                peers.store.set("watchdog/fault", wire.encode(astuple(failure)))
+            if peers.rank == 0:
+                verdict[0] = failure
+                peers.store.set("watchdog/ack/0", b"1")
+                others = [rank for rank in range(1, peers.size) if not _is_gone(failure, rank)]
+                for rank in self._silent("ack", others, ACK_SECONDS)[:1]:
+                    beat = self._beat(rank)
+                    located = replace(failure, phase=beat.phase, step=beat.step)
+                    verdict[0] = self._blame_silent(failure, rank, located)
+                time.sleep(TICK)  # JAX aborts a rank that outlives rank 0
+            else:
+                if not self._silent("ack", [0], ACK_SECONDS):
+                    verdict[0], reporter[0] = failure, False
+                peers.store.set(f"watchdog/ack/{peers.rank}", b"1")
+
+    def _silent(self, kind: str, ranks: range | list[int], seconds: float) -> list[int]:
+        deadline = time.monotonic() + seconds
+        while True:
+            ranks = [r for r in ranks if self._peers.store.get(f"watchdog/{kind}/{r}") is None]
+            if not ranks or time.monotonic() > deadline:
+                return ranks
+            time.sleep(0.02)
+
+    @staticmethod
+    def _blame_silent(failure: Failure, rank: int, located: Failure | None = None) -> Failure:
+        if failure.rank == rank or not _LOST_CONTACT.search(failure.message):
+            return failure
+        message = f"its process has gone. Rank {failure.rank} saw: {failure.message}"
+        return replace(located or failure, rank=rank, message=message)
+
+
+def _is_gone(failure: Failure, rank: int) -> bool:
+    return failure.rank == rank and failure.message.startswith("no heartbeat")
+
+
+def _main_modules() -> list[str]:
+    """The modules on the main thread's stack, innermost first."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)]
+
+
+def in_debugger() -> bool:
+    return "pydevd" in sys.modules or ("bdb" in sys.modules and "bdb" in _main_modules())
+
+
+def _main_thread_may_be_waiting() -> bool:
+    ours = (m for m in _main_modules() if m.split(".")[0] not in sys.stdlib_module_names)
+    return f"{next(ours, '')}.".startswith(tuple(f"{name}." for name in _WAITING_IN))

@@ -1,0 +1,84 @@
+"""Everything that can be found wrong with a config before a framework is imported."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainkeel.config.schema import Config
+from trainkeel.errors import UsageError, did_you_mean
+
+C = TypeVar("C", bound=Config)
+
+
+def check(config: dict[str, Any], schema: type[C]) -> C:
+    try:
+        checked = schema.model_validate(config)
+    except ValidationError as error:
+        raise UsageError(_explain(error, config, schema)) from None
+    for key, node in nodes(config):
+        _check_node(key, node, checked.backend.framework)
+    train = checked.train
+    if train.steps is None and train.epochs is None:
+        raise UsageError("Set train.steps or train.epochs.")
+    if isinstance(train.microbatches, int) and train.microbatches > train.batch_size:
+        raise UsageError(
+            f"train.microbatches={train.microbatches} is more than "
+            f"train.batch_size={train.batch_size}. Lower it."
+        )
+    if train.patience and not (checked.evaluator.target and checked.evaluator.every):
+        raise UsageError("train.patience counts evaluations: set an evaluator and evaluator.every.")
+    return checked
+
+
+def nodes(node: dict[str, Any], key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    yield key, node
+    for name, child in node.items():
+        if isinstance(child, dict):
+            yield from nodes(child, f"{key}.{name}".removeprefix("."))
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"{key}.{name}".removeprefix("."): value
+        for key, node in nodes(config)
+        for name, value in node.items()
+        if not isinstance(value, dict)
+    }
+
+
+def _check_node(key: str, node: dict[str, Any], framework: str) -> None:
+    group = key.split(".")[0]
+    if node.get("_framework_", framework) != framework:
+        raise UsageError(
+            f"This {group} works only with {node['_framework_']}, and the backend uses "
+            f"{framework}. Choose another {group}, or another backend."
+        )
+    for module, extra in node.get("_needs_", {}).items():
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"This {group} needs {module}, which isn't installed. "
+                f"Run: pip install -e '.[{extra}]'"
+            )
+
+
+def _explain(error: ValidationError, config: dict[str, Any], schema: type[BaseModel]) -> str:
+    problems = error.errors()
+    first = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+    path, node = [], config
+    for part in first["loc"]:  # past the config's own keys, it names the members of a union
+        if not isinstance(node, dict):
+            break
+        path.append(str(part))
+        node = node.get(str(part))  # type: ignore[assignment]
+    key = ".".join(path)
+    if first["type"] == "extra_forbidden":
+        known = (set(flatten(config)) | set(schema.model_fields)) - {key}
+        hint = did_you_mean(key, (name for name in known if not name.startswith(f"{key}.")))
+        return f"Unknown key {key}. {hint}"
+    if first["type"] == "missing":
+        return f"{key} is missing from the config."
+    same_key = [p for p in problems if list(p["loc"][: len(path)]) == path]
+    wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in same_key)
+    return f"{key}={node!r} isn't allowed: expected {', or '.join(wanted)}."

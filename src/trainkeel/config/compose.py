@@ -1,0 +1,105 @@
+"""Runs Hydra on the command line, and turns its complaints into short messages."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from trainkeel.config.check import flatten
+from trainkeel.errors import UsageError, did_you_mean
+
+OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
+
+
+def default_conf() -> Path:
+    """conf/ is inside the package in a wheel, and beside src/ in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
+
+
+def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig], Any]) -> None:
+    try:
+        with _command_line(args):
+            hydra.main(str(conf), name, version_base="1.3")(task)()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UsageError(_explain(error, conf, name, args)) from None
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    try:
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except MissingMandatoryValue as error:
+        raise UsageError(f"{error.full_key} needs a value: add {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def quote(value: str) -> str:
+    """`value` as Hydra's override grammar reads it back."""
+    if re.fullmatch(r"[\w/.-]*[A-Za-z/][\w/.-]*", value, re.ASCII) and "/" in value:
+        return value
+    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), value)
+    return "'" + escaped.replace("${", r"\${") + "'"
+
+
+def keep_paths_whole(args: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """Quotes these keys' values, so that `run.dir=007` or `data.path=Données (1)` is a path."""
+
+    def mend(arg: str) -> str:
+        match = OVERRIDE.fullmatch(arg)
+        if not match or match["key"] not in keys:
+            return arg
+        value = match["value"]
+        is_sweep = "," in value and not {"-m", "--multirun"}.isdisjoint(args)
+        if is_sweep or value == "null" or value.startswith(("'", '"', "[")) or "${" in value:
+            return arg
+        return f"{match['prefix']}{match['key']}={quote(value)}"
+
+    return [mend(arg) for arg in args]
+
+
+@contextmanager
+def _command_line(args: list[str]) -> Iterator[None]:
+    argv, sys.argv = sys.argv, [sys.argv[0], *args]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, instead of printing and exiting
+    try:
+        yield
+    finally:
+        sys.argv = argv
+
+
+def _explain(error: Exception, conf: Path, name: str, args: list[str]) -> str:
+    text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Can't read the override {error.override!r}. Write key=value, and quote a value that "
+            "has odd characters: \"key='a (b)'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        hint = did_you_mean(f"{group}={option}", (f"{group}={o}" for o in error.options))
+        return f"Unknown option {group}={option}. {hint}"
+    if match := re.match(r"Could not override '([^']+)'", text):
+        hint = did_you_mean(match[1], _known_keys(conf, name, args))
+        return f"Unknown key {match[1]}. {hint} (To add a new key, write +{match[1]}=...)"
+    return text.split("\n\n")[0]
+
+
+def _known_keys(conf: Path, name: str, args: list[str]) -> set[str]:
+    groups = {path.name for path in conf.iterdir() if path.is_dir()}
+    chosen = [arg for arg in args if arg.split("=")[0] in groups and "," not in arg]
+    try:
+        with hydra.initialize_config_dir(str(conf), version_base="1.3"):
+            config: Any = OmegaConf.to_container(hydra.compose(name, chosen))
+    except HydraException:
+        return groups
+    return groups | set(flatten(config))

@@ -1,0 +1,95 @@
+"""What the machinery asks of a data set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from trainkeel.errors import UsageError
+
+Batch = dict[str, Any]  # arrays with one row an example; "mask" is 1 for a real row, 0 for padding
+
+
+class Source(Protocol):
+    """Examples by index: `{"inputs": array, "label": int}`, the pair, or any dict of arrays.
+
+    It may also have `__getitems__(indices)`, which gives a list of examples or a dict of stacked
+    arrays; `fingerprint()`, a string that changes with the contents; `augment(example, rng)`, for
+    training; and `host_stats()`.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any: ...
+
+
+@dataclass
+class Data:
+    """What a `data` config builds."""
+
+    train: Source
+    eval: Source | None
+    num_classes: int | None = None  # for text, the size of the vocabulary
+    evals: dict[str, Source] = field(default_factory=dict)  # logged as eval/<name>/...
+    class_names: list[str] | None = None
+    # Plain data learnt from the training set. It is stored with the run, and eval.py passes it
+    # back to a builder that has a `derived` argument.
+    derived: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def eval_sets(self) -> dict[str, Source]:
+        return ({} if self.eval is None else {"eval": self.eval}) | self.evals
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What models and tasks may know about the data."""
+
+    shapes: dict[str, tuple[int, ...]]  # of one example's arrays
+    dtypes: dict[str, str]
+    num_classes: int | None
+    class_names: list[str] | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        return self.shapes.get("inputs")
+
+    def require(self, *keys: str, hint: str) -> None:
+        if missing := [key for key in keys if key not in self.shapes]:
+            raise UsageError(
+                f"The task needs examples with {' and '.join(missing)}, but these have "
+                f"{' and '.join(self.shapes)}. {hint}"
+            )
+
+
+class ArraySource:
+    """Arrays of equal length, in memory or memory-mapped. A batch is one gather from each."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], fingerprint: str | None = None) -> None:
+        """Without `fingerprint`, the contents are hashed at each start."""
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise UsageError(f"The arrays must have one row an example, but have {lengths} rows.")
+        self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        self._fingerprint = fingerprint
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: array[index] for name, array in self.arrays.items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        rows = np.asarray(indices)
+        return {name: array[rows] for name, array in self.arrays.items()}
+
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            digest = xxhash.xxh3_128()
+            for name, array in self.arrays.items():
+                digest.update(f"{name} {array.dtype} {array.shape}".encode())
+                digest.update(array.tobytes())
+            self._fingerprint = digest.hexdigest()
+        return self._fingerprint

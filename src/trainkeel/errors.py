@@ -1,0 +1,44 @@
+"""Exit codes, and the errors that are shown as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+
+FINISHED = 0
+FAILED = 1
+BAD_INPUT = 2
+PREEMPTED = 75
+INTERRUPTED = 130
+
+
+class UsageError(Exception):
+    """Bad config or input. The message gives the cause and the mend, and the exit code is 2."""
+
+
+class RunError(Exception):
+    """A failure that its message explains in full."""
+
+
+class Stopped(Exception):
+    """All ranks agreed to stop early."""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, UsageError | RunError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    known = sorted(known)
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Known: {', '.join(known)}." if known else ""

@@ -1,0 +1,112 @@
+"""eval.py: one checkpoint of a run, evaluated without disturbing a job that is still training."""
+
+import logging
+from pathlib import Path
+
+from trainkeel.cluster.collective import assert_same, rank_zero_call
+from trainkeel.config.build import build
+from trainkeel.config.schema import EvalConfig
+from trainkeel.data.reading import inspect_data
+from trainkeel.errors import RunError, Stopped, UsageError
+from trainkeel.evaluation import Evaluation
+from trainkeel.loggers.console import table
+from trainkeel.resume import check_shapes
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.files import write_json
+from trainkeel.run.folder import read_result, read_setup
+from trainkeel.run.weights import matching_weights
+from trainkeel.session import Session, data_record, spec_from
+from trainkeel.task import State
+
+log = logging.getLogger(__name__)
+
+TRIES = 5  # a live job may prune the checkpoint that is being read
+
+
+def evaluate(session: Session) -> str:
+    config, peers = session.config, session.peers
+    assert isinstance(config, EvalConfig)
+    output = Path(config.output).expanduser() if config.output else None
+    if output and output.is_dir():
+        raise UsageError(f"output={output} is a folder. Name a file.")
+    saved, record = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
+    if saved["backend"]["_target_"] != config.backend.target:
+        raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
+    spec, data = spec_from(record), session.build_data(record["derived"])
+    found = inspect_data(data)
+    if found.shapes != spec.shapes:
+        raise UsageError(
+            f"The run's examples have shapes {spec.shapes}; these have {found.shapes}."
+        )
+    sets = data_record(data, found)["sets"]
+    assert_same(peers, "the data", sets)
+    if session.job.config["data"] == saved["data"] and sets != record["sets"]:
+        log.warning("The data's contents have changed since this run was trained.")
+
+    task = build("task", config.task, setup=session.build_setup(spec, steps=1))
+    evaluation = Evaluation(session, data, spec.num_classes)
+    state, step = _load(session, config, session.runtime.init(task, model_only=True))
+    session.activity.step = step
+    try:
+        metrics, _ = evaluation.run(state, step)
+    except Stopped:
+        return "preempted"
+    if output and peers.rank == 0:
+        write_json(output, {"step": step, "metrics": metrics})
+    log.info(f"Step {step} of {session.path}:\n{table(metrics)}")
+    return "finished"
+
+
+def _load(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
+    checkpoints = session.build_checkpoints(session.path)
+    if checkpoints is None:
+        return _load_export(session, config, state)
+    for tries_left in reversed(range(TRIES)):
+        step = None
+        try:
+            step = _choose(session, checkpoints, config.checkpoint)
+            check_shapes(checkpoints.read_progress(step)["shapes"], session.runtime, state)
+            return checkpoints.restore(step, state), step
+        except Exception:
+            pruned = step is not None and not checkpoints.path(step).exists()
+            if not (pruned and tries_left and session.peers.size == 1):
+                raise
+    raise AssertionError("unreachable")
+
+
+def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> int:
+    if wanted == "last":
+        step, damaged = checkpoints.newest_whole()
+        for number, problem in damaged.items():
+            log.warning(f"{checkpoints.path(number)} is damaged ({problem}), and was skipped.")
+        if step is None:
+            kind = RunError if damaged else UsageError
+            raise kind(f"{session.path} has no whole checkpoint to evaluate.")
+        return step
+    steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.steps)
+    step = _best_step(session) if wanted == "best" else int(wanted)
+    if step not in steps:
+        raise UsageError(f"{session.path} has no checkpoint {step}. It has {sorted(steps)}.")
+    if problem := checkpoints.damage(step):
+        raise RunError(f"{checkpoints.path(step)} is damaged ({problem}).")
+    return step
+
+
+def _best_step(session: Session) -> int:
+    result = rank_zero_call(session.peers, "reading the run", lambda: read_result(session.path))
+    if not result.get("best"):
+        raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
+    return result["best"]["step"]
+
+
+def _load_export(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
+    """A run with checkpointer=none still has its final and its best weights."""
+    best = config.checkpoint == "best"
+    step = _best_step(session) if best else read_result(session.path)["step"]
+    path = session.path / ("best.safetensors" if best else "model.safetensors")
+    if not path.exists() or config.checkpoint not in ("best", "last", step):
+        raise UsageError(f"{session.path} kept no weights for checkpoint={config.checkpoint}.")
+    shapes = {name: tuple(a.shape) for name, a in session.runtime.parameters(state).items()}
+    weights = matching_weights(path, shapes)
+    check_shapes({name: array.shape for name, array in weights.items()}, session.runtime, state)
+    return session.runtime.load_weights(state, weights), step

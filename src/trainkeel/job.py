@@ -1,0 +1,34 @@
+"""One request to train or evaluate, as plain data that a fresh process can take over."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+VARIABLE = "TRAINKEEL_JOB"
+WORKER = [sys.executable, "-P", "-m", "trainkeel.worker"]
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Literal["train", "eval"]
+    config: dict[str, Any]  # resolved and checked
+    command: list[str]  # runs it again, once run.dir is added
+    choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group
+    sweep: str | None = None  # the folder of the sweep that it belongs to
+    named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
+    microbatches: int | None = None  # under `auto`, once memory has run out
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+    scratch: str | None = None  # where workers leave notes for their launcher
+    launcher_pid: int | None = None
+
+    def environment(self) -> dict[str, str]:
+        """What WORKER needs to take this job over, with this very copy of the package."""
+        path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(path)}
+
+    @classmethod
+    def from_environment(cls) -> "Job":
+        return cls(**json.loads(os.environ.pop(VARIABLE)))

@@ -1,0 +1,81 @@
+"""Bringing steps' stats to the host, and merging them across ranks and steps."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from trainkeel.arrays import fetch, spans_ranks
+from trainkeel.cluster.peers import Peers
+from trainkeel.errors import RunError
+from trainkeel.stats import Stat, Stats, Summary
+
+
+def merge(first: Stats, second: Stats) -> Stats:
+    return first | {k: first[k].merge(v) if k in first else v for k, v in second.items()}
+
+
+def gather(steps: Sequence[Stats], peers: Peers) -> list[Stats]:
+    """Each step's stats over all ranks, on the host.
+
+    Steps stay apart so that callers add them in step order: the rounding then doesn't depend on
+    where a checkpoint fell.
+    """
+    shares = [_share(stats, peers) for stats in steps]
+    if peers.size == 1:
+        return shares
+
+    def combine(left: list, right: list) -> list:
+        return [pack(merge(unpack(a), unpack(b))) for a, b in zip(left, right, strict=True)]
+
+    return [unpack(step) for step in peers.fold("stats", [pack(s) for s in shares], combine)]
+
+
+def report(stats: Stats) -> dict[str, Any]:
+    return {k: v for name, stat in stats.items() for k, v in stat.report(name).items()}
+
+
+def pack(stats: Stats) -> dict[str, Any]:
+    """Host stats as plain data."""
+    return {name: [type(stat).__qualname__, vars(stat)] for name, stat in stats.items()}
+
+
+def unpack(packed: dict[str, Any]) -> Stats:
+    return {name: _stat_class(kind)(**fields) for name, (kind, fields) in packed.items()}
+
+
+def _share(stats: Stats, peers: Peers) -> Stats:
+    share = {}
+    for name, value in stats.items():
+        parts = value if isinstance(value, list) else [value]
+        if isinstance(parts[0], Summary):
+            continue
+        if not isinstance(parts[0], Stat):
+            raise RunError(
+                f"the step returned a {type(parts[0]).__name__} for {name!r}. "
+                "Wrap it in a class from trainkeel.stats, such as Mean(total, weight)."
+            )
+        read = partial(fetch, peers=peers, label=name)
+        merged = reduce(lambda a, b: a.merge(b), (part.on_host(read) for part in parts))
+        # A value that spans ranks is already global, so only one rank may count it.
+        if peers.rank == 0 or not any(map(spans_ranks, vars(parts[0]).values())):
+            share[name] = merged
+    return share
+
+
+_classes: dict[str, type[Stat]] = {}
+
+
+def _stat_class(name: str) -> type[Stat]:
+    """Only classes that are already defined: a name from a file must never cause an import."""
+    if name not in _classes:
+        matches = [kind for kind in subclasses(Stat) if kind.__qualname__ == name]
+        if len(matches) != 1:
+            raise RunError(f"expected one Stat class named {name}, but found {len(matches)}")
+        _classes[name] = matches[0]
+    return _classes[name]
+
+
+def subclasses(base: type) -> Iterator[Any]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from subclasses(kind)

@@ -1,0 +1,41 @@
+"""Everything besides the task's state that shapes the rest of a run. A checkpoint holds it all."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainkeel import merging
+from trainkeel.stats import Stats
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: Any = 0  # in the training data
+    window: Stats = field(default_factory=dict)  # merged since the last row of metrics.jsonl
+    logged_step: int = 0
+    logged_bytes: int = 0  # the size of metrics.jsonl
+    evaluation_owed: bool = False
+    metrics: dict[str, Any] = field(default_factory=dict)  # the last evaluation's
+    best: dict[str, Any] | None = None  # its metric, mode, step and value
+    evaluations_since_best: int = 0
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays
+
+    def pack(self) -> dict[str, Any]:
+        return vars(self) | {"window": merging.pack(self.window)}
+
+    @classmethod
+    def unpack(cls, packed: dict[str, Any]) -> "Progress":
+        return cls(**packed | {"window": merging.unpack(packed["window"])})
+
+    def note_evaluation(self, metrics: dict[str, Any], monitor: str, mode: str) -> bool:
+        """Returns whether this is the best so far. Of equals, the first counts."""
+        self.metrics, self.evaluation_owed = metrics, False
+        value, best = metrics[monitor], self.best
+        if best and (best["metric"], best["mode"]) != (monitor, mode):
+            best = None
+        sign = 1 if mode == "min" else -1
+        improved = value is not None and (best is None or sign * value < sign * best["value"])
+        self.evaluations_since_best = 0 if improved else self.evaluations_since_best + 1
+        if improved:
+            self.best = {"metric": monitor, "mode": mode, "step": self.step, "value": value}
+        return improved

@@ -1,0 +1,92 @@
+"""Where an attempt starts: from a checkpoint, from another run's weights, or from nothing."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainkeel.errors import RunError, UsageError
+from trainkeel.progress import Progress
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.weights import matching_weights
+from trainkeel.runtime import Runtime
+from trainkeel.session import Session
+from trainkeel.task import State, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Start:
+    progress: Progress = field(default_factory=Progress)
+    damaged: dict[int, str] = field(default_factory=dict)  # newer checkpoints, to be set aside
+    problem: str | None = None  # why the run can't go on
+
+
+def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start:
+    """Reads only. `result` is result.json as the last attempt left it."""
+    committed = result.get("checkpoint")
+    if checkpoints is None:
+        if committed or result.get("status") == "finished":
+            raise UsageError(
+                "With checkpointer=none this run would start again, and lose what it has. "
+                "Use a new run.dir, with run.init_from to keep the weights."
+            )
+        return Start()
+    step, damaged = checkpoints.newest_whole()
+    if step is not None:
+        if committed and committed > step and committed not in damaged:
+            log.warning(f"Checkpoint {committed} was committed, but it or its manifest has gone.")
+        return Start(Progress.unpack(checkpoints.read_progress(step)), damaged)
+    if damaged or committed or result.get("status") == "finished":
+        found = "".join(f"\n  {checkpoints.path(s)}: {what}" for s, what in damaged.items())
+        return Start(
+            problem=f"no checkpoint of this run is whole: all are damaged or missing.{found}\n"
+            "Put one back from a copy, or start again in a new run.dir."
+        )
+    return Start()
+
+
+def starting_state(
+    session: Session, task: Task, checkpoints: Checkpoints | None, progress: Progress
+) -> State:
+    runtime = session.runtime
+    state = runtime.init(task)
+    if checkpoints and progress.step:
+        check_shapes(progress.shapes, runtime, state)
+        return checkpoints.restore(progress.step, state)
+    progress.shapes = _shapes(runtime, state)
+    if source := session.config.run.init_from:
+        state = _init_from(session, Path(source).expanduser(), state)
+        state = getattr(task, "after_init_from", lambda same: same)(state)
+    return state
+
+
+def check_shapes(saved: dict[str, tuple[int, ...]], runtime: Runtime, state: State) -> None:
+    shapes = _shapes(runtime, state)
+    if odd := [name for name in sorted({*saved, *shapes}) if saved.get(name) != shapes.get(name)]:
+        raise UsageError(
+            f"The saved weights don't fit this model: {odd[0]} was {saved.get(odd[0], 'absent')}, "
+            f"and is now {shapes.get(odd[0], 'absent')}. To keep those that fit, start a new run "
+            "with run.init_from."
+        )
+
+
+def _shapes(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(array.shape) for name, array in runtime.parameters(state).items()}
+
+
+def _init_from(session: Session, source: Path, state: State) -> State:
+    runtime = session.runtime
+    file = source / "model.safetensors" if source.is_dir() else source
+    checkpoints = session.build_checkpoints(source) if not file.exists() else None
+    if checkpoints and checkpoints.steps():  # a run that hasn't finished
+        step, damaged = checkpoints.newest_whole()
+        if step is None or damaged:
+            raise RunError(f"run.init_from: checkpoints in {source} are damaged: {damaged}")
+        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state)
+        log.info(f"Starting from the weights in {checkpoints.path(step)}.")
+        return state | checkpoints.restore(step, {"model": state["model"]})
+    weights = matching_weights(file, _shapes(runtime, state))
+    log.info(f"Starting from {len(weights)} arrays in {file}.")
+    return runtime.load_weights(state, weights)

@@ -1,0 +1,84 @@
+"""A record of each start of a run: what ran, from which code, and where the time went."""
+
+import json
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainkeel.cluster.activity import Activity
+from trainkeel.job import Job
+from trainkeel.run.files import write_atomically, write_json
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_WRITES = 2.0
+
+
+class Attempt:
+    def __init__(self, folder: Path, job: Job, activity: Activity, processes: int) -> None:
+        earlier = [int(p.stem) for p in (folder / "attempts").glob("*.json") if p.stem.isdigit()]
+        number = max(earlier, default=0) + 1
+        self._path, self._activity = folder / "attempts" / f"{number}.json", activity
+        self._written = 0.0
+        self._record: dict[str, Any] = {
+            "status": "running",
+            "started": time.time() - (time.monotonic() - activity.since),
+            "command": shlex.join(job.command),
+            "choices": job.choices,
+            "host": platform.node(),
+            "processes": processes,
+            "git_commit": _git("rev-parse", "HEAD").decode().strip() or None,
+            "python": platform.python_version(),
+            "packages": _packages(),
+        }
+        if diff := _git("diff", "--no-ext-diff", "--no-color", "HEAD"):
+            write_atomically(self._path.with_suffix(".diff"), diff)
+        _close_if_open(self._path.with_stem(str(number - 1)))
+        self.update(from_step=None)
+
+    def update(self, **fields: Any) -> None:
+        """With no fields, writes only every few seconds."""
+        if fields or time.monotonic() - self._written > SECONDS_BETWEEN_WRITES:
+            activity = self._activity
+            seconds = dict(activity.seconds)
+            running = time.monotonic() - activity.since
+            seconds[activity.phase] = seconds.get(activity.phase, 0.0) + running
+            self._record |= fields | {"step": activity.step, "seconds": seconds}
+            write_json(self._path, self._record)
+            self._written = time.monotonic()
+
+
+def _close_if_open(path: Path) -> None:
+    with suppress(FileNotFoundError, ValueError):
+        record = json.loads(path.read_bytes())
+        if record["status"] == "running":
+            log.warning(f"Attempt {path.stem} was killed, at step {record['step']} or later.")
+            write_json(path, record | {"status": "killed"})
+
+
+def _git(*args: str) -> bytes:
+    """About the checkout that holds this package, or else the current folder's."""
+    checkout = Path(__file__).parents[3]
+    where = checkout if (checkout / ".git").exists() else None
+    try:
+        done = subprocess.run(["git", *args], cwd=where, capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+    return done.stdout if done.returncode == 0 else b""
+
+
+def _packages() -> dict[str, str]:
+    """From folder names: importlib.metadata would parse a file for each of hundreds."""
+    found = {}
+    for folder in reversed(sys.path):
+        with suppress(OSError):
+            names = [n for n in os.listdir(folder or ".") if n.endswith(".dist-info")]
+            found |= dict(n.removesuffix(".dist-info").partition("-")[::2] for n in names)
+    return dict(sorted(found.items()))

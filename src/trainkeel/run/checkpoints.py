@@ -1,0 +1,166 @@
+"""Committing, choosing and pruning checkpoints. A backend's store writes the arrays."""
+
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import count
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainkeel import faults, wire
+from trainkeel.cluster.collective import collective_call, rank_zero_call
+from trainkeel.cluster.peers import CollectiveError, Peers
+from trainkeel.errors import RunError
+from trainkeel.run import manifest
+
+log = logging.getLogger(__name__)
+
+PROGRESS = "progress.msgpack"
+SECONDS_FOR_FILES_TO_APPEAR = 60.0  # a network file system caches listings about this long
+
+
+class ArrayStore(Protocol):
+    def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
+        """Returns once `state` may change. The function waits, and lists this rank's files."""
+
+    def restore(self, state: Any, folder: Path) -> Any:
+        """Fills the entries that `state` has, whichever process count saved them."""
+
+
+class Checkpoints:
+    def __init__(self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1) -> None:
+        self.root = run / "checkpoints"
+        self.store, self.peers, self.keep = store, peers, keep
+        self.on_commit: list[Callable[[int], None]] = []  # called on rank 0, in the saving thread
+        self._channel = peers.fork()
+        self._saving: Future[None] | None = None
+
+    def path(self, step: int) -> Path:
+        return self.root / str(step)
+
+    def steps(self, committed: bool = True) -> list[int]:
+        """Newest first."""
+        found = [int(p.name) for p in self.root.glob("*") if p.name.isdecimal() and p.is_dir()]
+        has_manifest = [step for step in found if (self.path(step) / manifest.NAME).exists()]
+        return sorted(has_manifest if committed else found, reverse=True)
+
+    def damage(self, step: int) -> str | None:
+        """What is wrong with a committed checkpoint. Each rank checks a share of the files."""
+
+        def check() -> str | None:
+            try:
+                files = list(manifest.read(self.path(step), step).items())
+                manifest.verify(self.path(step), dict(files[self.peers.rank :: self.peers.size]))
+            except (manifest.Damaged, FileNotFoundError) as problem:
+                return str(problem)
+            return None
+
+        label = f"verifying checkpoint {step}"
+        found = collective_call(self.peers, label, check)
+        return self.peers.fold(label, found, lambda a, b: a or b)
+
+    def newest_whole(self) -> tuple[int | None, dict[int, str]]:
+        """The same step on all ranks, and what is wrong with each newer one. Changes nothing."""
+        damaged = {}
+        for step in rank_zero_call(self.peers, "listing checkpoints", self.steps):
+            if (problem := self.damage(step)) is None:
+                return step, damaged
+            damaged[step] = problem
+        return None, damaged
+
+    def set_aside(self, damaged: dict[int, str]) -> None:
+        """Moves these, and any that were never committed, to set_aside/. Nothing is deleted."""
+
+        def move() -> None:
+            torn = set(self.steps(committed=False)) - set(self.steps())
+            for step in sorted({*torn, *damaged}):
+                problem = f"damaged ({damaged[step]})" if step in damaged else "torn (no manifest)"
+                names = (f"{step}-{problem.split()[0]}-{n}" for n in count(1))
+                shelf = self.root.with_name("set_aside")
+                target = next(shelf / name for name in names if not (shelf / name).exists())
+                shelf.mkdir(exist_ok=True)
+                self.path(step).rename(target)
+                log.warning(f"{self.path(step)} is {problem}. It was moved to {target}.")
+
+        rank_zero_call(self.peers, "setting checkpoints aside", move)
+
+    def read_progress(self, step: int) -> dict[str, Any]:
+        return wire.decode((self.path(step) / PROGRESS).read_bytes())
+
+    def restore(self, step: int, state: Any) -> Any:
+        return self.store.restore(state, self.path(step) / "state")
+
+    def save(self, step: int, state: Any, progress: dict[str, Any], best: int | None) -> None:
+        """Returns once the state is copied. Writing and committing go on in a thread."""
+        self.wait()
+        written = self.store.save(state, self.path(step) / "state")
+        self._saving = saving = Future()
+        content = wire.encode(progress)
+
+        def finish() -> None:
+            try:
+                saving.set_result(self._commit(step, written, content, best))
+            except BaseException as error:
+                blamed = error.ranks if isinstance(error, CollectiveError) else ()
+                failure = CollectiveError(str(error), blamed, phase="save")
+                failure.__cause__ = error
+                saving.set_exception(failure)
+
+        threading.Thread(target=finish, name="checkpoint", daemon=True).start()
+
+    def check(self) -> None:
+        """Raises if a save has failed in the background."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._saving:
+            self._saving.result(timeout)
+            self._saving = None
+
+    def _commit(
+        self, step: int, written: Callable[[], list[Path]], progress: bytes, best: int | None
+    ) -> None:
+        peers, folder, label = self._channel, self.path(step), f"saving checkpoint {step}"
+
+        def describe_own() -> manifest.Files:
+            paths = written()
+            if peers.rank == 0:
+                paths.append(folder / PROGRESS)
+                paths[-1].write_bytes(progress)
+            faults.trip("save", step)
+            return manifest.describe_files(folder, paths)
+
+        def commit() -> None:
+            _await_files(folder, files)
+            manifest.write(folder, step, files)
+            for callback in self.on_commit:
+                callback(step)
+            self._prune(best)
+
+        own = collective_call(peers, label, describe_own)
+        files = peers.fold(label, own, lambda a, b: a | b, share=False)
+        rank_zero_call(peers, label, commit)
+
+    def _prune(self, best: int | None) -> None:
+        for step in self.steps()[self.keep :]:
+            if step != best:
+                # Renamed first, so that a kill can't leave half of it under a step's name.
+                self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))
+        for path in self.root.parent.glob(".pruned-*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _await_files(folder: Path, files: manifest.Files) -> None:
+    deadline = time.monotonic() + SECONDS_FOR_FILES_TO_APPEAR
+    for name in files:
+        while not (folder / name).exists():
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"rank 0 can't see {folder / name}. Put run.dir on a disk that all nodes "
+                    "share, or set run.remote."
+                )
+            time.sleep(0.5)

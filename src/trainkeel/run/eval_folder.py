@@ -1,0 +1,89 @@
+"""evals/<name>/<step>-<key>/: one evaluation's progress, predictions and result."""
+
+import logging
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+import numpy as np
+import xxhash
+
+from trainkeel import wire
+from trainkeel.errors import RunError
+from trainkeel.run.files import sync, to_json, try_lock, write_atomically
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class EvalFolder:
+    """With no root, as on ranks other than 0, it keeps nothing."""
+
+    def __init__(self, root: Path | None, name: str, step: int, key: str) -> None:
+        self.step, self.key = step, key
+        self.path: Path | None = None
+        self._lock: IO[str] | None = None
+        self._rows = self._bytes = 0  # of predictions
+        for twin in count(1) if root else ():  # eval.py and a live job may do the same evaluation
+            assert root
+            self.path = root / quote(name, safe="") / f"{step}-{key[:12]}{f'-{twin}' * (twin > 1)}"
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = try_lock(self.path / ".lock")
+            except PermissionError:
+                log.warning(f"{root} is read-only, so this evaluation isn't kept.")
+                self.path = None
+            if self._lock or not self.path:
+                break
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def load_progress(self) -> dict[str, Any] | None:
+        if not self.path or not (file := self.path / "progress.msgpack").exists():
+            return None
+        content = file.read_bytes()
+        saved = wire.decode(content[16:]) if content[:16] == _seal(content[16:]) else None
+        if saved and (saved["format"], saved["key"]) != (FORMAT, self.key):
+            return None
+        predictions = self.path / "predictions.jsonl"
+        if not saved or saved["bytes"] > (
+            predictions.stat().st_size if predictions.exists() else 0
+        ):
+            log.warning(f"The progress in {self.path} is damaged, so the evaluation starts again.")
+            file.replace(file.with_suffix(".damaged"))
+            return None
+        self._rows, self._bytes = saved["rows"], saved["bytes"]
+        return saved["tally"]
+
+    def save_progress(self, tally: dict[str, Any]) -> None:
+        if self.path:
+            if self._bytes:
+                sync(self.path / "predictions.jsonl")
+            where = {"format": FORMAT, "key": self.key, "rows": self._rows, "bytes": self._bytes}
+            content = wire.encode(where | {"tally": tally})
+            write_atomically(self.path / "progress.msgpack", _seal(content) + content)
+
+    def append_predictions(self, columns: dict[str, np.ndarray]) -> None:
+        if not (self.path and columns):
+            return
+        if len({len(column) for column in columns.values()}) > 1:
+            raise RunError(f"the Predictions {list(columns)} differ in their number of rows")
+        with (self.path / "predictions.jsonl").open("ab") as file:
+            file.truncate(self._bytes)  # drops rows written after the last save
+            for values in zip(*columns.values(), strict=True):
+                row = {"index": self._rows, **dict(zip(columns, values, strict=True))}
+                self._bytes += file.write((to_json(row) + "\n").encode())
+                self._rows += 1
+
+    def write_result(self, metrics: dict[str, Any]) -> None:
+        if self.path:
+            content = to_json({"step": self.step, "metrics": metrics}) + "\n"
+            write_atomically(self.path / "result.json", content.encode())
+
+
+def _seal(content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(content)

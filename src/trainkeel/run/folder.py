@@ -1,0 +1,129 @@
+"""Taking a run folder, and keeping its result.json."""
+
+import json
+import os
+import secrets
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from omegaconf import OmegaConf
+
+from trainkeel.cluster.failure import Failure
+from trainkeel.config.build import escape
+from trainkeel.errors import UsageError
+from trainkeel.run.files import try_lock, write_atomically, write_json
+
+FORMAT = 1
+
+
+class RunFolder:
+    """Rank 0 claims it, which only locks and reads, and begins once all checks have passed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.result: dict[str, Any] = {}
+        self._lock: IO[str] | None = None
+        self._created: list[Path] = []
+        self._updating = threading.Lock()
+
+    def claim(self) -> dict[str, Any]:
+        """The run's result so far, empty for a new run."""
+        lock = self.path / ".lock"
+        try:
+            self._read()  # before the lock file goes into what may be someone else's folder
+            self._created = [p for p in (lock, self.path, *self.path.parents) if not p.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = try_lock(lock)
+        except OSError as error:
+            raise UsageError(f"Can't use {self.path}: {error.strerror}. Check run.dir.") from None
+        if self._lock is None:
+            self._created = []
+            raise UsageError(
+                f"{self.path} is in use by a running job ({lock.read_text() or 'starting'}). "
+                "Stop that job, or choose another run.dir."
+            )
+        self.result = self._read()
+        return self.result
+
+    def abandon(self) -> None:
+        """Removes what claiming created, if the run never began."""
+        for path in self._created:
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+
+    def begin(self, config: dict[str, Any], data: dict[str, Any], **fields: Any) -> None:
+        self._created = []
+        if self._lock:
+            self._lock.truncate(0)
+            self._lock.write(f"process {os.getpid()} on {socket.gethostname()}")
+            self._lock.flush()
+        fresh = {"format": FORMAT, "id": secrets.token_hex(6), "step": 0, "metrics": {}}
+        self.result = fresh | {k: v for k, v in self.result.items() if k != "error"}
+        self.update(status="running", **fields)
+        write_json(self.path / "data.json", data)
+        write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(escape(config)).encode())
+
+    def update(self, **fields: Any) -> None:
+        with self._updating:
+            self.result |= fields
+            write_json(self.path / "result.json", self.result)
+
+    def _read(self) -> dict[str, Any]:
+        if not self.path.exists():
+            return {}
+        # Hidden files are ours or a launcher's.
+        others = sorted(p.name for p in self.path.iterdir() if not p.name.startswith("."))
+        result = read_result(self.path)
+        if others and not result:
+            ours = {"attempts", "config.yaml", "data.json"} <= set(others)
+            raise UsageError(
+                f"{self.path}/result.json is missing or damaged. Put it back, or replace it with "
+                f'{{"format": {FORMAT}, "status": "failed"}} to continue from the checkpoints.'
+                if ours
+                else f"{self.path} holds other files, such as {others[0]}, and isn't a run "
+                "folder. Choose a new or empty run.dir."
+            )
+        return result
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has no result.json of ours."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    if not (isinstance(result, dict) and isinstance(result.get("format"), int)):
+        return {}
+    refuse_newer(folder, result["format"], FORMAT)
+    return result if "status" in result else {}
+
+
+def read_setup(folder: Path) -> tuple[Any, Any] | None:
+    """The config and the data record of the last attempt."""
+    if not (folder / "config.yaml").exists():
+        return None
+    try:
+        config = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
+        return config, json.loads((folder / "data.json").read_bytes())
+    except Exception as error:
+        problem = str(error).splitlines()[0]
+        raise UsageError(f"config.yaml or data.json in {folder} is damaged: {problem}") from None
+
+
+def refuse_newer(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise UsageError(
+            f"{path} has format {found}, from a newer trainkeel; this one reads up to {known}. "
+            "Upgrade to open it."
+        )
+
+
+def record_failure(folder: Path, failure: Failure) -> None:
+    """For any process of a job that has begun this run: rank 0 may be the one that died."""
+    if result := read_result(folder):
+        error = {"rank": failure.rank, "phase": failure.phase, "message": failure.message}
+        fields = {"status": "failed", "step": failure.step or result.get("step", 0), "error": error}
+        write_json(folder / "result.json", result | fields)

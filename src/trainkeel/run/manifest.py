@@ -1,0 +1,73 @@
+"""The file that makes a folder a checkpoint: its format, and each file's size and checksum.
+
+It is written last, so it needs no rename to commit, and Orbax and DCP have no checksums of their
+own.
+"""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trainkeel import wire
+from trainkeel.run.files import checksum, sync, write_json
+from trainkeel.run.folder import refuse_newer
+
+FORMAT = 1
+NAME = "manifest.json"
+Files = dict[str, dict[str, Any]]  # a relative path to its size and checksum
+
+
+class Damaged(Exception):
+    pass
+
+
+def describe_files(folder: Path, paths: Iterable[Path]) -> Files:
+    """Also makes them durable, which they must be before a manifest names them."""
+    files = {}
+    for path in paths:
+        entry = {"size": path.stat().st_size, "xxh3_128": checksum(path)}
+        files[path.relative_to(folder).as_posix()] = entry
+        sync(path)
+    return files
+
+
+def write(folder: Path, step: int, files: Files) -> None:
+    body = {"format": FORMAT, "step": step, "files": dict(sorted(files.items()))}
+    write_json(folder / NAME, body | {"digest": wire.digest(body)})
+    sync(folder)
+
+
+def read(folder: Path, step: int) -> Files:
+    return parse((folder / NAME).read_bytes(), step, folder)
+
+
+def parse(content: bytes, step: int, where: Any) -> Files:
+    try:
+        body = json.loads(content)
+        refuse_newer(where, body["format"], FORMAT)
+        intact = body.pop("digest") == wire.digest(body)
+    except (ValueError, KeyError, TypeError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{NAME} is damaged")
+    if body["step"] != step:
+        raise Damaged(f"{NAME} is that of step {body['step']}")
+    if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in body["files"]):
+        raise Damaged(f"{NAME} names a file outside the checkpoint")
+    return body["files"]
+
+
+def verify(folder: Path, files: Files) -> None:
+    def check(name: str) -> None:
+        path, expected = folder / name, files[name]
+        if not path.is_file():
+            raise Damaged(f"{name} is missing")
+        if (size := path.stat().st_size) != expected["size"]:
+            raise Damaged(f"{name} has {size} bytes, not {expected['size']}")
+        if checksum(path) != expected["xxh3_128"]:
+            raise Damaged(f"{name} has the wrong checksum")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, files))

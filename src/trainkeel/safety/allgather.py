@@ -1,0 +1,120 @@
+"""Host values from all ranks, reduced or concatenated exactly."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from trainkeel.arrays import is_array, like, spans_ranks, to_numpy, widen
+from trainkeel.cluster.collective import collective_call
+from trainkeel.cluster.peers import Peers
+from trainkeel.wire import is_numeric
+
+Op = Literal["max", "min", "sum", "mean", "concat"]
+_UFUNCS: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum, "sum": np.add, "mean": np.add}
+
+
+class StatsAllgather:
+    def __init__(self, peers: Peers, group: Any = None, timeout: float | None = None) -> None:
+        """`group` is a list of ranks or a torch ProcessGroup. Only its members call `gather`."""
+        self.peers = peers if group is None else peers.subgroup(group)
+        if timeout is not None:
+            self.peers = self.peers.fork()
+            self.peers.timeout = timeout
+
+    def gather(self, values: Any, op: Op, elementwise: bool = False, label: str = "stats") -> Any:
+        """`values` with each leaf replaced by its result over all ranks.
+
+        A leaf is a number, a list of numbers, an array, or None for nothing. All ranks' rows are
+        pooled, a number being one row, and then reduced. With `elementwise`, each rank's whole
+        array is one row, so the result has its shape.
+        """
+        label = f"{label} ({op})"
+
+        def summarise() -> dict[str, Any]:
+            if op != "concat" and op not in _UFUNCS:
+                raise ValueError(f"op must be concat or one of {list(_UFUNCS)}, not {op!r}")
+            return {key: _partial(key, leaf, op, elementwise) for key, leaf in _leaves(values)}
+
+        mine = collective_call(self.peers, label, summarise)
+        totals = self.peers.fold(label, mine, partial(_combine, op))
+        return _rebuild(values, "", totals, op)
+
+
+class LocalStats(StatsAllgather):
+    """Each rank keeps its own figures."""
+
+    def __init__(self) -> None:
+        super().__init__(Peers())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, bool | int | float | np.number | np.bool_)
+
+
+def _children(value: Any, key: str) -> dict[Any, str] | None:
+    """The keys of a branch's children, or None for a leaf."""
+    if isinstance(value, Mapping):
+        return {name: f"{key}[{name!r}]" for name in value}
+    if isinstance(value, tuple) or (isinstance(value, list) and not all(map(_is_number, value))):
+        return {index: f"{key}[{index}]" for index in range(len(value))}
+    return None
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if (children := _children(value, key)) is None:
+        yield key, value
+    else:
+        for name, child_key in children.items():
+            yield from _leaves(value[name], child_key)
+
+
+def _partial(key: str, leaf: Any, op: Op, elementwise: bool) -> list | None:
+    """This rank's result so far, and how many rows are behind it."""
+    if leaf is None:
+        return None
+    if spans_ranks(leaf):
+        raise TypeError(f"values{key} already spans ranks: pass this rank's own part")
+    supported = _is_number(leaf) or is_array(leaf) or isinstance(leaf, list)
+    rows = to_numpy(leaf) if supported else None
+    if rows is None or not is_numeric(rows.dtype) or rows.dtype.kind == "c":
+        raise TypeError(f"values{key} is a {type(leaf).__name__} that isn't made of real numbers")
+    if elementwise or rows.ndim == 0:
+        rows = rows[None]
+    if len(rows) == 0:
+        return None
+    if op in ("sum", "mean"):
+        rows = widen(rows)
+    return [rows if op == "concat" else np.asarray(_UFUNCS[op].reduce(rows)), len(rows)]
+
+
+def _combine(op: Op, left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
+    if odd := sorted(left.keys() ^ right.keys()):
+        raise ValueError(f"only some ranks have values{odd[0]}")
+    for key, theirs in right.items():
+        ours = left[key]
+        if ours is None or theirs is None:
+            left[key] = ours or theirs
+        elif op == "concat":
+            left[key] = [np.concatenate([ours[0], theirs[0]]), ours[1] + theirs[1]]
+        elif ours[0].shape != theirs[0].shape:
+            raise ValueError(f"rows of values{key} are {ours[0].shape} and {theirs[0].shape}")
+        else:
+            left[key] = [np.asarray(_UFUNCS[op](ours[0], theirs[0])), ours[1] + theirs[1]]
+    return left
+
+
+def _rebuild(value: Any, key: str, totals: dict[str, Any], op: Op) -> Any:
+    if (children := _children(value, key)) is not None:
+        built = {name: _rebuild(value[name], k, totals, op) for name, k in children.items()}
+        if isinstance(value, Mapping):
+            return built
+        return getattr(value, "_make", type(value))(built.values())  # _make: a named tuple
+    if totals[key] is None:
+        return value if op == "concat" else None
+    total, rows = totals[key]
+    result = np.asarray(total / rows) if op == "mean" else total
+    if value is None or isinstance(value, np.generic):
+        return result[()]
+    return like(value, result) if is_array(value) else result.tolist()

@@ -1,0 +1,194 @@
+"""Evaluation that counts each example once, and optionally survives being killed."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainkeel import faults, merging, wire
+from trainkeel.arrays import fetch
+from trainkeel.cluster.activity import Activity
+from trainkeel.cluster.collective import rank_zero_call
+from trainkeel.cluster.peers import Peers
+from trainkeel.data.batches import Layout, eval_batches
+from trainkeel.data.fingerprint import identify
+from trainkeel.data.source import Batch, Source
+from trainkeel.errors import Stopped, UsageError
+from trainkeel.run.eval_folder import EvalFolder
+from trainkeel.run.weights import digest_weights
+from trainkeel.safety.readiness import DataReadiness, NoReadiness
+from trainkeel.stats import Predictions, Stats, Sum
+
+log = logging.getLogger(__name__)
+
+MOST_BATCHES_UNMERGED = 32
+
+
+@dataclass
+class Tally:
+    """An evaluation so far. Its position counts examples, so it fits any number of ranks."""
+
+    position: Any = 0
+    batches: int = 0
+    stats: Stats = field(default_factory=dict)
+    finished: bool = False
+
+
+@dataclass
+class Surroundings:
+    """What a trainkeel job lends its evaluator. The defaults suit any other loop."""
+
+    activity: Activity = field(default_factory=Activity)
+    should_stop: Callable[[], bool] = lambda: False  # must give the same answer on all ranks
+    num_classes: int | None = None
+
+
+class Evaluator:
+    """Starts from the first example each time."""
+
+    save_every: int | None = None
+
+    def __init__(
+        self,
+        peers: Peers,
+        folder: Path | str | None = None,
+        batch_size: int = 256,
+        max_examples: int | None = None,
+        devices: int = 1,
+        readiness: NoReadiness | None = None,
+        surroundings: Surroundings | None = None,
+    ) -> None:
+        """`batch_size` is global. Each rank's rows are padded to a multiple of its `devices`."""
+        self.peers, self.max_examples = peers, max_examples
+        self.folder = Path(folder) if folder else None
+        self.layout = Layout(batch_size, peers.rank, peers.size, devices)
+        self.readiness = readiness or DataReadiness(peers)
+        self.surroundings = surroundings or Surroundings()
+
+    def evaluate(
+        self,
+        eval_step: Callable[[Batch], Stats],
+        source: Source,
+        weights: Mapping[str, Any] | str,
+        name: str = "eval",
+        step: int = 0,
+        identity: Any = None,
+    ) -> dict[str, Any]:
+        """The metrics of `eval_step` over `source`, with `examples`, on every rank.
+
+        `weights` are the model's arrays by name, or a string that changes whenever they do.
+        `identity` is plain data for whatever else decides the result.
+        """
+        if not isinstance(weights, str):
+            weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
+        return merging.report(self.run(eval_step, source, weights, name, step, identity))
+
+    def run(
+        self,
+        eval_step: Callable[[Batch], Stats],
+        source: Source,
+        weights: str,
+        name: str,
+        step: int,
+        identity: Any,
+    ) -> Stats:
+        if len(source) == 0:
+            raise UsageError(f"The {name} set is empty. Check the data config.")
+        settings = [self.layout.batch_size, self.max_examples]
+        key = wire.digest([name, weights, identify(source), settings, identity])
+        root = self.folder if self.peers.rank == 0 else None
+        with closing(EvalFolder(root, name, step, key)) as folder:
+            tally = self._begin(folder, name)
+            if not tally.finished:
+                self._count(eval_step, source, tally, folder, name)
+                tally.finished = True
+                self._save(tally, folder)
+            folder.write_result(merging.report(tally.stats))
+        return tally.stats
+
+    def _count(
+        self, eval_step: Callable, source: Source, tally: Tally, folder: EvalFolder, name: str
+    ) -> None:
+        around, pending = self.surroundings, []
+        items = eval_batches(
+            source, self.layout, tally.position, self.max_examples, around.num_classes
+        )
+        batches = self.readiness.watch(items, tally.batches + 1, f"{name} batch")
+        compile_grace = around.activity.long_grace
+        try:
+            around.activity.enter("evaluation", self.readiness.timeout)
+            for batch, tally.position in batches:
+                around.activity.enter("evaluation", compile_grace)
+                faults.trip("evaluation", tally.batches + 1)
+                pending.append(eval_step(batch) | {"examples": Sum(int(batch["mask"].sum()))})
+                tally.batches, compile_grace = tally.batches + 1, 0.0
+                if around.should_stop():
+                    raise Stopped
+                save = self.save_every and tally.batches % self.save_every == 0
+                if save or len(pending) == MOST_BATCHES_UNMERGED:
+                    self._merge(pending, tally, folder)
+                if save:
+                    self._save(tally, folder)
+                around.activity.enter("evaluation", self.readiness.timeout)
+        except Stopped:
+            self._merge(pending, tally, folder)
+            self._save(tally, folder)
+            raise
+        finally:
+            batches.close()
+        around.activity.enter("evaluation")
+        self._merge(pending, tally, folder)
+
+    def _merge(self, pending: list[Stats], tally: Tally, folder: EvalFolder) -> None:
+        for stats in merging.gather(pending, self.peers):
+            columns = {k: v.values for k, v in stats.items() if isinstance(v, Predictions)}
+            folder.append_predictions(columns)
+            tally.stats = merging.merge(tally.stats, _without(stats, columns))
+        pending.clear()
+
+    def _begin(self, folder: EvalFolder, name: str) -> Tally:
+        return Tally()
+
+    def _save(self, tally: Tally, folder: EvalFolder) -> None:
+        pass
+
+
+class CheckpointedEvaluator(Evaluator):
+    """Saves its progress every `save_every` batches, continues from it, and keeps its result.
+
+    Progress is keyed by the name, the weights, the data and the settings, so it is never stale.
+    """
+
+    def __init__(
+        self,
+        peers: Peers,
+        folder: Path | str,
+        batch_size: int = 256,
+        max_examples: int | None = None,
+        save_every: int = 50,
+        devices: int = 1,
+        readiness: NoReadiness | None = None,
+        surroundings: Surroundings | None = None,
+    ) -> None:
+        super().__init__(peers, folder, batch_size, max_examples, devices, readiness, surroundings)
+        self.save_every = save_every
+
+    def _begin(self, folder: EvalFolder, name: str) -> Tally:
+        saved = rank_zero_call(self.peers, f"reading the progress of {name}", folder.load_progress)
+        if saved is None:
+            return Tally()
+        if saved["finished"]:
+            log.info(f"Reusing the finished evaluation of {name}.")
+        else:
+            log.info(f"Continuing the evaluation of {name} after batch {saved['batches']}.")
+        return Tally(**saved | {"stats": merging.unpack(saved["stats"])})
+
+    def _save(self, tally: Tally, folder: EvalFolder) -> None:
+        progress = vars(tally) | {"stats": merging.pack(tally.stats)}
+        rank_zero_call(self.peers, "saving the evaluation", lambda: folder.save_progress(progress))
+
+
+def _without(stats: Stats, names: Iterable[str]) -> Stats:
+    return {name: stat for name, stat in stats.items() if name not in names}

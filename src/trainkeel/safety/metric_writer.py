@@ -1,0 +1,99 @@
+"""From values on devices to metrics.jsonl and the loggers."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainkeel.arrays import fetch, is_array, to_numpy, widen
+from trainkeel.cluster.peers import Peers
+from trainkeel.loggers import Logger, RunInfo
+from trainkeel.loggers.isolated import Isolated
+from trainkeel.run.metrics_file import MetricsFile
+from trainkeel.stats import Histogram, Summary, Text
+
+log = logging.getLogger(__name__)
+
+
+class PlainMetricWriter:
+    """Rank 0 fetches each value and calls the loggers itself."""
+
+    def __init__(
+        self, peers: Peers, loggers: Sequence[Logger] = (), path: Path | str | None = None
+    ) -> None:
+        """Rank 0 appends scalars to the JSON Lines file `path`, and gives `loggers` everything."""
+        self.peers = peers
+        self.loggers = list(loggers) if peers.rank == 0 else []
+        self.file = MetricsFile(Path(path)) if path and peers.rank == 0 else None
+
+    def start(self, run: RunInfo) -> None:
+        for logger in self.loggers:
+            logger.start(run)
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Every rank calls this. Values are numbers, arrays, text, or Image, Histogram or Text."""
+        fetched = self._fetch_all(values)
+        if self.peers.rank > 0:
+            return
+        record = {key: _for_loggers(value) for key, value in fetched.items()}
+        scalars = {key: value for key, value in record.items() if not isinstance(value, Summary)}
+        if self.file and scalars:
+            self.file.append(step, scalars)
+        for logger in self.loggers:
+            logger.write(step, {key: value for key, value in record.items() if value is not None})
+
+    def write_overview(self, step: int, parameters: Mapping[str, Any]) -> int:
+        """Logs a table of names and shapes, reading no values. Returns the parameter count."""
+        count = sum(math.prod(array.shape) for array in parameters.values())
+        lines = [f"{name}  {tuple(a.shape)}  {a.dtype}" for name, a in parameters.items()]
+        self.write(step, {"parameters": Text("\n".join([*lines, f"total  {count:,}"]))})
+        return count
+
+    def close(self, status: str = "finished") -> None:
+        for logger in self.loggers:
+            logger.close(status)
+
+    def _fetch_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        fetched = {}
+        for key, value in values.items():
+            inner = value.value if isinstance(value, Summary) else value
+            if is_array(inner):
+                inner = self._fetch(key, inner)
+            fetched[key] = replace(value, value=inner) if isinstance(value, Summary) else inner
+        return fetched
+
+    def _fetch(self, key: str, array: Any) -> np.ndarray | None:
+        if self.peers.rank > 0:
+            return None
+        return to_numpy(array.full_tensor() if hasattr(array, "full_tensor") else array)
+
+
+class SafeMetricWriter(PlainMetricWriter):
+    """Reads only local shards, and keeps each logger in a thread where it can do no harm."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        loggers: Sequence[Logger] = (),
+        path: Path | str | None = None,
+        close_timeout: float = 30.0,
+    ) -> None:
+        super().__init__(peers, loggers, path)
+        self.loggers = [Isolated(logger, close_timeout) for logger in self.loggers]
+
+    def _fetch(self, key: str, array: Any) -> np.ndarray:
+        # A copy, because a logger reads it later, while training may change it in place.
+        return np.array(fetch(array, self.peers, key))
+
+
+def _for_loggers(value: Any) -> Any:
+    if value is None or isinstance(value, Summary):
+        return value
+    if isinstance(value, str):
+        return Text(value)
+    array = np.asarray(value)
+    return widen(array).item() if array.ndim == 0 else Histogram(array)

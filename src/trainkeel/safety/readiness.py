@@ -1,0 +1,206 @@
+"""No rank gets a batch until every rank has its own, so none waits in a device collective."""
+
+import functools
+import logging
+import threading
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from trainkeel.arrays import is_array
+from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks, ranks_in
+from trainkeel.data.batches import Item
+from trainkeel.data.prefetch import Prefetch
+from trainkeel.errors import Stopped, describe
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MOST_BATCHES_AHEAD = 32
+MOST_BYTES_AHEAD = 32 * 2**20
+ROUND_SECONDS = 0.5  # how often a rank that is still reading says so
+
+
+class Status(NamedTuple):
+    """What a rank says in one round."""
+
+    ready: int = 0  # batches in hand that have this signature
+    signature: dict[str, tuple] | None = None
+    error: str | None = None
+    ended: bool = False
+    waited: int = 0  # seconds
+    stop: bool = False
+
+
+class NoReadiness:
+    """Prefetches, and lets each rank go on as soon as it has its own batch."""
+
+    timeout = 0.0
+
+    def __init__(self, peers: Peers, stop: threading.Event | None = None) -> None:
+        self.peers = peers
+        self._stop = stop or threading.Event()
+        self._readers: dict[str, Prefetch] = {}
+
+    def watch(
+        self, batches: Iterable[T], first: int = 1, unit: str = "step"
+    ) -> Generator[T, None, None]:
+        """The same batches in the same order, read ahead in a thread.
+
+        `first` and `unit` number them in messages. Close the generator if you leave it early.
+        """
+        reader = self._readers[unit] = Prefetch(batches, _capacity)
+        try:
+            yield from self._release(reader, first, unit)
+        finally:
+            reader.close()
+
+    def reading_seconds(self, unit: str = "step") -> float:
+        return self._readers[unit].busy_seconds if unit in self._readers else 0.0
+
+    def _release(self, reader: Prefetch[T], first: int, unit: str) -> Iterator[T]:
+        return _drain(reader)
+
+
+class DataReadiness(NoReadiness):
+    def __init__(
+        self,
+        peers: Peers,
+        timeout: float = 7200.0,
+        warn_after: float = 30.0,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """If `stop` is set on any rank while data is awaited, all raise `Stopped`."""
+        super().__init__(peers, stop)
+        self.timeout, self.warn_after = timeout, warn_after
+
+    def fetch(self, batches: Iterator[T], step: int) -> T:
+        """`next(batches)`, in the calling thread, for an iterator that shares the loop's RNG.
+
+        Raises StopIteration on every rank when any rank's iterator ends.
+        """
+        held, end = [], None
+        try:
+            held = [next(batches)]
+        except Exception as error:
+            end = error
+        self._agree(self.peers, f"step {step}", held, end, waited=0)
+        return held[0]
+
+    def _release(self, reader: Prefetch[T], first: int, unit: str) -> Iterator[T]:
+        agreed = Prefetch(self._blocks(reader, self.peers.fork(), first, unit), lambda _: 1)
+        try:
+            for block in _drain(agreed):
+                yield from block
+        finally:
+            agreed.close()
+
+    def _blocks(self, reader: Prefetch[T], peers: Peers, at: int, unit: str) -> Iterator[list[T]]:
+        """Runs in a thread, a block of batches ahead of the loop."""
+        held: list[T] = []
+        end: Exception | None = None
+        since, warn_at = time.monotonic(), self.warn_after
+        while True:
+            if end is None and not (held and len(held) >= _capacity(held[0])):
+                try:
+                    held += reader.take(0 if held else ROUND_SECONDS)
+                except Exception as error:
+                    end = error
+            waited = time.monotonic() - since
+            try:
+                count, slow = self._agree(peers, f"{unit} {at}", held, end, waited)
+            except StopIteration:
+                return
+            if count:
+                yield held[:count]
+                held, at = held[count:], at + count
+                since, warn_at = time.monotonic(), self.warn_after
+            elif waited > warn_at:
+                warn_at *= 2
+                if peers.rank == 0:
+                    log.warning(
+                        f"Waited {waited:.0f} s for {name_ranks(slow)} to read {unit} {at}."
+                    )
+
+    def _agree(
+        self, peers: Peers, what: str, held: list, end: Exception | None, waited: float
+    ) -> tuple[int, list[int]]:
+        """How many batches every rank holds, and if none, which ranks are slow."""
+        if held:
+            signature = _signature(held[0])
+            ready = next((i for i, b in enumerate(held) if _signature(b) != signature), len(held))
+            mine = Status(ready, signature)
+        elif isinstance(end, StopIteration):
+            mine = Status(ended=True)
+        else:
+            mine = Status(error=describe(end) if end else None, waited=int(waited))
+        mine = mine._replace(stop=self._stop.is_set())
+        tally = peers.tally(f"data for {what}", list(mine), max(self.timeout, peers.timeout))
+        statuses = [(Status(*fields), runs) for fields, runs in tally]
+
+        def ranks(wanted: Any) -> list[int]:
+            return sorted(r for status, runs in statuses if wanted(status) for r in ranks_in(runs))
+
+        if failed := ranks(lambda s: s.error):
+            problem = next(s.error for s, _ in statuses if s.error)
+            message = f"rank {failed[0]} couldn't read {what}: {problem}"
+            raise CollectiveError(message, failed, "read") from (None if held else end)
+        if any(s.ended for s, _ in statuses):
+            raise StopIteration
+        if slow := ranks(lambda s: not s.ready):
+            if any(s.stop for s, _ in statuses):
+                raise Stopped
+            if max(s.waited for s, _ in statuses) >= self.timeout:
+                limit = f"{self.timeout:g} s (data_readiness.timeout)"
+                message = f"{name_ranks(slow)} didn't read {what} within {limit}"
+                raise CollectiveError(message, slow, "read")
+            return 0, slow
+        usual = statuses[0][0].signature
+        if odd := ranks(lambda s: s.signature != usual):
+            other = next(s.signature for s, _ in statuses if s.signature != usual)
+            message = (
+                f"batches for {what} differ across ranks: rank {odd[0]} has "
+                f"{_difference(other, usual)}, and rank {peers.members[0]} has "
+                f"{_difference(usual, other)}"
+            )
+            raise CollectiveError(message, odd, "read")
+        return min(s.ready for s, _ in statuses), []
+
+
+def _drain(prefetch: Prefetch[T]) -> Iterator[T]:
+    while True:
+        try:
+            items = prefetch.take()
+        except StopIteration:
+            return
+        yield from items
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Item):
+        value = value.batch
+    if isinstance(value, Mapping | list | tuple):
+        for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(child, f"{key}.{name}" if key else str(name))
+    else:
+        yield key or "batch", value
+
+
+def _signature(batch: Any) -> dict[str, tuple]:
+    return {
+        key: (_dtype_name(leaf.dtype), *leaf.shape) if is_array(leaf) else (type(leaf).__name__,)
+        for key, leaf in _leaves(batch)
+    }
+
+
+_dtype_name = functools.cache(str)  # NumPy takes microseconds to spell one
+
+
+def _capacity(batch: Any) -> int:
+    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in _leaves(batch))
+    return max(1, min(MOST_BATCHES_AHEAD, MOST_BYTES_AHEAD // max(size, 1)))
+
+
+def _difference(signature: Any, other: Any) -> str:
+    own = [f"{k} {v[0]}{list(v[1:])}" for k, v in signature.items() if other.get(k) != v]
+    return ", ".join(own + [f"no {key}" for key in other if key not in signature])

@@ -1,0 +1,170 @@
+"""The moves that the loop makes: step, log, save, evaluate and export."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainkeel import faults, merging
+from trainkeel.cluster.signals import Agreement, Decision
+from trainkeel.config.schema import Config
+from trainkeel.data.batches import Item
+from trainkeel.data.feed import TrainFeed
+from trainkeel.data.source import Data
+from trainkeel.errors import RunError
+from trainkeel.evaluation import Evaluation, non_finite_losses
+from trainkeel.loggers.console import ProgressBar, number
+from trainkeel.performance import Performance
+from trainkeel.progress import Progress
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.records import Records
+from trainkeel.run.weights import export_weights
+from trainkeel.safety.metric_writer import PlainMetricWriter
+from trainkeel.schedules import Schedule
+from trainkeel.session import Session
+from trainkeel.stats import Stats, Summary
+from trainkeel.task import State, Task
+
+log = logging.getLogger(__name__)
+
+MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
+
+
+@dataclass
+class Training:
+    session: Session
+    config: Config
+    data: Data
+    feed: TrainFeed
+    task: Task
+    schedule: Schedule
+    state: State
+    progress: Progress
+    checkpoints: Checkpoints | None
+    evaluation: Evaluation | None
+    writer: PlainMetricWriter
+    records: Records
+    evaluated_step: int | None = None
+    _unread: list[Stats] = field(default_factory=list)  # of the latest steps, still on the device
+    _summaries: dict[str, Summary] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        session = self.session
+        self.runtime, self.peers, self.activity = session.runtime, session.peers, session.activity
+        self.steps, self.evaluates = self.schedule.steps, self.evaluation is not None
+        self.bar = ProgressBar(self.progress.step, self.steps, shown=self.peers.rank == 0)
+        self._readiness = session.build_readiness()
+        self._performance = Performance(session, self._readiness, [self.task, self.data.train])
+        self._agreement = Agreement(self.peers, session.stop)
+        self._first_step = self.progress.step + 1
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    @property
+    def out_of_patience(self) -> bool:
+        patience = self.config.train.patience
+        return patience is not None and self.progress.evaluations_since_best >= patience
+
+    def batches(self) -> Iterator[Item]:
+        if self.out_of_patience:
+            return
+        steps = range(self._first_step, self.steps + 1)
+        with closing(self._readiness.watch(self.feed.items(steps), steps.start)) as ready:
+            self.activity.enter("read", self._readiness.timeout)
+            for item in ready:
+                yield item
+                self.activity.enter("read", self._readiness.timeout)
+
+    def train_step(self, item: Item) -> None:
+        self.activity.step = step = self.progress.step + 1
+        if step == self._first_step:
+            self.activity.enter("compile", self.activity.long_grace)
+        else:
+            self.activity.enter("step")
+        faults.trip("step", step)
+        self.state, stats = self.runtime.train_step(self.state, item.batch, step)
+        self.note_step(stats, item.position)
+
+    def note_step(self, stats: Stats, position: Any) -> None:
+        self.progress.step += 1
+        self.feed.position = position
+        self._unread.append(stats)
+        if len(self._unread) >= MOST_STEPS_UNREAD:
+            self._read_stats()
+        self.bar.advance()
+
+    def confer(self) -> Decision:
+        if self.checkpoints:
+            self.checkpoints.check()
+        seconds = self.config.checkpointer.every_seconds
+        return self._agreement.poll(time.monotonic() - self._saved_at > (seconds or float("inf")))
+
+    def log(self) -> None:
+        progress, step = self.progress, self.progress.step
+        if progress.logged_step == step:
+            return
+        self._read_stats()
+        self.activity.enter("log")
+        values = merging.report(progress.window) | self._summaries
+        values["lr"] = self.config.optimizer.lr * float(self.schedule(step - 1))
+        row = {f"train/{name}": value for name, value in values.items()}
+        row |= self._performance.row(step)
+        self.writer.write(step, row)
+        progress.window, progress.logged_step, self._summaries = {}, step, {}
+        self.bar.show(step, row)
+        self.records.note_time()
+
+    def save(self) -> None:
+        progress, step = self.progress, self.progress.step
+        if self._saved_step == step:
+            return
+        self._read_stats()
+        self.activity.enter("save")
+        if names := self.runtime.non_finite(self.state):
+            raise RunError(f"{names[0]} is not finite at step {step}, so the state wasn't saved")
+        if self.checkpoints:
+            if file := self.writer.file:
+                file.sync()
+                progress.logged_bytes = file.size()
+            progress.position = self.feed.position_to_save()
+            best = progress.best["step"] if progress.best else None
+            self.checkpoints.save(step, self.state, progress.pack(), best)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def evaluate(self) -> None:
+        assert self.evaluation
+        progress, step = self.progress, self.progress.step
+        metrics, better = self.evaluation.run(self.state, step)
+        self.writer.write(step, metrics)
+        mode = self.evaluation.monitor_mode(better)
+        if progress.note_evaluation(metrics, self.config.train.monitor, mode):
+            self.export("best.safetensors")
+        self.records.note_progress(progress)
+        self.evaluated_step = step
+        shown = (f"{k} {number(v)}" for k, v in metrics.items() if not k.endswith("/examples"))
+        log.info(f"step {step}  {'  '.join(shown)}")
+
+    def export(self, name: str) -> None:
+        self.activity.enter("save")
+        path = self.session.path / name if self.peers.rank == 0 else None
+        export_weights(self.runtime.weights(self.state), path, self.runtime.safetensors_tag)
+
+    def _read_stats(self) -> None:
+        """The only place where the host waits for steps to finish."""
+        if not self._unread:
+            return
+        self.activity.enter("step", self.activity.grace)
+        first = self.progress.step - len(self._unread) + 1
+        for step, stats in enumerate(merging.gather(self._unread, self.peers), first):
+            if bad := non_finite_losses(stats):
+                self.activity.step = step
+                raise RunError(
+                    f"the {bad[0]} is not finite at step {step}. Try a lower optimizer.lr or "
+                    "train.clip_norm=1, or find the cause with debug=nans."
+                )
+            self.progress.window = merging.merge(self.progress.window, stats)
+        for name, value in self._unread[-1].items():
+            if isinstance(last := value[-1] if isinstance(value, list) else value, Summary):
+                self._summaries[name] = last
+        self._unread.clear()

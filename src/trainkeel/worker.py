@@ -1,0 +1,205 @@
+"""The life of one rank's process: joining the others, doing the job, and always ending."""
+
+import ctypes
+import faulthandler
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import IO, NoReturn
+
+from trainkeel import eval_job, train_job
+from trainkeel.cluster.activity import Activity
+from trainkeel.cluster.failure import Failure
+from trainkeel.cluster.peers import CollectiveError
+from trainkeel.cluster.placement import Placement, find_placement
+from trainkeel.cluster.signals import STOP_SIGNALS, catch_signals
+from trainkeel.cluster.watchdog import Watchdog, in_debugger
+from trainkeel.config.build import build
+from trainkeel.config.compose import quote
+from trainkeel.config.schema import Config, EvalConfig
+from trainkeel.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
+from trainkeel.job import WORKER, Job
+from trainkeel.run.files import write_atomically
+from trainkeel.run.folder import record_failure
+from trainkeel.run.logs import RankLog
+from trainkeel.session import Session
+
+log = logging.getLogger("trainkeel.worker")
+
+SECONDS_TO_SALVAGE = 35.0
+SECONDS_FOR_THE_CULPRIT = 1.0  # to tell its own story, which has the cause
+
+
+class Worker:
+    def __init__(self, job: Job) -> None:
+        self.job, self.placement = job, find_placement()
+        self.config = (Config if job.kind == "train" else EvalConfig).model_validate(job.config)
+        self.scratch = Path(job.scratch) if job.scratch else None
+        cluster, rank = self.config.cluster, self.placement.rank
+        self.stop, self.log = catch_signals(), RankLog(rank)
+        self.activity = Activity(
+            cluster.startup_timeout, self.scratch and self.scratch / f"rank{rank}"
+        )
+        timeouts = cluster.heartbeat_timeout, cluster.stall_timeout
+        self.watchdog = Watchdog(self.activity, *timeouts, end=self._end)
+        self.session: Session | None = None
+        self._log_file: IO[str] | None = None
+        self._traceback = ""
+
+    def run(self) -> int:
+        try:
+            session = self.session = self._join()
+            jobs = {"train": train_job.train, "eval": eval_job.evaluate, **session.runtime.jobs}
+            status = jobs[self.job.kind](session)
+            if status == "preempted":
+                command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
+                log.info(f"To continue:\n  {shlex.join(command)}")
+            self.watchdog.leave()
+            session.runtime.close()
+        except BaseException as error:
+            if in_debugger():
+                raise
+            self._fail(error)
+        code = FINISHED if status == "finished" else PREEMPTED
+        if session.peers.size > 1:
+            _exit(code)  # frameworks' own exit handlers can wait for ranks that have left
+        return code
+
+    def _join(self) -> Session:
+        config, cluster = self.config, self.config.cluster
+        _prepare_environment(self.placement)
+        if config.train.time_limit:
+            timer = threading.Timer(config.train.time_limit, self.stop.set)
+            timer.daemon = True
+            timer.start()
+        node = config.backend.model_dump(by_alias=True, exclude={"framework"})
+        runtime = build("backend", node, settings=config, placement=self.placement)
+        peers = runtime.peers
+        os.environ.update(RANK=str(peers.rank), WORLD_SIZE=str(peers.size))
+        # The watchdog's limits come first, because its messages say more.
+        peers.timeout = 2 * (cluster.stall_timeout + cluster.startup_timeout)
+        self.watchdog.watch(peers)
+        path = str(config.run.dir)
+        if not self.job.named_dir:
+            path = peers.fold("naming the run folder", path, lambda first, _: first)
+        session = Session(
+            self.job, config, runtime, self.activity, self.stop, Path(path), self._began
+        )
+        session.check_same_config()
+        return session
+
+    def _began(self) -> None:
+        assert self.session
+        self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
+        faulthandler.enable(self._log_file)
+        if self.scratch:
+            write_atomically(self.scratch / "began", os.fsencode(self.session.path))
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        rank = self.placement.rank
+        log.debug("This rank failed:", exc_info=error)
+        if not isinstance(error, UsageError | RunError):
+            self._traceback = "".join(traceback.format_exception(error))
+        if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
+            time.sleep(SECONDS_FOR_THE_CULPRIT)
+        self.watchdog.fail(Failure.of(error, rank, self.activity))
+
+    def _end(self, failure: Failure, report: bool) -> NoReturn:
+        """Runs once, in whichever thread learns of the failure."""
+        try:
+            log.debug(str(failure))
+            if self._log_file and not self._traceback:
+                faulthandler.dump_traceback(self._log_file)
+            if self.session:
+                salvage = threading.Thread(target=self.session.on_failure.close, daemon=True)
+                salvage.start()
+                salvage.join(SECONDS_TO_SALVAGE if self.session.peers.size == 1 else 1.0)
+            if failure.out_of_memory and failure.phase in ("step", "compile"):
+                self._retry_with_more_microbatches()
+            elif failure.rank == self.placement.rank:
+                sys.stderr.write(self._traceback)
+            if report or not self.session:
+                self._report(failure)
+        finally:
+            _exit(failure.exit_code)
+
+    def _report(self, failure: Failure) -> None:
+        if self.scratch:  # the launcher may know better, and has the last word
+            write_atomically(self.scratch / "failure.json", json.dumps(asdict(failure)).encode())
+        else:
+            print(failure, file=sys.stderr)
+        if self.session and self._log_file:
+            record_failure(self.session.path, failure)
+
+    def _retry_with_more_microbatches(self) -> None:
+        """Each rank replaces its own process, which frees all memory under any launcher."""
+        session, train = self.session, self.config.train
+        if not session or train.microbatches != "auto":
+            return
+        if session.microbatches * session.peers.size * session.runtime.devices >= train.batch_size:
+            return
+        microbatches = 2 * session.microbatches
+        if session.peers.rank == 0:
+            log.warning(f"Out of memory. Continuing with {microbatches} microbatches.")
+        config = self.job.config | {"run": self.job.config["run"] | {"dir": str(session.path)}}
+        job = replace(self.job, config=config, named_dir=True, microbatches=microbatches)
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                os.set_inheritable(descriptor, descriptor <= 2)
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        if self.stop.is_set():
+            signal.raise_signal(signal.SIGTERM)  # stays pending, for the new process
+        os.execve(WORKER[0], WORKER, os.environ | job.environment())
+
+
+def _prepare_environment(placement: Placement) -> None:
+    """What frameworks read as they are imported. The user's own settings win."""
+    os.environ.update(placement.environment() if placement.size > 1 else {})
+    defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    if placement.size > 1 and placement.on_loopback:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    if placement.local_size > 1:
+        machine = os.cpu_count() or 1
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+        threads = str(max(1, min(allowed, machine // placement.local_size)))
+        defaults |= {"OMP_NUM_THREADS": threads, "PJRT_NPROC": threads}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def _die_with(launcher: int) -> None:
+    if sys.platform == "linux":  # works on a frozen process too
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        os._exit(FAILED)
+
+    threading.Thread(target=watch, name="launcher", daemon=True).start()
+
+
+def _exit(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    handed_over = Job.from_environment()
+    sys.path[:] = handed_over.import_path
+    if handed_over.launcher_pid:
+        _die_with(handed_over.launcher_pid)
+    _exit(Worker(handed_over).run())
