@@ -1,0 +1,63 @@
+# Each target installs what it needs into .venv first, so Python 3.11+, make and git are enough.
+#   ARGS="..."    arguments for the command; quotes group words, and nothing else is special
+#   EXTRAS=cuda   further extras of pyproject.toml to install, separated by commas
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 2
+
+# Passed on in the environment as typed, so that neither make nor a shell expands them.
+override ARGS := $(value ARGS)
+override NAME := $(value NAME)
+override KEEP := $(value KEEP)
+export ARGS NAME KEEP EXTRAS VENV
+
+# $(IN_VENV) EXTRAS ARGUMENTS installs those extras, and runs the environment's Python.
+IN_VENV = exec "$(PYTHON)" tools/in_venv.py
+PYTEST = $(IN_VENV) all -m pytest
+ROUTINE = not services and not install and not exhaustive
+
+.PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
+	lint schema bench fork
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
+
+setup: ## create .venv, with every backend and all that the tests need
+	@$(IN_VENV) all
+
+train: ## train, as in: make train ARGS="model=cnn optimizer.lr=0.001"
+	@$(IN_VENV) job train.py
+
+drill: ## try a config (ARGS) against kills and faults
+	@$(IN_VENV) job -m trainkeel drill
+
+test: ## run the tests; ARGS go to pytest
+	@$(PYTEST) -n $(JOBS) -m "$(ROUTINE)"
+
+test-fast: ## run only the tests that don't train
+	@$(PYTEST) -n $(JOBS) -m "$(ROUTINE) and not slow"
+
+test-services: ## test with real servers; needs Slurm, munge and SeaweedFS's weed on PATH
+	@$(PYTEST) -m services
+
+test-install: ## test the wheel and forks, in new virtual environments
+	@$(PYTEST) -m install
+
+test-exhaustive: ## run the rest of each table that make test samples
+	@$(PYTEST) -n $(JOBS) -m "exhaustive and not services and not install"
+
+lint: ## check style, types and the rules on imports
+	@$(IN_VENV) all
+	"$(VENV)/bin/ruff" check .
+	"$(VENV)/bin/ruff" format --check .
+	"$(VENV)/bin/mypy"
+	PYTHONPATH=src "$(VENV)/bin/lint-imports"
+
+schema: ## write the JSON schema that editors use to complete conf/
+	@$(IN_VENV) base tools/config_schema.py
+
+bench: ## run the benchmarks
+	@$(IN_VENV) all,bench -m benchmarks.run
+
+fork: ## make this checkout your project: make fork NAME=myproject KEEP=jax
+	@"$(PYTHON)" tools/fork.py --name="$$NAME" --keep="$$KEEP"
