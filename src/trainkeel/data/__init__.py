@@ -1,6 +1,17 @@
 """Sources of examples, and how they become batches. Exported here is what a data set needs."""
 
-from trainkeel.data.fingerprint import cache_dir, fingerprint_files
+from trainkeel.data.cache import cache_dir
+from trainkeel.data.download import download
+from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.source import ArraySource, Batch, Data, DataSpec, Source
 
-__all__ = ["ArraySource", "Batch", "Data", "DataSpec", "Source", "cache_dir", "fingerprint_files"]
+__all__ = [
+    "ArraySource",
+    "Batch",
+    "Data",
+    "DataSpec",
+    "Source",
+    "cache_dir",
+    "download",
+    "fingerprint_files",
+]

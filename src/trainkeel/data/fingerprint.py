@@ -8,13 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel import wire
+from trainkeel.data.cache import cache_dir
 from trainkeel.run.files import checksum, write_atomically
-
-
-def cache_dir() -> Path:
-    """TRAINKEEL_CACHE, or trainkeel/ in the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainkeel"
-    return Path(os.environ.get("TRAINKEEL_CACHE") or default)
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

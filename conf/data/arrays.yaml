@@ -1,0 +1,5 @@
+# NumPy arrays named train_inputs, train_labels, eval_inputs and eval_labels. Any other pair,
+# <name>_inputs and <name>_labels, is a further eval set.
+_target_: trainkeel.data.readers.arrays.arrays
+path: ??? # an .npz file, or a folder of .npy files, which are memory-mapped
+num_classes: null # by default, from the training labels

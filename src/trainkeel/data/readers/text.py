@@ -1,0 +1,186 @@
+"""`data=text`: text files as bytes, or as a Hugging Face tokenizer's tokens."""
+
+import importlib.util
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainkeel import wire
+from trainkeel.data.cache import cache_dir, make_once
+from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.readers.decoding import read_text
+from trainkeel.data.readers.paths import check_fraction, existing, files_under
+from trainkeel.data.source import Batch, Data
+from trainkeel.errors import UsageError, describe
+
+log = logging.getLogger(__name__)
+
+_CACHE_FORMAT = 1
+_PIECES_AT_A_TIME = 16
+_LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
+
+
+def text(
+    path: str | list[str] | None = None,
+    eval_path: str | list[str] | None = None,
+    eval_fraction: float = 0.1,
+    seq_len: int = 128,
+    tokenizer: str | None = None,
+    encoding: str | None = None,
+    derived: dict[str, Any] | None = None,
+) -> Data:
+    check_fraction(eval_fraction)
+    if seq_len < 1:
+        raise UsageError(f"data.seq_len={seq_len} must be at least 1.")
+    coder = Tokenizer(tokenizer) if tokenizer else Bytes()
+    if (derived or {}).get("tokenizer", coder.identity) != coder.identity:
+        raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
+
+    files = _files("data.path", path) if path else [_python_reference()]
+    tokens, contents = _tokens(files, coder, encoding)
+    cut = len(tokens) - (0 if eval_path else round(len(tokens) * eval_fraction))
+    train, held_out = Windows(tokens[:cut], seq_len, [contents, 0]), None
+    if eval_path:
+        tokens, contents = _tokens(_files("data.eval_path", eval_path), coder, encoding)
+        held_out = Windows(tokens, seq_len, [contents, 0])
+    elif eval_fraction:
+        held_out = Windows(tokens[cut:], seq_len, [contents, cut])
+    return Data(train, held_out, coder.size, derived={"tokenizer": coder.identity})
+
+
+class Windows:
+    """Every token but the first is a target once. The last window is padded, with weight 0."""
+
+    def __init__(self, tokens: np.ndarray, length: int, identity: Any) -> None:
+        self._tokens, self._length = np.asarray(tokens), length
+        self._fingerprint = wire.digest([identity, len(tokens), length])
+
+    def __len__(self) -> int:
+        return max(0, -(-(len(self._tokens) - 1) // self._length))
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        batch = self.__getitems__([range(len(self))[index]])
+        return {key: rows[0] for key, rows in batch.items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        at = np.asarray(indices)[:, None] * self._length + np.arange(self._length + 1)
+        tokens = self._tokens.take(at, mode="clip")
+        return {
+            "inputs": tokens[:, :-1].astype(np.int32),
+            "targets": tokens[:, 1:].astype(np.int32),
+            "weights": (at[:, 1:] < len(self._tokens)).astype(np.float32),
+        }
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+
+class Bytes:
+    identity, size = "bytes", 256
+
+    def encode(self, pieces: Iterable[str]) -> Iterator[Any]:
+        return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
+
+
+class Tokenizer:
+    """Through `tokenizers`, which loads in a moment, imports no framework and runs no code."""
+
+    def __init__(self, name: str) -> None:
+        if importlib.util.find_spec("tokenizers") is None:
+            raise UsageError("data.tokenizer needs tokenizers. Run: pip install tokenizers")
+        import tokenizers
+
+        local = Path(name).expanduser()
+        try:
+            if local.exists():
+                file = local / "tokenizer.json" if local.is_dir() else local
+                self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+            else:
+                self._tokenizer = tokenizers.Tokenizer.from_pretrained(name)
+        except Exception as error:
+            raise UsageError(
+                f"Can't load data.tokenizer={name} ({describe(error).splitlines()[0]}). It must be "
+                "a Hugging Face model or a folder with a tokenizer.json, as save_pretrained writes."
+            ) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        vocabulary = self._tokenizer.get_vocab()
+        self.size = max(vocabulary.values()) + 1
+        self.identity = wire.digest(sorted(vocabulary.items()))
+        self.rules = wire.digest(self._tokenizer.to_str())
+
+    def encode(self, pieces: Iterable[str]) -> Iterator[Any]:
+        pieces = _cut_between_words(pieces)
+        while group := list(itertools.islice(pieces, _PIECES_AT_A_TIME)):
+            for encoded in self._tokenizer.encode_batch(group, add_special_tokens=False):
+                yield encoded.ids
+
+
+def _tokens(
+    files: list[Path], coder: Bytes | Tokenizer, encoding: str | None
+) -> tuple[np.ndarray, str]:
+    """Memory-mapped from the cache, with their fingerprint."""
+    dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
+    rules = coder.rules if isinstance(coder, Tokenizer) else None
+    key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, encoding])
+
+    def write(draft: Path) -> None:
+        log.info(f"Making tokens of {sum(f.stat().st_size for f in files):,} bytes of text, once.")
+        with draft.open("wb") as file:
+            for tokens in coder.encode(_joined(files, encoding)):
+                file.write(np.asarray(tokens, dtype).tobytes())
+            if not file.tell():
+                raise UsageError(f"{files[0]} has no text.")
+
+    cached = make_once(cache_dir() / "tokens" / key, write)
+    return np.memmap(cached, dtype, mode="r"), fingerprint_files([cached])
+
+
+def _joined(files: list[Path], encoding: str | None) -> Iterator[str]:
+    """Each file starts on a new line."""
+    piece = "\n"
+    for file in files:
+        if not piece.endswith("\n"):
+            yield (piece := "\n")
+        for piece in read_text(file, encoding):
+            yield piece
+
+
+def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """Tokenizers split before a space anyway, so a cut there leaves the tokens as they were."""
+    rest = ""
+    for piece in pieces:
+        if rest and (match := _LAST_WORD_END.match(piece)):
+            yield rest + piece[: match.end()]
+            rest = piece[match.end() :]
+        elif len(rest) > 2**20:  # a script without spaces
+            yield rest
+            rest = piece
+        else:
+            rest += piece
+    yield rest
+
+
+def _files(key: str, paths: str | list[str]) -> list[Path]:
+    found = [existing(key, path) for path in ([paths] if isinstance(paths, str) else paths)]
+    files = [file for path in found for file in (files_under(path) if path.is_dir() else [path])]
+    if not files:
+        raise UsageError(f"{key}: {found[0]} has no files.")
+    return files
+
+
+def _python_reference() -> Path:
+    """The language reference that Python ships for help(), by the Python Software Foundation."""
+    from pydoc_data.topics import topics
+
+    content = "\n".join(dict.fromkeys(topics.values())).encode()
+
+    def write(draft: Path) -> None:
+        draft.write_bytes(content)
+
+    return make_once(cache_dir() / "text" / f"python-{wire.digest(content)}.txt", write)
