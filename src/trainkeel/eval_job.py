@@ -10,6 +10,8 @@ from trainkeel.data.reading import inspect_data
 from trainkeel.errors import RunError, Stopped, UsageError
 from trainkeel.evaluation import Evaluation
 from trainkeel.loggers.console import table
+from trainkeel.remote.checkpoints import FetchingCheckpoints
+from trainkeel.remote.location import Location
 from trainkeel.resume import check_shapes
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.files import write_json
@@ -29,7 +31,9 @@ def evaluate(session: Session) -> str:
     output = Path(config.output).expanduser() if config.output else None
     if output and output.is_dir():
         raise UsageError(f"output={output} is a folder. Name a file.")
-    saved, record = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
+    setup = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
+    assert setup
+    saved, record = setup
     if saved["backend"]["_target_"] != config.backend.target:
         raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
     spec, data = spec_from(record), session.build_data(record["derived"])
@@ -61,6 +65,8 @@ def _load(session: Session, config: EvalConfig, state: State) -> tuple[State, in
     checkpoints = session.build_checkpoints(session.path)
     if checkpoints is None:
         return _load_export(session, config, state)
+    if url := config.run.remote:
+        checkpoints = _with_remote(checkpoints, url)
     for tries_left in reversed(range(TRIES)):
         step = None
         try:
@@ -74,6 +80,18 @@ def _load(session: Session, config: EvalConfig, state: State) -> tuple[State, in
     raise AssertionError("unreachable")
 
 
+def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
+    try:
+        remote = Location(url)
+        with remote.reaching():
+            return FetchingCheckpoints(local, remote, local.keeper)
+    except UsageError as error:
+        if not local.steps() or local.peers.size > 1:
+            raise
+        log.warning(f"{error} Only local checkpoints are considered.")
+        return local
+
+
 def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> int:
     if wanted == "last":
         step, damaged = checkpoints.newest_whole()
@@ -83,12 +101,12 @@ def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> in
             kind = RunError if damaged else UsageError
             raise kind(f"{session.path} has no whole checkpoint to evaluate.")
         return step
-    steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.steps)
+    steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.known_steps)
     step = _best_step(session) if wanted == "best" else int(wanted)
     if step not in steps:
         raise UsageError(f"{session.path} has no checkpoint {step}. It has {sorted(steps)}.")
-    if problem := checkpoints.damage(step):
-        raise RunError(f"{checkpoints.path(step)} is damaged ({problem}).")
+    if damage := checkpoints.damage(step):
+        raise RunError(f"{checkpoints.path(step)} is damaged ({damage}).")
     return step
 
 

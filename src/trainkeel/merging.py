@@ -76,6 +76,7 @@ def _stat_class(name: str) -> type[Stat]:
 
 
 def subclasses(base: type) -> Iterator[Any]:
+    kind: type
     for kind in base.__subclasses__():
         yield kind
         yield from subclasses(kind)

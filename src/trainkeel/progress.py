@@ -1,6 +1,6 @@
 """Everything besides the task's state that shapes the rest of a run. A checkpoint holds it all."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainkeel import merging
@@ -20,12 +20,16 @@ class Progress:
     evaluations_since_best: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays
 
+    @property
+    def best_step(self) -> int | None:
+        return self.best["step"] if self.best else None
+
     def pack(self) -> dict[str, Any]:
         return vars(self) | {"window": merging.pack(self.window)}
 
     @classmethod
     def unpack(cls, packed: dict[str, Any]) -> "Progress":
-        return cls(**packed | {"window": merging.unpack(packed["window"])})
+        return replace(cls(**packed), window=merging.unpack(packed["window"]))
 
     def note_evaluation(self, metrics: dict[str, Any], monitor: str, mode: str) -> bool:
         """Returns whether this is the best so far. Of equals, the first counts."""

@@ -15,11 +15,12 @@ from trainkeel.errors import RunError, UsageError
 from trainkeel.evaluation import Evaluation
 from trainkeel.loggers import RunInfo
 from trainkeel.loggers.console import table
+from trainkeel.records import Records
+from trainkeel.remote.mirror import Mirror
 from trainkeel.resume import find_start, starting_state
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.changes import check_changes
 from trainkeel.run.folder import RunFolder, read_setup
-from trainkeel.run.records import Records
 from trainkeel.session import Session, data_record
 from trainkeel.training import Training
 
@@ -43,6 +44,8 @@ def prepare(session: Session) -> Training | None:
     folder = RunFolder(session.path)
     session.on_failure.callback(folder.abandon)
     result = rank_zero_call(peers, "opening the run folder", folder.claim)
+    mirror = _mirror(session)
+    result = mirror.pull(folder) if mirror else result
     session.microbatches = _microbatches(session, result)
 
     data = _training_data(session)
@@ -59,6 +62,7 @@ def prepare(session: Session) -> Training | None:
     loggers = [build(f"logger.{name}", node) for name, node in config.logger.items()]
     evaluation = Evaluation(session, data, spec.num_classes) if config.evaluator.target else None
     checkpoints = session.build_checkpoints(session.path)
+    checkpoints = mirror.mirrored(checkpoints) if mirror and checkpoints else checkpoints
     start = find_start(checkpoints, result)
     progress = start.progress
     assert_same(peers, "the step to resume from", progress.step)
@@ -71,12 +75,12 @@ def prepare(session: Session) -> Training | None:
     if evaluation and config.train.monitor != "eval/loss":
         evaluation.check_monitor(state)
 
-    records = _begin(session, folder, record)
+    records = _begin(session, folder, record, mirror)
     if start.problem:
         raise RunError(start.problem)
     if checkpoints:
         checkpoints.set_aside(start.damaged)
-        checkpoints.on_commit.append(records.note_checkpoint)
+        checkpoints.on_commit = records.note_checkpoint
     records.note_progress(progress, checkpoint=progress.step or None, planned_steps=steps)
     session.activity.step = progress.step
     records.note_time(from_step=progress.step)
@@ -85,6 +89,8 @@ def prepare(session: Session) -> Training | None:
     writer = build("metric_writer", config.metric_writer, peers=peers, loggers=loggers, path=path)
     if writer.file:
         writer.file.rewind(progress.step, progress.logged_bytes)
+    if mirror:
+        mirror.start(progress.best_step)
     run_id, sweep = folder.result.get("id", ""), session.job.sweep
     writer.start(RunInfo(session.path, run_id, progress.step, _saved(session), sweep))
     count = writer.write_overview(progress.step, session.runtime.parameters(state))
@@ -102,8 +108,7 @@ def close(run: Training, status: str) -> None:
     if run.checkpoints:
         run.checkpoints.wait()
     run.bar.close()
-    run.records.note_progress(run.progress, status=status)
-    run.records.note_time(status=status)
+    run.records.close(run.progress, status)
     run.activity.enter("log", run.activity.long_grace)
     run.writer.close(status)
     step, best = run.progress.step, run.progress.best
@@ -153,7 +158,7 @@ def _nothing_to_do(session: Session, result: dict, steps: int, changes: list[str
     if result.get("status") != "finished":
         return False
     more_patience = any(change.startswith("train.patience") for change in changes)
-    return result["step"] == steps or (result["planned_steps"] == steps and not more_patience)
+    return result["step"] == steps or (result.get("planned_steps") == steps and not more_patience)
 
 
 def _saved(session: Session) -> dict[str, Any]:
@@ -161,14 +166,20 @@ def _saved(session: Session) -> dict[str, Any]:
     return config | {"run": config["run"] | {"dir": str(session.path)}}
 
 
-def _begin(session: Session, folder: RunFolder, record: dict[str, Any]) -> Records:
+def _mirror(session: Session) -> Mirror | None:
+    return Mirror(session, url) if (url := session.config.run.remote) else None
+
+
+def _begin(session: Session, folder: RunFolder, record: dict, mirror: Mirror | None) -> Records:
     attempt = None
     if session.peers.rank == 0:
         folder.begin(_saved(session), record, microbatches=session.microbatches)
         attempt = Attempt(session.path, session.job, session.activity, session.peers.size)
     session.peers.barrier("beginning the run")
+    if mirror:
+        mirror.fetch_log()
     session.began()
-    return Records(folder, attempt)
+    return Records(folder, attempt, mirror)
 
 
 def _announce(session: Session, count: int, step: int, changes: list[str], attempted: bool) -> None:

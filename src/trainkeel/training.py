@@ -18,8 +18,8 @@ from trainkeel.evaluation import Evaluation, non_finite_losses
 from trainkeel.loggers.console import ProgressBar, number
 from trainkeel.performance import Performance
 from trainkeel.progress import Progress
+from trainkeel.records import Records
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.records import Records
 from trainkeel.run.weights import export_weights
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.schedules import Schedule
@@ -128,8 +128,7 @@ class Training:
                 file.sync()
                 progress.logged_bytes = file.size()
             progress.position = self.feed.position_to_save()
-            best = progress.best["step"] if progress.best else None
-            self.checkpoints.save(step, self.state, progress.pack(), best)
+            self.checkpoints.save(step, self.state, progress.pack(), progress.best_step)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def evaluate(self) -> None:

@@ -113,7 +113,12 @@ class Peers:
         at = f"{self._name}/{next(self._rounds)}"
         call = _Call(self, at, label, self.timeout if timeout is None else timeout)
         children = _children(self.rank, self._end)
-        record = {"label": label, "size": self.size, "rank": self.rank, "value": value}
+        record: dict[str, Any] = {
+            "label": label,
+            "size": self.size,
+            "rank": self.rank,
+            "value": value,
+        }
         for child, _ in children:
             record = self._absorb(record, call.receive(f"up/{child}"), child, combine)
         total = record.get("value", value)

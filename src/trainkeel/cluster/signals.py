@@ -66,7 +66,7 @@ class Agreement:
         self._left -= 1
         if self._left:
             return Decision()
-        mine = [self._stop.is_set(), save, (time.monotonic() - self._polled) / self._gap]
+        mine: list = [self._stop.is_set(), save, (time.monotonic() - self._polled) / self._gap]
         stop, save, pace = self._peers.fold("stop or save", mine, lambda a, b: [*map(max, a, b)])
         fitting = int(POLL_SECONDS / max(pace, 1e-6))
         self._gap = self._left = max(1, min(fitting, 2 * self._gap, MOST_STEPS_BETWEEN_POLLS))

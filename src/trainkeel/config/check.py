@@ -1,6 +1,7 @@
 """Everything that can be found wrong with a config before a framework is imported."""
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -19,6 +20,11 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
         raise UsageError(_explain(error, config, schema)) from None
     for key, node in nodes(config):
         _check_node(key, node, checked.backend.framework)
+    if re.search(r"://[^/]*:[^/]*@|\?", checked.run.remote or ""):
+        raise UsageError(
+            "run.remote holds a password or a query, which would be saved with the config. "
+            "Give credentials in the environment instead."
+        )
     train = checked.train
     if train.steps is None and train.epochs is None:
         raise UsageError("Set train.steps or train.epochs.")

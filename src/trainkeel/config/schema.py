@@ -70,6 +70,7 @@ class Run(Closed):
     init_from: str | None
     allow_changes: list[str] | str
     remote: str | None
+    remote_timeout: Positive
 
 
 class Train(Closed):

@@ -76,7 +76,7 @@ def _git(*args: str) -> bytes:
 
 def _packages() -> dict[str, str]:
     """From folder names: importlib.metadata would parse a file for each of hundreds."""
-    found = {}
+    found: dict[str, str] = {}
     for folder in reversed(sys.path):
         with suppress(OSError):
             names = [n for n in os.listdir(folder or ".") if n.endswith(".dist-info")]

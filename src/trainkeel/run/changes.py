@@ -9,7 +9,7 @@ from trainkeel.errors import UsageError, did_you_mean
 
 # Cadence, logging, compilation and placement. Any key not listed is taken to shape results.
 FREE = (
-    *("run.dir", "run.allow_changes", "run.remote", "vars"),
+    *("run.dir", "run.allow_changes", "run.remote", "run.remote_timeout", "vars"),
     *("checkpointer", "metric_writer", "data_readiness", "stats", "logger", "cluster"),
     *("evaluator._target_", "evaluator.every", "evaluator.save_every", "evaluator.batch_size"),
     *("evaluator.predictions", "backend.compile_cache", "backend.tpu_pod", "data.workers"),

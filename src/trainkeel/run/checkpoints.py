@@ -34,7 +34,8 @@ class Checkpoints:
     def __init__(self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1) -> None:
         self.root = run / "checkpoints"
         self.store, self.peers, self.keep = store, peers, keep
-        self.on_commit: list[Callable[[int], None]] = []  # called on rank 0, in the saving thread
+        self.keeper = peers.rank == 0  # whether this rank looks after the folder
+        self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
         self._channel = peers.fork()
         self._saving: Future[None] | None = None
 
@@ -46,6 +47,10 @@ class Checkpoints:
         found = [int(p.name) for p in self.root.glob("*") if p.name.isdecimal() and p.is_dir()]
         has_manifest = [step for step in found if (self.path(step) / manifest.NAME).exists()]
         return sorted(has_manifest if committed else found, reverse=True)
+
+    def known_steps(self) -> list[int]:
+        """Those that `damage` can be asked about, newest first."""
+        return self.steps()
 
     def damage(self, step: int) -> str | None:
         """What is wrong with a committed checkpoint. Each rank checks a share of the files."""
@@ -64,8 +69,8 @@ class Checkpoints:
 
     def newest_whole(self) -> tuple[int | None, dict[int, str]]:
         """The same step on all ranks, and what is wrong with each newer one. Changes nothing."""
-        damaged = {}
-        for step in rank_zero_call(self.peers, "listing checkpoints", self.steps):
+        damaged: dict[int, str] = {}
+        for step in rank_zero_call(self.peers, "listing checkpoints", self.known_steps):
             if (problem := self.damage(step)) is None:
                 return step, damaged
             damaged[step] = problem
@@ -75,17 +80,20 @@ class Checkpoints:
         """Moves these, and any that were never committed, to set_aside/. Nothing is deleted."""
 
         def move() -> None:
-            torn = set(self.steps(committed=False)) - set(self.steps())
-            for step in sorted({*torn, *damaged}):
+            for step in sorted({*self._torn(), *damaged} if self.keeper else ()):
                 problem = f"damaged ({damaged[step]})" if step in damaged else "torn (no manifest)"
-                names = (f"{step}-{problem.split()[0]}-{n}" for n in count(1))
-                shelf = self.root.with_name("set_aside")
-                target = next(shelf / name for name in names if not (shelf / name).exists())
-                shelf.mkdir(exist_ok=True)
-                self.path(step).rename(target)
-                log.warning(f"{self.path(step)} is {problem}. It was moved to {target}.")
+                if self.path(step).exists():
+                    self.shelve(step, problem)
 
-        rank_zero_call(self.peers, "setting checkpoints aside", move)
+        collective_call(self.peers, "setting checkpoints aside", move)
+
+    def shelve(self, step: int, problem: str) -> None:
+        shelf = self.root.with_name("set_aside")
+        names = (f"{step}-{problem.split()[0]}-{n}" for n in count(1))
+        target = next(shelf / name for name in names if not (shelf / name).exists())
+        shelf.mkdir(exist_ok=True)
+        self.path(step).rename(target)
+        log.warning(f"{self.path(step)} is {problem}. It was moved to {target}.")
 
     def read_progress(self, step: int) -> dict[str, Any]:
         return wire.decode((self.path(step) / PROGRESS).read_bytes())
@@ -97,12 +105,14 @@ class Checkpoints:
         """Returns once the state is copied. Writing and committing go on in a thread."""
         self.wait()
         written = self.store.save(state, self.path(step) / "state")
-        self._saving = saving = Future()
+        saving: Future[None] = Future()
+        self._saving = saving
         content = wire.encode(progress)
 
         def finish() -> None:
             try:
-                saving.set_result(self._commit(step, written, content, best))
+                self._commit(step, written, content, best)
+                saving.set_result(None)
             except BaseException as error:
                 blamed = error.ranks if isinstance(error, CollectiveError) else ()
                 failure = CollectiveError(str(error), blamed, phase="save")
@@ -134,19 +144,25 @@ class Checkpoints:
             faults.trip("save", step)
             return manifest.describe_files(folder, paths)
 
-        def commit() -> None:
-            _await_files(folder, files)
-            manifest.write(folder, step, files)
-            for callback in self.on_commit:
-                callback(step)
-            self._prune(best)
-
         own = collective_call(peers, label, describe_own)
         files = peers.fold(label, own, lambda a, b: a | b, share=False)
-        rank_zero_call(peers, label, commit)
+        collective_call(peers, label, lambda: self._publish(step, own, files, best))
 
-    def _prune(self, best: int | None) -> None:
-        for step in self.steps()[self.keep :]:
+    def _publish(
+        self, step: int, own: manifest.Files, files: manifest.Files, best: int | None
+    ) -> None:
+        """`own` are this rank's files. On rank 0, `files` are all ranks'."""
+        if self.peers.rank == 0:
+            _await_files(self.path(step), files)
+            manifest.write(self.path(step), step, files)
+            self.on_commit(step)
+            self._prune(self.steps(), best)
+
+    def _torn(self) -> set[int]:
+        return set(self.steps(committed=False)) - set(self.steps())
+
+    def _prune(self, steps: list[int], best: int | None) -> None:
+        for step in steps[self.keep :]:
             if step != best:
                 # Renamed first, so that a kill can't leave half of it under a step's name.
                 self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))

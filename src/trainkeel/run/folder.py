@@ -45,6 +45,9 @@ class RunFolder:
                 f"{self.path} is in use by a running job ({lock.read_text() or 'starting'}). "
                 "Stop that job, or choose another run.dir."
             )
+        return self.reload()
+
+    def reload(self) -> dict[str, Any]:
         self.result = self._read()
         return self.result
 
@@ -91,9 +94,14 @@ class RunFolder:
 
 def read_result(folder: Path) -> dict[str, Any]:
     """Empty if the folder has no result.json of ours."""
+    file = folder / "result.json"
+    return parse_result(file.read_bytes(), folder) if file.is_file() else {}
+
+
+def parse_result(content: bytes, folder: Path | str) -> dict[str, Any]:
     try:
-        result = json.loads((folder / "result.json").read_bytes())
-    except (FileNotFoundError, ValueError):
+        result = json.loads(content)
+    except ValueError:
         return {}
     if not (isinstance(result, dict) and isinstance(result.get("format"), int)):
         return {}
@@ -113,7 +121,7 @@ def read_setup(folder: Path) -> tuple[Any, Any] | None:
         raise UsageError(f"config.yaml or data.json in {folder} is damaged: {problem}") from None
 
 
-def refuse_newer(path: Path, found: int, known: int) -> None:
+def refuse_newer(path: Path | str, found: int, known: int) -> None:
     if found > known:
         raise UsageError(
             f"{path} has format {found}, from a newer trainkeel; this one reads up to {known}. "

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainkeel import wire
-from trainkeel.run.files import checksum, sync, write_json
+from trainkeel.run.files import checksum, sync, write_atomically
 from trainkeel.run.folder import refuse_newer
 
 FORMAT = 1
@@ -33,9 +33,13 @@ def describe_files(folder: Path, paths: Iterable[Path]) -> Files:
     return files
 
 
-def write(folder: Path, step: int, files: Files) -> None:
+def render(step: int, files: Files) -> bytes:
     body = {"format": FORMAT, "step": step, "files": dict(sorted(files.items()))}
-    write_json(folder / NAME, body | {"digest": wire.digest(body)})
+    return json.dumps(body | {"digest": wire.digest(body)}, indent=1).encode()
+
+
+def write(folder: Path, step: int, files: Files) -> None:
+    write_atomically(folder / NAME, render(step, files))
     sync(folder)
 
 
@@ -43,7 +47,7 @@ def read(folder: Path, step: int) -> Files:
     return parse((folder / NAME).read_bytes(), step, folder)
 
 
-def parse(content: bytes, step: int, where: Any) -> Files:
+def parse(content: bytes, step: int, where: Path | str) -> Files:
     try:
         body = json.loads(content)
         refuse_newer(where, body["format"], FORMAT)

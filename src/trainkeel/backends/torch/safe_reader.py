@@ -46,4 +46,4 @@ class SafeReader(FileSystemReader):
         return self._metadata
 
     def tensors(self) -> dict[str, TensorStorageMetadata]:
-        return self._metadata.state_dict_metadata  # type: ignore[return-value]
+        return self._metadata.state_dict_metadata

@@ -55,7 +55,7 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
 
 def owners(state: State) -> dict[str, torch.Tensor]:
     """Each parameter, under the prefix that its optimizer state's names have."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for key, entry in state.items():
         optimizer = getattr(entry, "optimizer", entry)
         if isinstance(optimizer, torch.optim.Optimizer):

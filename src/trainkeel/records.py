@@ -3,13 +3,14 @@
 from typing import Any
 
 from trainkeel.progress import Progress
+from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.folder import RunFolder
 
 
 class Records:
-    def __init__(self, folder: RunFolder, attempt: Attempt | None) -> None:
-        self._folder, self._attempt = folder, attempt
+    def __init__(self, folder: RunFolder, attempt: Attempt | None, mirror: Mirror | None) -> None:
+        self._folder, self._attempt, self._mirror = folder, attempt, mirror
 
     def note_time(self, **fields: Any) -> None:
         if self._attempt:
@@ -23,3 +24,11 @@ class Records:
         if self._attempt:
             known = {"step": progress.step, "metrics": progress.metrics, "best": progress.best}
             self._folder.update(**known, **fields)
+
+    def close(self, progress: Progress, status: str) -> None:
+        """The status is written last, so a run never claims success with an upload missing."""
+        self.note_progress(progress)
+        self.note_time(status=status)
+        if self._mirror:
+            self._mirror.finish(status)
+        self.note_progress(progress, status=status)

@@ -1,0 +1,57 @@
+"""A training run's dealings with its remote, from the first download to the last upload."""
+
+from typing import IO
+
+from trainkeel.cluster.collective import collective_call, rank_zero_call
+from trainkeel.remote.checkpoints import MirroredCheckpoints
+from trainkeel.remote.location import Location
+from trainkeel.remote.records import Pusher, pull
+from trainkeel.remote.uploader import Uploader
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.files import try_lock
+from trainkeel.run.folder import RunFolder
+from trainkeel.session import Session
+
+
+class Mirror:
+    def __init__(self, session: Session, url: str) -> None:
+        self._session, self._peers = session, session.peers
+        self._remote = Location(url)
+        records = Pusher(self._remote, session.path, self._peers.rank)
+        self._uploader = Uploader(url, records, session.config.run.remote_timeout)
+        self._checkpoints: MirroredCheckpoints | None = None
+        self._lock: IO[str] | None = None
+
+    def pull(self, folder: RunFolder) -> dict:
+        """Returns result.json as it then stands. Only a run finished on both sides is finished."""
+
+        def pull_records() -> dict:
+            with self._remote.reaching():
+                pull(self._remote, folder.path, folder.result)
+                result, theirs = folder.reload(), self._remote.result()
+            behind = result.get("status") == "finished" and theirs.get("status") != "finished"
+            return result | {"status": "uploading"} if behind else result
+
+        return rank_zero_call(self._peers, "reading the remote", pull_records)
+
+    def mirrored(self, local: Checkpoints) -> Checkpoints:
+        path = self._session.path
+        if self._peers.rank > 0:  # rank 0 holds the lock on its disk, so a free one is on another
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = try_lock(path / ".lock")
+        keeper = self._peers.rank == 0 or self._lock is not None
+        self._checkpoints = MirroredCheckpoints(local, self._remote, keeper, self._uploader)
+        return self._checkpoints
+
+    def fetch_log(self) -> None:
+        collective_call(self._peers, "fetching the log", self._uploader.records.fetch_log)
+
+    def start(self, best: int | None) -> None:
+        self._uploader.start()
+        if self._checkpoints:
+            self._checkpoints.upload_missing(best)
+
+    def finish(self, status: str) -> None:
+        self._session.activity.enter("save", float("inf"))  # the uploader has its own limit
+        finish = self._uploader.finish
+        collective_call(self._peers, "the last upload", lambda: finish(status=status))

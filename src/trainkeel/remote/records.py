@@ -1,0 +1,81 @@
+"""Copying everything but checkpoints between a run folder and its remote."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from trainkeel.errors import UsageError
+from trainkeel.remote.location import Location
+from trainkeel.run.files import to_json
+
+log = logging.getLogger(__name__)
+
+FILES = ("data.json", "config.yaml", "metrics.jsonl", "best.safetensors", "model.safetensors")
+FOLDERS = ("evals", "attempts")
+
+
+def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
+    """Brings the folder up to date, if the remote has seen attempts that it hasn't.
+
+    `local` is the folder's own result.json.
+    """
+    theirs = remote.result()
+    if not theirs:
+        for name in ("result.json", *FILES, *FOLDERS, "checkpoints"):
+            if remote.read(name) if "." in name else remote.files(name):
+                raise UsageError(f"{remote.url} holds a {name} of no run. Choose another remote.")
+        return
+    if local and local.get("id") != theirs.get("id"):
+        raise UsageError(
+            f"{remote.url} and {folder} hold different runs. Use an empty run.dir to continue the "
+            "remote one, or another run.remote for the local one."
+        )
+    evals, attempts = map(remote.files, FOLDERS)
+    if local and all((folder / name).exists() for name in attempts if name.endswith(".json")):
+        return
+    log.info(f"Fetching the run from {remote.url}.")
+    # result.json marks the folder as a run's, and the attempts mark the copy as complete.
+    for name in ("result.json", *filter(remote.exists, FILES), *evals, *attempts):
+        remote.download(name, folder / name)
+
+
+class Pusher:
+    """Uploads this rank's records that have changed."""
+
+    def __init__(self, remote: Location, folder: Path, rank: int) -> None:
+        self._remote, self._folder, self._rank = remote, folder, rank
+        self._log = f"logs/rank{rank}.log"
+        self._sent: dict[str, Any] = {}
+        self.checkpoint: int | None = None  # the newest that the remote has
+
+    def fetch_log(self) -> None:
+        """So that this attempt adds to it."""
+        if not (self._folder / self._log).exists() and self._remote.exists(self._log):
+            self._remote.download(self._log, self._folder / self._log)
+
+    def push(self, **result_fields: Any) -> None:
+        if self._rank == 0 and not self._sent:
+            self._push_result()  # first of all, since it marks the place as this run's
+        paths = [self._folder / self._log]
+        if self._rank == 0:
+            paths += [self._folder / name for name in FILES]
+            paths += [path for name in FOLDERS for path in (self._folder / name).rglob("[!.]*")]
+        stamps = {p: ((s := p.stat()).st_size, s.st_mtime_ns) for p in paths if p.is_file()}
+        changed = [p for p, stamp in stamps.items() if self._sent.get(str(p)) != stamp]
+        # An evaluation's progress points into its predictions: it is read first and sent last.
+        pointers = {p: p.read_bytes() for p in changed if p.name == "progress.msgpack"}
+        for path in sorted(changed, key=lambda p: p in pointers):
+            grows = path.suffix in (".jsonl", ".log")
+            content = pointers.get(path) or (path.read_bytes() if grows else path)
+            self._remote.upload(path.relative_to(self._folder).as_posix(), content)
+            self._sent[str(path)] = stamps[path]
+        if self._rank == 0:
+            self._push_result(**result_fields)
+
+    def _push_result(self, **fields: Any) -> None:
+        result = json.loads((self._folder / "result.json").read_bytes())
+        result |= {"checkpoint": self.checkpoint, **fields}
+        if result != self._sent.get("result"):
+            self._remote.upload("result.json", (to_json(result, indent=2) + "\n").encode())
+            self._sent["result"] = result

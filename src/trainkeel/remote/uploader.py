@@ -1,0 +1,86 @@
+"""One thread a rank, which uploads beside training and retries through an outage."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from trainkeel.errors import RunError, describe
+from trainkeel.remote.records import Pusher
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SECONDS_BETWEEN_PUSHES = 2.0
+LONGEST_PAUSE = 30.0
+
+
+class Uploader:
+    def __init__(self, url: str, records: Pusher, patience: float) -> None:
+        """`patience` is how long `finish` waits for a store that keeps failing."""
+        self.records = records
+        self._url, self._patience = url, patience
+        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._failing: tuple[float, Exception] | None = None  # since when, and how
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        self._work.put(partial(self.retry, self.records.push))
+        threading.Thread(target=self._serve, name="upload", daemon=True).start()
+
+    def submit(self, work: Callable[[], None]) -> None:
+        self._work.put(work)
+
+    def finish(self, **result_fields: Any) -> None:
+        """Returns once all that was submitted, and the records, are on the remote."""
+        done, began = threading.Event(), time.monotonic()
+        self.submit(partial(self.retry, partial(self.records.push, **result_fields)))
+        self.submit(done.set)
+        self.submit(threading.Event().wait)  # nothing may be pushed over the final result
+        while not done.wait(0.05):
+            if self._error:
+                raise self._error
+            failing = self._failing
+            if failing and time.monotonic() - max(failing[0], began) > self._patience:
+                raise RunError(
+                    f"the last upload to {self._url} kept failing for {self._patience:g} s "
+                    f"(run.remote_timeout): {describe(failing[1])}. The local folder is whole: "
+                    "run the same command again to finish."
+                )
+
+    def retry(self, call: Callable[[], T]) -> T:
+        pause = 0.25
+        while True:
+            try:
+                result = call()
+            except Exception as error:
+                if not self._failing:
+                    log.warning(f"Can't upload to {self._url}, so retrying: {describe(error)}")
+                self._failing = (self._failing[0] if self._failing else time.monotonic(), error)
+                time.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+                continue
+            if self._failing:
+                log.info(f"Uploading to {self._url} works again.")
+                self._failing = None
+            return result
+
+    def _serve(self) -> None:
+        pause = SECONDS_BETWEEN_PUSHES
+        try:
+            while True:
+                try:
+                    work = self._work.get(timeout=pause)
+                except queue.Empty:
+                    began = time.monotonic()
+                    self.retry(self.records.push)
+                    spent = time.monotonic() - began
+                    pause = min(max(SECONDS_BETWEEN_PUSHES, 10 * spent), 10 * LONGEST_PAUSE)
+                else:
+                    work()
+        except Exception as error:
+            self._error = error
+            log.warning(f"Uploading to {self._url} has stopped: {describe(error)}")
