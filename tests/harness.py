@@ -4,11 +4,12 @@ import importlib.util
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -182,3 +183,37 @@ class Run:
 
 def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} isn't JSON"))
+
+
+# The same run on the framework-free backend of tests/samples/plain.py.
+PLAIN = (f"--config-dir={ROOT}/tests/samples/conf", "experiment=plain", *TINY)
+
+
+def tiny(backend):
+    return PLAIN if backend == "plain" else (f"backend={backend}", *TINY)
+
+
+def flip_a_bit(checkpoint):
+    """In the middle of its largest file."""
+    path = max((p for p in (checkpoint / "state").rglob("*") if p.is_file()), key=os.path.getsize)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def ranks(commands, env=None):
+    """One process a command, started separately, with the variables that a launcher would set."""
+    shared = {"WORLD_SIZE": str(len(commands)), "MASTER_ADDR": "127.0.0.1"}
+    shared |= {"MASTER_PORT": str(free_port()), **(env or {})}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(started(sys.executable, *command, env=shared | {"RANK": str(rank)}))
+            for rank, command in enumerate(commands)
+        ]

@@ -50,8 +50,14 @@ class Peers:
     """The ranks of a job, or some of them. All must make the same calls in the same order."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, store: Store | None = None, timeout: float = 1800.0
+        self,
+        rank: int = 0,
+        size: int = 1,
+        store: Store | None = None,
+        timeout: float = 1800.0,
+        prefix: str = "trainkeel",
     ) -> None:
+        """Use a backend's `connect()`. With no arguments, this is one process on its own."""
         if not 0 <= rank < size:
             raise CollectiveError(f"rank {rank} is outside a world of {size}")
         if size > 1 and store is None:
@@ -61,7 +67,7 @@ class Peers:
         self.members: Sequence[int] = range(size)  # their ranks in the whole job
         self.timeout = timeout
         self.store: Any = store
-        self._join("trainkeel", _rounds["trainkeel", rank])
+        self._join(prefix, _rounds[prefix, rank])
 
     def subgroup(self, ranks: Iterable[int]) -> Self:
         """Some of these ranks, numbered anew in rising order. Only they take part in its calls."""

@@ -1,0 +1,2 @@
+_target_: tests.samples.plain.PlainRuntime
+framework: plain
