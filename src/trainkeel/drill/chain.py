@@ -1,0 +1,116 @@
+"""Faults one after another in one run: the attempt that resumes from one meets the next.
+
+That takes half the launches of a run for each, and the trace still shows which resume went wrong.
+"""
+
+import math
+from collections.abc import Iterator
+
+from trainkeel.drill.compare import check_attempt, check_end
+from trainkeel.drill.plan import Plan
+from trainkeel.drill.runs import Attempt, Run, Runs
+from trainkeel.drill.verdict import Failed, Verdict
+from trainkeel.errors import FAILED, FINISHED, PREEMPTED
+from trainkeel.faults import Fault
+
+HEARTBEAT_TIMEOUT = 8  # seconds, while a rank is to be frozen
+
+
+def planned_faults(plan: Plan, reference: Run) -> dict[str, Fault]:
+    """In the order of their steps. A save begins once the one before it has been committed, so a
+    fault after the second always leaves a checkpoint."""
+    every, rank = plan.save_every, plan.processes - 1
+    examples = reference.result()["metrics"].get("eval/examples", 1)
+    eval_batches = math.ceil(examples / plan.job.config["evaluator"]["batch_size"])
+    return {
+        "sigterm": Fault("SIGTERM", "step", 1, rank),
+        "kill-step": Fault("SIGKILL", "step", 2 * every + 1, rank),
+        "frozen": Fault("SIGSTOP", "step", 2 * every + 1, rank),
+        "kill-evaluation": Fault("SIGKILL", "evaluation", min(2, eval_batches), rank),
+        "kill-save": Fault("SIGKILL", "save", 4 * every, rank),
+        "read": Fault("raise", "read", 5 * every, rank),
+        "damage": Fault("SIGKILL", "step", 5 * every + 1, rank),
+    }
+
+
+def chain(runs: Runs, plan: Plan, trials: list[str]) -> Iterator[Verdict]:
+    """After a failure, the trials that are left go on in a new run."""
+    reference = runs.reference(plan)
+    faults = {k: fault for k, fault in planned_faults(plan, reference).items() if k in trials}
+    while faults:
+        try:
+            for verdict in _one_run(runs.new(next(iter(faults)), plan), reference, dict(faults)):
+                del faults[verdict.trial]
+                yield verdict
+        except Failed as failure:
+            del faults[trial := next(iter(faults))]
+            yield failure.verdict(trial)
+
+
+def _one_run(run: Run, reference: Run, faults: dict[str, Fault]) -> Iterator[Verdict]:
+    """A failure belongs to the first trial that hasn't passed."""
+    from_step, passed = 0, None
+    for trial, fault in faults.items():
+        limits = {"heartbeat_timeout": HEARTBEAT_TIMEOUT} if trial == "frozen" else {}
+        attempt = run.train(fault, **limits)
+        check_attempt(run, reference, from_step)
+        if not attempt.fault_fired and attempt.code != FINISHED:
+            raise Failed("the run failed on its own", attempt.last_words())
+        if passed:
+            yield passed
+        what = _check_ending(run, attempt, fault)
+        if trial == "damage":
+            what = _damage_newest(run)
+        from_step = max(run.checkpoints()[: -1 if trial == "damage" else None], default=0)
+        if not from_step or (fault.point == "save" and from_step >= fault.at):
+            raise Failed(f"{what}, and the committed checkpoints are {run.checkpoints()}")
+        passed = Verdict(trial, "pass", f"{what}; resumed from step {from_step}")
+    attempt = run.train()
+    check_attempt(run, reference, from_step)
+    attempt.expect(FINISHED)
+    check_end(run, reference)
+    run.discard()
+    assert passed
+    yield passed
+
+
+def _check_ending(run: Run, attempt: Attempt, fault: Fault) -> str:
+    """The run ended as it promises to, and says why."""
+    unit = "batch" if fault.point == "evaluation" else "step"
+    if not attempt.fault_fired:
+        raise Failed(f"the run never came to the {fault.point} fault at {unit} {fault.at}")
+    result = run.result()
+    if fault.action == "SIGTERM":
+        attempt.expect(PREEMPTED)
+        if result["status"] != "preempted" or result["step"] not in run.checkpoints():
+            raise Failed(f"it stopped at step {result['step']} unsaved", attempt.last_words())
+        return f"saved step {result['step']} and exited with {PREEMPTED}"
+    attempt.expect(FAILED)
+    error = result.get("error", {})
+    told = {"SIGKILL": "SIGKILL", "SIGSTOP": "no heartbeat", "raise": "planted fault"}[fault.action]
+    if error.get("rank") != fault.rank or told not in error["message"]:
+        raise Failed(f"result.json doesn't name rank {fault.rank} and the cause: {error}")
+    if fault.action == "SIGSTOP":
+        return f"rank {fault.rank} froze in step {fault.at}, and the job ended and named it"
+    if fault.action == "raise":
+        return f"reading step {fault.at} failed, and the job ended and said so"
+    return {
+        "step": f"killed in step {fault.at}",
+        "save": f"killed while saving step {fault.at}",
+        "evaluation": f"killed in batch {fault.at} of an evaluation",
+    }[fault.point]
+
+
+def _damage_newest(run: Run) -> str:
+    step = max(run.checkpoints(), default=0)
+    files = [path for path in run.path.glob(f"checkpoints/{step}/**/*") if path.is_file()]
+    if not files:
+        raise Failed("no checkpoint was committed")
+    largest = max(files, key=lambda path: path.stat().st_size)
+    middle = largest.stat().st_size // 2
+    with largest.open("r+b") as file:
+        file.seek(middle)
+        flipped = file.read(1)[0] ^ 1
+        file.seek(middle)
+        file.write(bytes([flipped]))
+    return f"flipped a bit in checkpoint {step}"

@@ -1,0 +1,158 @@
+"""Where a run first parts from its reference, and why that is likely to be."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from trainkeel.drill.runs import Run, Trace
+from trainkeel.drill.verdict import Failed
+from trainkeel.run.files import checksum
+
+GLOBAL_RNG = "a global RNG (random, numpy.random or torch)"
+SOURCE = (
+    f"The data source probably draws from {GLOBAL_RNG}, or keeps state between reads. An index "
+    "must always give the same example: move the randomness to augment(example, rng). A stream "
+    "must keep its RNG in the state that it saves."
+)
+UNSEEDED_INIT = (
+    "The first state doesn't follow from the seed: the model or the task's init probably draws "
+    "from random or numpy.random. Use the rng that init is given."
+)
+UNSEEDED_STEP = (
+    "The same state and batch gave another result, with no resume. The step probably draws from "
+    "random or numpy.random: use the rng that it is given. On a GPU, set train.deterministic=true."
+)
+OUTSIDE = (
+    "The task keeps state outside the checkpoint, which a resume loses{suspects}. Whatever changes "
+    "from step to step (a counter, an average, an RNG) belongs in the state that init returns."
+)
+NOT_RESTORED = (
+    "The checkpoint didn't bring back what was saved. Check that load_state_dict undoes "
+    "state_dict, and that a value which isn't sharded is the same on all ranks: one copy is kept."
+)
+EVALUATION = (
+    f"The weights are the same, so the eval source or eval_step probably draws from {GLOBAL_RNG}, "
+    "or reads state that isn't in the model."
+)
+DIVISION = (
+    "An example's result depends on its rank or its neighbours. Check that every stat in eval_step "
+    "is weighted by batch['mask'], and uses no random numbers and no mean over the batch."
+)
+# Relative, for an evaluation that is divided differently.
+ROUNDING = {"fp32": 1e-4, "bf16": 2e-2}
+
+
+def check_attempt(run: Run, reference: Run, from_step: int) -> None:
+    """The latest attempt started at `from_step`, and as far as it got, equals the reference."""
+    attempt = run.attempts[-1]
+    if (started := run.from_step()) is None:
+        raise Failed("the run couldn't be continued", attempt.last_words())
+    if started != from_step:
+        raise Failed(f"it started from step {started}, not {from_step}", attempt.last_words())
+    seen, wanted = attempt.trace(), reference.attempts[0].trace()
+    _check_batches(seen, wanted)  # first, because a batch doesn't depend on the state
+    _check_states(seen, wanted, from_step)
+    known = dict(reference.curves())
+    for (step, key), value in run.curves():
+        if known.get((step, key), "absent") != value:
+            cause = _outside(seen, wanted) if from_step else UNSEEDED_STEP
+            raise Failed(
+                f"step {step}: {key} is {value}, not {known.get((step, key), 'absent')}",
+                EVALUATION if key.startswith("eval/") else cause,
+            )
+
+
+def check_end(run: Run, reference: Run) -> None:
+    """What the finished run leaves is the same, bit for bit."""
+    seen, wanted = (Counter(key for key, _ in r.curves()) for r in (run, reference))
+    for step, key in sorted((seen - wanted) + (wanted - seen)):
+        raise Failed(f"step {step}: metrics.jsonl has {key} {seen[step, key]} times")
+    for file in sorted(reference.path.glob("*.safetensors")):
+        twin = run.path / file.name
+        if not twin.exists() or checksum(twin) != checksum(file):
+            raise Failed(f"{file.name} differs")
+    for key in ("status", "step", "metrics", "best"):
+        if (value := run.result().get(key)) != reference.result().get(key):
+            raise Failed(f"result.json has {key} {value}, not {reference.result().get(key)}")
+
+
+def check_same_examples(run: Run, reference: Run) -> None:
+    """However the ranks divided each batch."""
+    seen, wanted = run.attempts[-1].trace(), reference.attempts[0].trace()
+    if not seen:
+        raise Failed("the run left no trace of its batches")
+    for step in list(seen)[1:]:
+        rows, expected = (
+            Counter(zip(*_rows(t[step]).values(), strict=True)) for t in (seen, wanted)
+        )
+        if rows != expected:
+            raise Failed(
+                f"step {step}: {(expected - rows).total()} of the batch's {expected.total()} "
+                "examples are missing or changed",
+                f"An example depends on the rank that reads it. {SOURCE}",
+            )
+
+
+def check_same_evaluation(run: Run, reference: Run, step: int) -> None:
+    seen = dict(run.curves())
+    rounding = ROUNDING[run.plan.job.config["train"]["precision"]]
+    for (at, key), wanted in reference.curves():
+        if at != step or not key.startswith("eval/"):
+            continue
+        value = seen.get((at, key))
+        inexact = isinstance(value, float) and isinstance(wanted, float)
+        if not (value == wanted or (inexact and _close(value, wanted, rounding))):
+            raise Failed(
+                f"step {step}: the same weights give {key} {value}, not {wanted}", DIVISION
+            )
+
+
+def _close(value: Any, wanted: float, rounding: float) -> bool:
+    return math.isclose(value, wanted, rel_tol=rounding, abs_tol=rounding / 100)
+
+
+def _check_batches(seen: Trace, wanted: Trace) -> None:
+    for step in list(seen)[1:]:
+        rows, expected = _rows(seen[step]), _rows(wanted[step])
+        for name in _differing(rows, expected):
+            pairs = zip(rows.get(name, []), expected.get(name, []), strict=False)
+            same, size = sum(a == b for a, b in pairs), len(expected.get(name, []))
+            raise Failed(
+                f"step {step}: the batch differs, in {name!r} of {size - same} of {size} examples",
+                SOURCE,
+            )
+
+
+def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
+    for step, lines in seen.items():
+        for rank, (line, expected) in enumerate(zip(lines, wanted[step], strict=True)):
+            if not (names := _differing(line["state"], expected["state"])):
+                continue
+            what = names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
+            what += (" differ" if names[1:] else " differs") + f" on rank {rank}" * (len(lines) > 1)
+            if step == from_step:
+                when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
+                raise Failed(f"step {step}: in the {when} state, {what}", cause)
+            if not from_step:
+                raise Failed(f"step {step}: {what}, from the same batch", UNSEEDED_STEP)
+            raise Failed(
+                f"step {step}, after resuming from {from_step}: {what}, from the same batch",
+                _outside(seen, wanted),
+            )
+
+
+def _outside(seen: Trace, wanted: Trace) -> str:
+    names = []
+    if seen:
+        names = _differing(seen[min(seen)][0]["task"], wanted[min(seen)][0]["task"])
+    return OUTSIDE.format(suspects=f": look at {', '.join(names[:3])}" if names else "")
+
+
+def _rows(lines: list[dict[str, Any]]) -> dict[str, list[str]]:
+    """The global batch: each array's rows, in rank order."""
+    names = sorted(lines[0]["rows"])
+    return {name: [row for line in lines for row in line["rows"][name]] for name in names}
+
+
+def _differing(seen: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    return [name for name in wanted | seen if seen.get(name) != wanted.get(name)]

@@ -1,0 +1,88 @@
+"""The user's config, made short and harmless."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from trainkeel.cluster.placement import find_placement
+from trainkeel.config.compose import default_conf, quote, run_hydra
+from trainkeel.config.jobs import train_arguments, train_job
+from trainkeel.errors import UsageError
+from trainkeel.job import Job
+
+SAVES = 6  # in a run; every third is evaluated
+MOST_EVAL_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run is. Runs of equal plans must end with equal bits."""
+
+    job: Job = field(compare=False)
+    steps: int
+    save_every: int
+    processes: int
+    on_cpu: bool = False
+
+    @property
+    def evaluates(self) -> bool:
+        return self.job.config["evaluator"]["_target_"] is not None
+
+    @property
+    def evaluate_every(self) -> int:
+        return 3 * self.save_every
+
+    def job_in(self, folder: Path, **cluster: Any) -> Job:
+        config = copy.deepcopy(self.job.config)
+        config["logger"] = {}
+        config["run"].update(dir=str(folder), remote=None, allow_changes=[])
+        config["cluster"].update({"processes": self.processes, "restarts": 0} | cluster)
+        config["checkpointer"].update(every=self.save_every, every_seconds=None, keep=3)
+        config["train"].update(steps=self.steps, patience=None, time_limit=None, profile=False)
+        config["train"]["log_every"] = self.save_every + 1  # so that saves fall inside its window
+        evaluator = config["evaluator"]
+        most = max(1, MOST_EVAL_BATCHES * evaluator["batch_size"] - 1)  # the last one is padded
+        evaluator["max_examples"] = min(most, evaluator["max_examples"] or most)
+        evaluator["every"] = self.evaluate_every
+        if evaluator.get("save_every"):
+            evaluator["save_every"] = 1
+        return replace(self.job, config=config)
+
+    def environment(self) -> dict[str, str]:
+        return {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} if self.on_cpu else {}
+
+
+def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:
+    if not {"-m", "--multirun"}.isdisjoint(overrides):
+        raise UsageError("The drill tries one config. Leave out -m.")
+    if find_placement().size > 1:
+        raise UsageError("The drill starts its own ranks. Run it once, with cluster.processes=N.")
+    save_every = max(2, -(-steps // SAVES))
+    steps = SAVES * save_every
+    jobs = []
+
+    def keep(config: DictConfig) -> None:
+        jobs.append(train_job(config, HydraConfig.get(), ["trainkeel", "train"]))
+
+    # As overrides, so that a value built from ${run.dir} or ${train.steps} follows them.
+    ours = [f"run.dir={quote(str(scratch / 'run'))}", f"train.steps={steps}", "train.epochs=null"]
+    flags_last = _overrides_first([*train_arguments([*overrides]), *ours, *_ONE_JOB_NO_FILES])
+    run_hydra(default_conf(), "train", flags_last, keep)
+    if not jobs:
+        raise UsageError("Hydra's own flags, such as --cfg, are for train.py.")
+    if jobs[0].config["checkpointer"]["store"] is None:
+        raise UsageError("With checkpointer=none there is nothing to resume from. Choose another.")
+    return Plan(jobs[0], steps, save_every, jobs[0].config["cluster"]["processes"])
+
+
+_ONE_JOB_NO_FILES = ("hydra.mode=RUN", "hydra.run.dir=.")
+
+
+def _overrides_first(args: list[str]) -> list[str]:
+    """Hydra wants its overrides side by side, with no flag such as --config-dir among them."""
+    return sorted(args, key=lambda arg: arg.startswith("-") or "=" not in arg)
