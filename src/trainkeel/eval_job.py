@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 TRIES = 5  # a live job may prune the checkpoint that is being read
 
 
-def evaluate(session: Session) -> str:
+def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str:
     config, peers = session.config, session.peers
     assert isinstance(config, EvalConfig)
     output = Path(config.output).expanduser() if config.output else None
@@ -48,7 +48,7 @@ def evaluate(session: Session) -> str:
         log.warning("The data's contents have changed since this run was trained.")
 
     task = build("task", config.task, setup=session.build_setup(spec, steps=1))
-    evaluation = Evaluation(session, data, spec.num_classes)
+    evaluation = evaluating(session, data, spec.num_classes)
     state, step = _load(session, config, session.runtime.init(task, model_only=True))
     session.activity.step = step
     try:

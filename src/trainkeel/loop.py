@@ -25,7 +25,7 @@ def after_step(run: Training) -> None:
     config, step = run.config, run.progress.step
     last = step == run.steps
     decision = run.confer()  # a signal or the clock on any one rank counts for all
-    run.progress.evaluation_owed = run.evaluates and (last or due(step, config.evaluator.every))
+    run.progress.evaluation_owed = run.evaluates and (last or run.evaluation_due(step))
 
     if last or due(step, config.train.log_every):
         run.log()

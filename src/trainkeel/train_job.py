@@ -38,7 +38,9 @@ def train(session: Session) -> str:
     return status
 
 
-def prepare(session: Session) -> Training | None:
+def prepare(
+    session: Session, training: type[Training] = Training, evaluating: type[Evaluation] = Evaluation
+) -> Training | None:
     """None for a run that has already finished. Nothing is written until all checks have passed."""
     config, peers = session.config, session.peers
     folder = RunFolder(session.path)
@@ -60,7 +62,7 @@ def prepare(session: Session) -> Training | None:
 
     task = build("task", config.task, setup=setup)
     loggers = [build(f"logger.{name}", node) for name, node in config.logger.items()]
-    evaluation = Evaluation(session, data, spec.num_classes) if config.evaluator.target else None
+    evaluation = evaluating(session, data, spec.num_classes) if config.evaluator.target else None
     checkpoints = session.build_checkpoints(session.path)
     checkpoints = mirror.mirrored(checkpoints) if mirror and checkpoints else checkpoints
     start = find_start(checkpoints, result)
@@ -95,7 +97,7 @@ def prepare(session: Session) -> Training | None:
     writer.start(RunInfo(session.path, run_id, progress.step, _saved(session), sweep))
     count = writer.write_overview(progress.step, session.runtime.parameters(state))
     _announce(session, count, progress.step, changes, attempted=bool(result))
-    run = Training(
+    run = training(
         session, config, data, feed, task, setup.schedule, state, progress, checkpoints,
         evaluation, writer, records,
     )  # fmt: skip

@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkeel import faults, merging
+from trainkeel import faults, merging, trace
 from trainkeel.cluster.signals import Agreement, Decision
 from trainkeel.config.schema import Config
 from trainkeel.data.batches import Item
@@ -60,11 +60,16 @@ class Training:
         self._agreement = Agreement(self.peers, session.stop)
         self._first_step = self.progress.step + 1
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        trace.begin(self.progress.step, self.state, self.task, self.runtime.device_kind)
 
     @property
     def out_of_patience(self) -> bool:
         patience = self.config.train.patience
         return patience is not None and self.progress.evaluations_since_best >= patience
+
+    def evaluation_due(self, step: int) -> bool:
+        every = self.config.evaluator.every
+        return every is not None and step % every == 0
 
     def batches(self) -> Iterator[Item]:
         if self.out_of_patience:
@@ -76,14 +81,17 @@ class Training:
                 yield item
                 self.activity.enter("read", self._readiness.timeout)
 
-    def train_step(self, item: Item) -> None:
+    def train_step(self, item: Item, update: Callable | None = None) -> None:
+        """A backend with a loop of its own gives `update`, in place of `Runtime.train_step`."""
+        update = update or self.runtime.train_step
         self.activity.step = step = self.progress.step + 1
+        trace.record(step, self.state, self.task, item.batch)
         if step == self._first_step:
             self.activity.enter("compile", self.activity.long_grace)
         else:
             self.activity.enter("step")
         faults.trip("step", step)
-        self.state, stats = self.runtime.train_step(self.state, item.batch, step)
+        self.state, stats = update(self.state, item.batch, step)
         self.note_step(stats, item.position)
 
     def note_step(self, stats: Stats, position: Any) -> None:
@@ -106,9 +114,7 @@ class Training:
             return
         self._read_stats()
         self.activity.enter("log")
-        values = merging.report(progress.window) | self._summaries
-        values["lr"] = self.config.optimizer.lr * float(self.schedule(step - 1))
-        row = {f"train/{name}": value for name, value in values.items()}
+        row = {f"train/{name}": value for name, value in self._window_values().items()}
         row |= self._performance.row(step)
         self.writer.write(step, row)
         progress.window, progress.logged_step, self._summaries = {}, step, {}
@@ -149,6 +155,13 @@ class Training:
         path = self.session.path / name if self.peers.rank == 0 else None
         export_weights(self.runtime.weights(self.state), path, self.runtime.safetensors_tag)
 
+    def _add_to_window(self, stats: Stats) -> None:
+        self.progress.window = merging.merge(self.progress.window, stats)
+
+    def _window_values(self) -> dict[str, Any]:
+        lr = self.config.optimizer.lr * float(self.schedule(self.progress.step - 1))
+        return merging.report(self.progress.window) | self._summaries | {"lr": lr}
+
     def _read_stats(self) -> None:
         """The only place where the host waits for steps to finish."""
         if not self._unread:
@@ -162,7 +175,7 @@ class Training:
                     f"the {bad[0]} is not finite at step {step}. Try a lower optimizer.lr or "
                     "train.clip_norm=1, or find the cause with debug=nans."
                 )
-            self.progress.window = merging.merge(self.progress.window, stats)
+            self._add_to_window(stats)
         for name, value in self._unread[-1].items():
             if isinstance(last := value[-1] if isinstance(value, list) else value, Summary):
                 self._summaries[name] = last

@@ -45,7 +45,7 @@ class JaxRuntime(Runtime):
         self.devices, self.device_kind = jax.local_device_count(), jax.devices()[0].device_kind
         self.compiles = settings.train.compile is not False
         self._seed, self._fsdp = settings.seed, settings.cluster.sharding == "fsdp"
-        self.mesh = Mesh(np.array(sorted(jax.devices(), key=lambda d: d.process_index)), ("data",))
+        self.mesh = Mesh(np.array(self._ordered_devices()), ("data",))
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._by_row = NamedSharding(self.mesh, PartitionSpec("data"))
         self._in_flight: deque[Any] = deque()
@@ -119,6 +119,9 @@ class JaxRuntime(Runtime):
     def close(self) -> None:
         if self.peers.size > 1:
             jax.distributed.shutdown()
+
+    def _ordered_devices(self) -> list[jax.Device]:
+        return sorted(jax.devices(), key=lambda device: device.process_index)
 
     def _clock(self, step: int) -> np.ndarray:
         """An argument rather than a constant, so that all seeds share the compiled code."""
