@@ -34,6 +34,7 @@ class Model(Open):
 
 class Data(Open):
     num_classes: Count | None = None
+    workers: Whole = 0
 
 
 class Optimizer(Open):
