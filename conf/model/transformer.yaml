@@ -1,4 +1,5 @@
 # A small GPT, for task=language_model. Its context is the data's sequence length.
+# tests: experiment=text data.seq_len=16
 _target_: starter.${backend.framework}.transformer.Transformer
 width: 128
 depth: 2
