@@ -1,0 +1,86 @@
+"""`run.remote`, with a folder as the remote. tests/services has the same on a real S3 server."""
+
+import shutil
+
+import pytest
+
+from tests.harness import PLAIN, Run, flip_a_bit, ranks
+from trainkeel.faults import Fault
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def remote(tmp_path):
+    return Run(tmp_path / "remote")
+
+
+@pytest.fixture
+def run(tmp_path, remote):
+    return Run(tmp_path / "run", *PLAIN, f"run.remote=file://{remote.dir}")
+
+
+def test_a_half_finished_upload_is_no_checkpoint(run, remote, shared_run):
+    remote.dir.mkdir()
+    (remote.dir / "notes.txt").write_text("not the run's")
+    run.train("checkpointer.keep=4", code=-9, fault=Fault("SIGKILL", "upload", 30))
+    assert remote.checkpoints == [10, 20] and (remote.dir / "checkpoints/30").is_dir()
+    shutil.rmtree(run.dir)
+    run.train("checkpointer.keep=1")
+    assert run.attempts[1]["from_step"] == 20
+    run.assert_equals(shared_run(*PLAIN))
+    remote.assert_equals(run)
+    assert {path.name for path in (remote.dir / "checkpoints").iterdir()} <= {"20", "40"}
+    assert (remote.dir / "notes.txt").exists()
+    assert remote.log().count("Run folder") >= 1
+
+
+def test_a_damaged_remote_checkpoint_is_set_aside(run, remote, shared_run):
+    run.train(code=75, fault=Fault("SIGTERM", "step", 25))
+    assert remote.result["status"] == "preempted"
+    shutil.rmtree(run.dir)
+    flip_a_bit(remote.dir / "checkpoints/25")
+    assert "wrong checksum" in run.train().output
+    assert run.attempts[1]["from_step"] == 20
+    assert list(remote.dir.glob("set_aside/25-damaged-*/manifest.json"))
+    remote.assert_equals(shared_run(*PLAIN))
+
+
+def test_a_run_doesnt_finish_until_its_last_upload_has(run, remote, shared_run):
+    remote.dir.mkdir()
+    (remote.dir / "checkpoints").touch()  # so that every upload of a checkpoint fails
+    output = run.train("run.remote_timeout=1", code=1).output
+    assert "retrying" in output and "the last upload" in run.result["error"]["message"]
+    assert run.checkpoints[-1] == 40 and remote.result["status"] == "running"
+    (remote.dir / "checkpoints").unlink()
+    run.train()
+    assert remote.checkpoints == run.checkpoints
+    remote.assert_equals(shared_run(*PLAIN))
+
+
+def test_another_runs_remote_is_refused(run, remote, shared_run, tmp_path):
+    run.train()
+    before = remote.files()
+    other = shared_run(*PLAIN).copy(tmp_path / "other")
+    assert "different runs" in other.train(f"run.remote={remote.dir}", code=2).output
+    assert remote.files() == before
+
+
+def test_eval_py_reads_from_the_remote(run, remote, tmp_path):
+    run.train()
+    elsewhere = Run(tmp_path / "elsewhere")
+    found = elsewhere.evaluated(f"run.remote={remote.dir}", "checkpoint=20")
+    assert found["metrics"]["eval/loss"] == run.curve("eval/loss")[20]
+
+
+def test_ranks_need_no_shared_disk(remote, shared_run, tmp_path):
+    nodes = [Run(tmp_path / name, *PLAIN, f"run.remote={remote.dir}") for name in "ab"]
+    commands = [node.command() for node in nodes]
+    with ranks(commands, Fault("SIGTERM", "step", 15, rank=1).environment()) as processes:
+        [process.wait(75) for process in processes]
+    shutil.rmtree(nodes[1].dir)
+    with ranks(commands) as processes:
+        [process.wait() for process in processes]
+    assert nodes[0].attempts[1]["from_step"] >= 15
+    remote.assert_equals(shared_run(*PLAIN, "cluster.processes=2"))
+    assert remote.log(rank=1).count("Got SIGTERM") == 1
