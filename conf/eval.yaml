@@ -11,7 +11,7 @@ defaults:
   - data_readiness: null
 
 run:
-  dir: null
+  dir: null # the run to evaluate; with run.remote=URL, it may be left out
 
 checkpoint: last # or best, or a step
 output: null # a JSON file for the step and the metrics

@@ -6,6 +6,12 @@ defaults:
 hydra:
   run:
     dir: .
+  sweep:
+    dir: sweeps # stands for a new folder under sweeps/; name one to continue that sweep
+    subdir: . # each job's folder is named from its overrides
+  callbacks:
+    detect_sweep:
+      _target_: trainkeel.config.compose.DetectSweep
   output_subdir: null
   job:
     chdir: false

@@ -3,14 +3,14 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from trainkeel.config.compose import default_conf, run_hydra
-from trainkeel.config.jobs import eval_arguments, eval_job, train_arguments, train_job
+from trainkeel.config.compose import SweepAsked, default_conf, run_hydra
+from trainkeel.config.help import help_text
+from trainkeel.config.jobs import arguments, check_single, make_job
 from trainkeel.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
 from trainkeel.job import Job
 
@@ -40,28 +40,42 @@ def main() -> int:
 
 def train(args: list[str], program: list[str], conf: Path | None = None) -> int:
     """`program` is the command without its arguments, for the line that continues a run."""
-    return _run("train", train_arguments(args), program, conf or default_conf(), train_job)
+    return _run("train", args, program, conf)
 
 
 def evaluate(args: list[str], program: list[str], conf: Path | None = None) -> int:
+    return _run("eval", args, program, conf)
+
+
+def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> int:
     conf = conf or default_conf()
-    return _run("eval", eval_arguments(args, conf), program, conf, eval_job)
-
-
-def _run(name: str, args: list[str], program: list[str], conf: Path, make: Callable) -> int:
-    exit_code = FINISHED
-
-    def task(config: DictConfig) -> None:
-        nonlocal exit_code
-        exit_code = _start(make(config, HydraConfig.get(), program))
-
+    if args in (["-h"], ["--help"]):
+        print(help_text(kind, program, conf))
+        return FINISHED
     try:
-        run_hydra(conf, name, args, task)
+        try:
+            return _run_one(kind, arguments(kind, args, conf), program, conf)
+        except SweepAsked as asked:
+            config = asked.config
+        from trainkeel.sweep.command import run_sweep
+
+        return run_sweep(kind, args, program, conf, config)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
+    exit_code = FINISHED
+
+    def task(config: DictConfig) -> None:
+        nonlocal exit_code
+        check_single(hydra := HydraConfig.get())
+        exit_code = _start(make_job(kind, config, hydra, program))
+
+    run_hydra(conf, kind, args, task)
     return exit_code
 
 

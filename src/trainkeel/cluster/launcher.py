@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from trainkeel.cluster.activity import read_note
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.placement import Placement, find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED
+from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, PREEMPTED
 from trainkeel.job import WORKER, Job
 from trainkeel.run.folder import record_failure
 
@@ -30,11 +30,15 @@ class Outcome:
     failure: Failure | None = None
 
 
-def launch(job: Job, stop_signals: Sequence[int] = STOP_SIGNALS) -> Outcome:
-    """Starts the job's workers, again after a failure if `cluster.restarts` allows."""
+def launch(job: Job, requests: list[int] | None = None) -> Outcome:
+    """Starts the job's workers, again after a failure if `cluster.restarts` allows.
+
+    A caller that handles signals itself appends to `requests`: SIGKILL ends the workers at once,
+    and any other signal has them save and stop.
+    """
     outside = find_placement()
     restarts = job.config["cluster"]["restarts"] if outside.size == 1 else 0
-    with _noting(stop_signals) as received:
+    with noting(STOP_SIGNALS) if requests is None else nullcontext(requests) as received:
         while True:
             outcome = _attempt(job, outside, received)
             if outcome.failure:
@@ -67,8 +71,9 @@ def _attempt(job: Job, outside: Placement, received: list[int]) -> Outcome:
 
 
 def _start(job: Job, placement: Placement) -> subprocess.Popen:
-    # The worker inherits the mask, so a signal waits until it can be handled.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    # The worker inherits the mask, so a signal waits until it can be handled. SIGUSR2 stays
+    # blocked: it is submitit's, but Slurm sends it to every process of the job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGUSR2})
     try:
         env = os.environ | placement.environment() | job.environment()
         return subprocess.Popen(WORKER, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -79,7 +84,7 @@ def _start(job: Job, placement: Placement) -> subprocess.Popen:
 def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: list[int]) -> Outcome:
     deadline, forwarded = float("inf"), False
     while True:
-        if received.count(signal.SIGINT) > 1:
+        if received.count(signal.SIGINT) > 1 or signal.SIGKILL in received:
             print("\nStopped at once, without saving.", file=sys.stderr)
             return Outcome(INTERRUPTED)
         if received and not forwarded:
@@ -99,7 +104,10 @@ def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: li
             if (scratch / "failure.json").exists():
                 failure = Failure(**json.loads((scratch / "failure.json").read_text()))
                 return Outcome(failure.exit_code, failure)
-            return _died(*next(iter(bad.items())), scratch)
+            rank, code = next(iter(bad.items()))
+            if 0 not in workers and code in (FAILED, BAD_INPUT, -signal.SIGABRT):
+                return Outcome(max(code, FAILED))  # rank 0's launcher has the cause
+            return _died(rank, code, scratch)
         time.sleep(0.02)
 
 
@@ -112,7 +120,8 @@ def _died(rank: int, code: int, scratch: Path) -> Outcome:
 
 
 @contextmanager
-def _noting(signals: Sequence[int]) -> Iterator[list[int]]:
+def noting(signals: Sequence[int]) -> Iterator[list[int]]:
+    """Appends these signals to a list as they arrive, in place of their usual handling."""
     received: list[int] = []
     before = {number: signal.signal(number, lambda n, _: received.append(n)) for number in signals}
     try:

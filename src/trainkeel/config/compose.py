@@ -1,5 +1,6 @@
 """Runs Hydra on the command line, and turns its complaints into short messages."""
 
+import functools
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -18,6 +20,29 @@ from trainkeel.config.check import flatten
 from trainkeel.errors import UsageError, did_you_mean
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
+MULTIRUN_FLAGS = ("-m", "--multirun")
+PLUGIN_EXTRAS = {
+    "hydra/launcher/joblib": "joblib",
+    "hydra/launcher/submitit_local": "slurm",
+    "hydra/launcher/submitit_slurm": "slurm",
+    "hydra/sweeper/optuna": "optuna",
+}
+
+
+class SweepAsked(BaseException):  # Hydra would turn a callback's Exception into a warning
+    def __init__(self, config: DictConfig) -> None:
+        self.config = config
+
+
+class _Refused(BaseException):
+    """Carries a UsageError past Hydra, which would print a line of its own above it."""
+
+
+class DetectSweep(Callback):
+    """Leaves Hydra before a sweep has written anything, so that `trainkeel.sweep` can set it up."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        raise SweepAsked(config)
 
 
 def default_conf() -> Path:
@@ -27,9 +52,18 @@ def default_conf() -> Path:
 
 
 def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig], Any]) -> None:
+    @functools.wraps(task)
+    def quietly(config: DictConfig) -> Any:
+        try:
+            return task(config)
+        except UsageError as error:
+            raise _Refused(error) from None
+
     try:
         with _command_line(args):
-            hydra.main(str(conf), name, version_base="1.3")(task)()
+            hydra.main(str(conf), name, version_base="1.3")(quietly)()
+    except _Refused as refused:
+        raise refused.args[0] from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_explain(error, conf, name, args)) from None
 
@@ -59,7 +93,7 @@ def keep_paths_whole(args: Sequence[str], keys: Sequence[str]) -> list[str]:
         if not match or match["key"] not in keys:
             return arg
         value = match["value"]
-        is_sweep = "," in value and not {"-m", "--multirun"}.isdisjoint(args)
+        is_sweep = "," in value and any(flag in args for flag in MULTIRUN_FLAGS)
         if is_sweep or value == "null" or value.startswith(("'", '"', "[")) or "${" in value:
             return arg
         return f"{match['prefix']}{match['key']}={quote(value)}"
@@ -67,8 +101,16 @@ def keep_paths_whole(args: Sequence[str], keys: Sequence[str]) -> list[str]:
     return [mend(arg) for arg in args]
 
 
+def with_overrides(args: list[str], *more: str) -> list[str]:
+    """Adds them after the last override, since Hydra wants no flag between two overrides."""
+    ends = [i + 1 for i, arg in enumerate(args) if OVERRIDE.fullmatch(arg) or arg.startswith("~")]
+    end = max(ends, default=len(args))
+    return [*args[:end], *more, *args[end:]]
+
+
 @contextmanager
 def _command_line(args: list[str]) -> Iterator[None]:
+    args = sorted(args, key=lambda arg: arg not in MULTIRUN_FLAGS)  # so that -m may stand anywhere
     argv, sys.argv = sys.argv, [sys.argv[0], *args]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, instead of printing and exiting
     try:
@@ -84,10 +126,14 @@ def _explain(error: Exception, conf: Path, name: str, args: list[str]) -> str:
             f"Can't read the override {error.override!r}. Write key=value, and quote a value that "
             "has odd characters: \"key='a (b)'\"."
         )
+    if extra := PLUGIN_EXTRAS.get(getattr(error, "missing_cfg_file", "")):
+        return f"This needs a Hydra plugin that isn't installed. Run: pip install -e '.[{extra}]'"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         hint = did_you_mean(f"{group}={option}", (f"{group}={o}" for o in error.options))
         return f"Unknown option {group}={option}. {hint}"
+    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
+        return f"{match[1]} has several values. Add -m to sweep them, or write a list as [a,b]."
     if match := re.match(r"Could not override '([^']+)'", text):
         hint = did_you_mean(match[1], _known_keys(conf, name, args))
         return f"Unknown key {match[1]}. {hint} (To add a new key, write +{match[1]}=...)"

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 import secrets
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,23 @@ from trainkeel.errors import UsageError
 from trainkeel.job import Job
 
 PATH_KEYS = ("run.dir", "run.init_from", "data.path", "output", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
+    return train_arguments(args) if kind == "train" else eval_arguments(args, conf)
+
+
+def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
+    return (train_job if kind == "train" else eval_job)(composed, hydra, program)
+
+
+def check_single(hydra: Any) -> None:
+    """Refuses to run here, as one job, what was meant for a sweep."""
+    if hydra.mode.name == "MULTIRUN":
+        raise UsageError(f"To sweep, add hydra_settings to {hydra.job.config_name}'s defaults.")
+    for arg in hydra.overrides.hydra:
+        if arg.startswith("hydra/launcher=") and arg != "hydra/launcher=basic":
+            raise UsageError(f"Hydra uses {arg} only with -m. Add -m, even for one job.")
 
 
 def train_arguments(args: list[str]) -> list[str]:
@@ -37,18 +56,16 @@ def eval_arguments(args: list[str], conf: Path) -> list[str]:
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     config = resolve(composed)
     check(config, Config)
-    overrides = [arg for arg in hydra.overrides.task if not arg.lstrip("+").startswith("run.dir=")]
+    overrides = without(hydra.overrides.task, "run.dir")
     named = config["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
-    config["run"]["dir"] = _absolute(named or f"runs/{_default_name(overrides)}")
+    config["run"]["dir"] = local_path(named or f"runs/{default_name(overrides)}")
     command = [*program, *_config_flags(hydra), *overrides]
     return Job("train", config, command, _choices(hydra), named_dir=bool(named))
 
 
 def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     """The run's saved config, with any group chosen anew replaced whole and other keys merged."""
-    if not composed.run.dir:
-        raise UsageError("Say which run to evaluate: run.dir=DIR")
-    folder = Path(_absolute(str(composed.run.dir)))
+    folder = _run_to_evaluate(composed.run.dir, composed.run.get("remote"))
     if not (folder / "config.yaml").is_file():
         raise UsageError(f"{folder} isn't a run folder: it has no config.yaml. Check run.dir.")
     saved: Any = OmegaConf.load(folder / "config.yaml")
@@ -61,17 +78,42 @@ def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     config["run"]["dir"] = str(folder)
     if check(config, EvalConfig).evaluator.target is None:
         raise UsageError("evaluator=none evaluates nothing. Choose standard or checkpointed.")
-    overrides = [arg for arg in hydra.overrides.task if not arg.startswith("++run.dir=")]
+    overrides = without(hydra.overrides.task, "run.dir")
     return Job("eval", config, [*program, *overrides], _choices(hydra))
+
+
+def without(args: Iterable[str], key: str) -> list[str]:
+    return [arg for arg in args if not arg.lstrip("+").startswith(f"{key}=")]
+
+
+def _run_to_evaluate(named: object, url: str | None) -> Path:
+    """With run.remote, a folder that has no run yet gets the remote run's records."""
+    if not url:
+        if not named:
+            raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
+        return Path(local_path(str(named)))
+    from trainkeel.data.fingerprint import cache_dir
+    from trainkeel.remote import fetch_records
+
+    cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
+    folder = Path(local_path(str(named or cached)))
+    if not named or not any(folder.glob("[!.]*")):
+        fetch_records(url, folder)
+    return folder
 
 
 def _with_one_run_dir(args: list[str]) -> list[str]:
     """Hydra would create its own run.dir before the config has been checked."""
-    args = [arg.removeprefix("hydra.") if arg.startswith("hydra.run.dir=") else arg for arg in args]
-    return list(dict.fromkeys(args)) if sum(a.startswith("run.dir=") for a in args) > 1 else args
+    given = {match["key"]: match["value"] for arg in args if (match := OVERRIDE.fullmatch(arg))}
+    if "hydra.run.dir" not in given:
+        return args
+    alias, own = given["hydra.run.dir"], given.get("run.dir", given["hydra.run.dir"])
+    if local_path(alias.strip("'\"")) != local_path(own.strip("'\"")):
+        raise UsageError(f"run.dir={own} and hydra.run.dir={alias} mean the same. Give only one.")
+    return [re.sub(r"^\+*hydra\.(?=run\.dir=)", "", arg) for arg in args]
 
 
-def _absolute(path: str) -> str:
+def local_path(path: str) -> str:
     if "://" in path:
         raise UsageError(f"run.dir must be a local folder. For {path}, use run.remote.")
     return os.path.abspath(os.path.expanduser(path))
@@ -90,16 +132,16 @@ def _config_flags(hydra: Any) -> list[str]:
     return flags
 
 
-def _default_name(overrides: list[str]) -> str:
+def default_name(overrides: list[str]) -> str:
     """New each time, except when Slurm or torchrun starts the same command again."""
-
-    def short(*parts: object) -> str:
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
-
     if job := os.environ.get("SLURM_JOB_ID"):
-        return f"slurm-{job}-{short(overrides)}"
+        return f"slurm-{job}-{short_hash(overrides)}"
     if rendezvous := os.environ.get("TORCHELASTIC_RUN_ID"):
         # The id is often just "none", but the agent's log folder is unique and outlasts restarts.
         agent = os.environ.get("TORCHELASTIC_ERROR_FILE", "").split("attempt_")[0]
-        return f"torchrun-{short(rendezvous, agent, overrides)}"
+        return f"torchrun-{short_hash(rendezvous, agent, overrides)}"
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]

@@ -1,0 +1,1 @@
+"""Hydra's multirun, with a fresh process, a folder and a record for each job."""

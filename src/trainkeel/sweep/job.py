@@ -1,0 +1,177 @@
+"""One job of a sweep, in whichever process Hydra's launcher gave it."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from trainkeel.cluster.launcher import GRACE_SECONDS, launch, noting
+from trainkeel.cluster.placement import find_placement
+from trainkeel.config.compose import quote
+from trainkeel.config.jobs import local_path, make_job, without
+from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
+from trainkeel.job import Job
+from trainkeel.run.folder import read_result, read_setup
+from trainkeel.sweep import names, tasks
+from trainkeel.sweep.plan import Sweep
+from trainkeel.sweep.records import Record
+
+POLL_SECONDS = 0.25
+
+
+class Halted(BaseException):
+    """Optuna's sweeper would go on after any Exception."""
+
+
+class Halt:
+    """A result that ends a search as the sweeper reads it, once the other jobs have saved."""
+
+    def __float__(self) -> float:
+        raise Halted
+
+
+def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
+    """Returns the monitored metric to Hydra. Never raises, since that would end the sweep."""
+    if submitted := tasks.under_submitit():
+        tasks.join_tasks()
+        sys.path[:] = sweep.import_path
+    hydra, rank = HydraConfig.get(), find_placement().rank
+    values = names.identity(hydra.overrides.task, sweep.varied, sweep.kind)
+    folder = _folder(sweep, composed, hydra, values)
+    record = Record(hydra.job.num, folder.name, [f"{k}={v}" for k, v in values.items()])
+
+    with noting(tasks.stop_signals() if submitted else ()) as received:
+        try:
+            job = make_job(sweep.kind, composed, hydra, sweep.program)
+            _run(sweep, _in_sweep(job, sweep, folder, composed, hydra), record, rank, received)
+        except Exception as error:
+            record.status, record.error = "failed", describe(error)
+            record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
+            print(f"Error: {record.error}", file=sys.stderr)
+        if rank == 0:
+            record.end(sweep)
+    if submitted:
+        tasks.leave(record.exit_code, [] if sweep.is_stopping() else received, rank)
+    if sweep.is_stopping():
+        return Halt()
+    return record.value if record.exit_code == FINISHED else None
+
+
+def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int]) -> None:
+    if record.ended_well_before(sweep) and _is_finished(job):
+        record.status, record.exit_code = "skipped", FINISHED
+    elif sweep.is_stopping():
+        record.status, record.exit_code = "not started", PREEMPTED
+        return
+    else:
+        if rank == 0:
+            record.begin(sweep)
+        record.exit_code, record.error = _launch(sweep, job, record.number, received)
+        record.status = {FINISHED: "finished", PREEMPTED: "stopped"}.get(record.exit_code, "failed")
+    if rank == 0 and record.exit_code in (FINISHED, PREEMPTED):
+        _note_metric(sweep, job, record)
+
+
+def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
+    # Tasks tell each other of a failure here too: a rank that dies early never joins the others.
+    note = sweep.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.failed"
+    with _watching(sweep, note, received):
+        outcome = launch(job, received)
+    if outcome.exit_code in (FINISHED, PREEMPTED):
+        return outcome.exit_code, None
+    told = note.read_text() if note.exists() else ""
+    error = told or str(outcome.failure or "").removeprefix("Error: ")
+    with note.open("a") as file:
+        file.write("" if told else error)
+    code = BAD_INPUT if outcome.exit_code == BAD_INPUT else FAILED
+    return code, error or "A rank ended without saying why. See the tasks' logs."
+
+
+@contextmanager
+def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(POLL_SECONDS):
+            if not received and sweep.is_stopping():
+                received.append(signal.SIGTERM)
+            if note.exists() and not done.wait(GRACE_SECONDS):
+                received.append(signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _folder(sweep: Sweep, composed: DictConfig, hydra: Any, values: dict[str, str]) -> Path:
+    parent = sweep.folder
+    if sweep.kind == "train":
+        with suppress(Exception):  # a bad run.dir is reported when the job is checked
+            parent = Path(local_path(composed.run.dir or str(parent)))
+    if parent != sweep.folder and "run.dir" in sweep.varied:
+        return parent
+    if (subdir := str(hydra.sweep.subdir)) != ".":
+        return parent / subdir
+    return parent / names.folder_name(values, sweep.varied, parent)
+
+
+def _in_sweep(job: Job, sweep: Sweep, folder: Path, composed: DictConfig, hydra: Any) -> Job:
+    """Gives the job places of its own to write to."""
+    config, command, own = job.config, job.command, {}
+    if job.kind == "eval":
+        config["output"] = own["output"] = _output(config["output"], sweep, folder, composed)
+    else:
+        config["run"]["dir"] = str(folder)
+        if (url := config["run"]["remote"]) and sweep.varied != {"run.remote"}:
+            config["run"]["remote"] = own["run.remote"] = f"{url.rstrip('/')}/{folder.name}"
+    for key, value in own.items():
+        command = [*without(command, key), f"{key}={quote(value)}"]
+    if "hydra.mode=MULTIRUN" not in hydra.overrides.hydra:  # the config asked for it, not -m
+        command = [*command, "hydra.mode=RUN"]
+    return replace(job, command=command, sweep=str(sweep.folder), named_dir=True)
+
+
+def _output(given: str | None, sweep: Sweep, folder: Path, composed: DictConfig) -> str:
+    if not given:
+        return str(folder / "eval.json")
+    written = OmegaConf.to_container(composed)["output"]  # type: ignore[call-overload, index]
+    if all(key == "output" or f"${{{key}}}" in written for key in sweep.varied):
+        return given  # already different for each job
+    stem, suffix = os.path.splitext(given)
+    return f"{stem}.{folder.name}{suffix}"
+
+
+def _is_finished(job: Job) -> bool:
+    """Saves starting a process. In any doubt the job starts, and judges for itself."""
+    folder = Path(job.config["run"]["dir"])
+    if job.kind != "train" or read_result(folder).get("status") != "finished":
+        return False
+    setup = read_setup(folder)
+    return setup is not None and setup[0] == job.config
+
+
+def _note_metric(sweep: Sweep, job: Job, record: Record) -> None:
+    metric = job.config["train"]["monitor"]
+    if job.kind == "eval":
+        if record.exit_code == FINISHED:
+            output = json.loads(Path(job.config["output"]).expanduser().read_bytes())
+            record.metric, record.value = metric, output["metrics"].get(metric)
+    elif best := read_result(Path(job.config["run"]["dir"])).get("best"):
+        record.metric, record.value = metric, best["value"]
+        if sweep.direction and not sweep.direction.startswith(best["mode"]):
+            sweep.stop()
+            raise UsageError(
+                f"The search would {sweep.direction} {metric}, whose best is its {best['mode']}. "
+                f"Set hydra.sweeper.direction={best['mode']}imize."
+            )

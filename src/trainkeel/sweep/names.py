@@ -1,0 +1,41 @@
+"""A job's folder name: its varied values for people, then a hash that identifies it."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from trainkeel.config.jobs import short_hash
+
+# These say how a job is looked after, not which job it is, so they may change between starts.
+CIRCUMSTANCES = (
+    *("run.remote", "run.allow_changes", "train.time_limit", "logger", "cluster.restarts"),
+    *("cluster.heartbeat_timeout", "cluster.stall_timeout", "cluster.startup_timeout"),
+)
+LONGEST_VALUE = 32
+LONGEST_LABEL = 100
+
+
+def identity(overrides: Iterable[str], varied: Collection[str], kind: str) -> dict[str, str]:
+    """The overrides that make this job the one it is, sorted by key."""
+    ignored = (*CIRCUMSTANCES, "run.dir" if kind == "train" else "output")
+    values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    return {
+        key: value
+        for key, value in sorted(values.items())
+        if key in varied or not any(f"{key}.".startswith(f"{name}.") for name in ignored)
+    }
+
+
+def folder_name(values: Mapping[str, str], varied: Collection[str], parent: Path) -> str:
+    """Needs no quotes in a shell, a URL or an override."""
+    suffix = f"_{short_hash(*values.items())}"
+    # The label was different if a key that had one value has several now.
+    if earlier := [*parent.glob(f"*{suffix}"), *parent.glob(f".jobs/*{suffix}.json")]:
+        return earlier[0].name.removesuffix(".json")
+    parts = [f"{_safe(key)}-{_safe(values[key])}" for key in values if key in varied]
+    return ("_".join(parts)[:LONGEST_LABEL] or "job") + suffix
+
+
+def _safe(text: str) -> str:
+    """Keeps the end, which is where paths differ."""
+    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[-LONGEST_VALUE:].strip(".-")

@@ -1,0 +1,90 @@
+"""What one start of a sweep settles before its first job, and hands to all of them."""
+
+import secrets
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from trainkeel.cluster.placement import find_placement
+from trainkeel.config.compose import quote
+from trainkeel.config.jobs import default_name, local_path
+from trainkeel.errors import UsageError
+from trainkeel.run.folder import read_result
+from trainkeel.sweep import pool
+
+DEFAULT_FOLDER = "sweeps"  # as hydra.sweep.dir, it stands for a new folder inside it
+
+
+@dataclass(frozen=True)
+class Sweep:
+    kind: str
+    program: list[str]
+    folder: Path
+    varied: frozenset[str]  # the keys that have several values
+    direction: str | None  # in which the sweeper optimises, if it does
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+
+    @property
+    def mailbox(self) -> Path:
+        """Files are the one channel that reaches the jobs under every launcher."""
+        return self.folder / f".launch-{self.token}"
+
+    def stop(self) -> None:
+        (self.mailbox / "stop").touch()
+
+    def is_stopping(self) -> bool:
+        return (self.mailbox / "stop").exists()
+
+
+def plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
+    if find_placement().size > 1:
+        raise UsageError(
+            "A sweep starts its own processes, so run -m without torchrun, srun or mpirun. "
+            "Use cluster.processes=N, or hydra/launcher=slurm."
+        )
+    params = config.hydra.sweeper.get("params") or {}
+    overrides = [*(f"{key}={value}" for key, value in params.items()), *config.hydra.overrides.task]
+    last = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
+    varied = frozenset(key for key, override in last.items() if override.is_sweep_override())
+    return Sweep(kind, program, _folder(kind, config), varied, _direction(config))
+
+
+def hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
+    """What makes Hydra carry out the plan."""
+    overrides = ["~hydra.callbacks.detect_sweep", f"hydra.sweep.dir={quote(str(sweep.folder))}"]
+    if sweep.direction:
+        overrides.append(f"hydra.sweeper.direction={sweep.direction}")
+    if "joblib" in config.hydra.launcher._target_:
+        overrides.append(pool.override())
+    return overrides
+
+
+def _folder(kind: str, config: DictConfig) -> Path:
+    named = str(config.hydra.sweep.dir)
+    on_command_line = any("hydra.sweep.dir=" in arg for arg in config.hydra.overrides.hydra)
+    if named == DEFAULT_FOLDER and not on_command_line:
+        if kind == "train" and not OmegaConf.is_interpolation(config.run, "dir") and config.run.dir:
+            named = str(config.run.dir)
+        else:
+            named = f"{DEFAULT_FOLDER}/{default_name(list(config.hydra.overrides.task))}"
+    folder = Path(local_path(named))
+    if folder.is_dir() and read_result(folder):
+        raise UsageError(f"{folder} holds a single run. Give the sweep a folder of its own.")
+    return folder
+
+
+def _direction(config: DictConfig) -> str | None:
+    """`auto` is a guess: a metric declares its direction only in a job, which checks this one."""
+    direction = config.hydra.sweeper.get("direction")
+    if direction == "auto":
+        train = config.get("train", {})
+        mode = train.get("monitor_mode") or ("max" if "acc" in train.get("monitor", "") else "min")
+        return f"{mode}imize"
+    name = getattr(direction, "name", direction)
+    if name not in (None, "minimize", "maximize"):
+        raise UsageError(f"hydra.sweeper.direction={name}: expected auto, minimize or maximize.")
+    return name

@@ -1,0 +1,75 @@
+"""How each job of a sweep ended, and the table of them all."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED
+from trainkeel.loggers.console import number
+from trainkeel.run.files import write_json
+from trainkeel.sweep.plan import Sweep
+
+WIDEST_CELL = 40
+
+
+@dataclass
+class Record:
+    number: int
+    name: str
+    overrides: list[str]
+    status: str = "unknown"  # until the job says: finished, skipped, failed, stopped or not started
+    exit_code: int = FAILED
+    error: str | None = None
+    metric: str | None = None
+    value: float | None = None
+
+    def begin(self, sweep: Sweep) -> None:
+        self._path(sweep).unlink(missing_ok=True)  # how it last ended no longer holds
+        write_json(sweep.mailbox / f"{self.number}.json", asdict(self))
+
+    def end(self, sweep: Sweep) -> None:
+        write_json(self._path(sweep), asdict(self))
+        write_json(sweep.mailbox / f"{self.number}.json", asdict(self))
+
+    def ended_well_before(self, sweep: Sweep) -> bool:
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads(self._path(sweep).read_bytes())["exit_code"] == FINISHED
+        return False
+
+    def _path(self, sweep: Sweep) -> Path:
+        return sweep.folder / ".jobs" / f"{self.name}.json"
+
+
+def read_records(sweep: Sweep) -> list[Record]:
+    """Those of this start of the sweep, in order."""
+    records = [Record(**json.loads(path.read_bytes())) for path in sweep.mailbox.glob("*.json")]
+    return sorted(records, key=lambda record: record.number)
+
+
+def overall_exit_code(records: list[Record]) -> int:
+    codes = {record.exit_code for record in records}
+    if codes == {BAD_INPUT}:
+        return BAD_INPUT
+    return FAILED if codes - {FINISHED, PREEMPTED} else max(codes, default=FINISHED)
+
+
+def summary(sweep: Sweep, records: list[Record]) -> str:
+    keys = sorted(sweep.varied)
+    metrics = sorted({record.metric for record in records if record.metric})
+    best = "best " if sweep.kind == "train" else ""
+    rows = [["#", *keys, "status", *(best + metric for metric in metrics), "folder"]]
+    for record in records:
+        values = dict(override.partition("=")[::2] for override in record.overrides)
+        varied = [_cell(values.get(key, "-")) for key in keys]
+        scores = [number(record.value if metric == record.metric else None) for metric in metrics]
+        rows.append([str(record.number), *varied, record.status, *scores, record.name])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    causes = [f"\nJob {r.number} ({r.name}):\n  {r.error}" for r in records if r.error]
+    return "\n".join(["", *lines, *causes, "", f"Sweep folder: {sweep.folder}"])
+
+
+def _cell(value: str) -> str:
+    value = " ".join(value.split())
+    return value if len(value) <= WIDEST_CELL else f"...{value[3 - WIDEST_CELL :]}"
