@@ -92,7 +92,7 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
         if not named:
             raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
         return Path(local_path(str(named)))
-    from trainkeel.data.fingerprint import cache_dir
+    from trainkeel.data.cache import cache_dir
     from trainkeel.remote import fetch_records
 
     cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))

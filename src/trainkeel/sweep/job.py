@@ -57,6 +57,8 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
             record.status, record.error = "failed", describe(error)
             record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
             print(f"Error: {record.error}", file=sys.stderr)
+        if record.status in ("failed", "not started"):
+            _tell_other_tasks(sweep, record)
         if rank == 0:
             record.end(sweep)
     if submitted:
@@ -82,18 +84,26 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
 
 
 def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
-    # Tasks tell each other of a failure here too: a rank that dies early never joins the others.
-    note = sweep.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.failed"
+    note = _note(sweep, number)
     with _watching(sweep, note, received):
         outcome = launch(job, received)
     if outcome.exit_code in (FINISHED, PREEMPTED):
         return outcome.exit_code, None
     told = note.read_text() if note.exists() else ""
     error = told or str(outcome.failure or "").removeprefix("Error: ")
-    with note.open("a") as file:
-        file.write("" if told else error)
-    code = BAD_INPUT if outcome.exit_code == BAD_INPUT else FAILED
-    return code, error or "A rank ended without saying why. See the tasks' logs."
+    if not error and find_placement().rank == 0:
+        error = "Another task ended without saying why. See the logs in .submitit/."
+    return BAD_INPUT if outcome.exit_code == BAD_INPUT else FAILED, error
+
+
+def _tell_other_tasks(sweep: Sweep, record: Record) -> None:
+    """A rank that ends before it has joined the others would leave them waiting."""
+    with suppress(OSError), _note(sweep, record.number).open("a") as note:
+        note.write("" if note.tell() else record.error or "")
+
+
+def _note(sweep: Sweep, number: int) -> Path:
+    return sweep.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.ended"
 
 
 @contextmanager

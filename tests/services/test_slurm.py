@@ -1,0 +1,129 @@
+"""Two-task jobs on a real Slurm, against the same jobs run locally and never interrupted."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.harness import DEADLINE, TINY, Run, backends, needs, started
+from tests.sweep.sweeping import Sweep, frozen
+from trainkeel.faults import Fault
+
+pytestmark = [pytest.mark.services, pytest.mark.slow]
+
+PATIENT = "cluster.heartbeat_timeout=300"  # a rank is held until Slurm has sent its signal
+TWO_TASKS = ("hydra/launcher=slurm", "hydra.launcher.tasks_per_node=2")
+
+
+@pytest.fixture
+def local(shared_run):
+    return lambda backend="jax": shared_run(*TINY, f"backend={backend}", "cluster.processes=2")
+
+
+@pytest.fixture
+def hold(tmp_path):
+    return Fault("SIGSTOP", "step", 12, marker=str(tmp_path / "held"))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.5)
+    return found
+
+
+def held_rank(hold):
+    """Slurm's tasks aren't our descendants, so the run's lock says which process is rank 0."""
+    wait_for(Path(hold.marker).exists)
+    (lock,) = Path(hold.marker).parent.rglob(".lock")
+    return wait_for(lambda: frozen([psutil.Process(int(lock.read_text().split()[1]))]))[0]
+
+
+def pending(process, name):
+    """Whether this signal has been sent to a process that is stopped."""
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    mask = int(dict(line.split(":", 1) for line in lines)["ShdPnd"], 16)
+    return mask >> (name - 1) & 1
+
+
+def assert_resumed(run, reference):
+    first, second = run.attempts
+    assert (first["status"], first["processes"]) == ("preempted", 2)
+    assert 12 <= first["step"] == second["from_step"] < 40
+    run.assert_equals(reference)
+
+
+@pytest.mark.parametrize("backend", backends())
+def test_srun_makes_its_tasks_the_ranks(slurm, tmp_path, local, backend):
+    run = Run(tmp_path / "run", *TINY, f"backend={backend}")
+    with started("srun", "-n2", sys.executable, *run.command(), env=slurm.env) as process:
+        process.wait()
+    assert run.attempts[0]["processes"] == 2
+    run.assert_equals(local(backend))
+
+
+@needs("submitit")
+def test_a_job_that_reaches_its_time_limit_requeues_and_ends_the_same(slurm, tmp_path, local, hold):
+    sweep = Sweep(tmp_path / "sweep", *TINY, *TWO_TASKS, PATIENT)
+    with sweep.start(fault=hold, env=slurm.env) as process:
+        process.until(Path(hold.marker).exists)
+        rank, job = held_rank(hold), slurm("squeue", "-h", "-o", "%A")
+        run_id = sweep.runs[0].result["id"]
+        # The preset asks for a warning two minutes ahead, so Slurm's next check sends it.
+        minutes = int(slurm.job(job)["RunTime"].split(":")[1]) + 2
+        slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+        wait_for(lambda: pending(rank, signal.SIGTERM))  # passed on by the task
+        slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+        rank.resume()
+        process.wait()
+    assert slurm.job(job)["Restarts"] == "1"
+    (run,) = sweep.runs
+    assert run.result["id"] == run_id
+    assert_resumed(run, local())
+
+
+@needs("submitit")
+def test_a_preempted_job_saves_and_continues(slurm, tmp_path, local, hold):
+    sweep = Sweep(tmp_path / "sweep", *TINY, *TWO_TASKS, PATIENT)
+    with sweep.start(fault=hold, env=slurm.env) as process:
+        process.until(Path(hold.marker).exists)
+        held_rank(hold)
+        # As a preemption does, this sends SIGCONT and SIGTERM, and later SIGKILL.
+        slurm("scontrol", "requeue", slurm("squeue", "-h", "-o", "%A"))
+        process.wait()
+    assert_resumed(*sweep.runs, local())
+
+
+@needs("submitit")
+def test_a_failure_on_rank_1_fails_the_job_and_the_array_goes_on(slurm, tmp_path):
+    sweep = Sweep(tmp_path, *TINY, *TWO_TASKS, "train.steps=20,10")
+    output = sweep.run(fault=Fault("raise", "step", 15, rank=1), env=slurm.env, code=1).output
+    assert "Failed on rank 1 in step, at step 15: OSError: planted fault" in output
+    error = sweep.job("train.steps=20").result["error"]
+    assert (error["rank"], error["message"]) == (1, "OSError: planted fault in step 15")
+    assert sweep.job("train.steps=10").result["status"] == "finished"
+    wait_for(lambda: not slurm("squeue", "-h"))
+    logs = sorted(tmp_path.glob(".submitit/*_?/*_0_log.out"))
+    assert [slurm.job(log.parent.name)["JobState"] for log in logs] == ["FAILED", "COMPLETED"]
+
+
+def test_the_sbatch_example_requeues_itself(slurm, tmp_path, local, hold):
+    run = Run(tmp_path / "run", *TINY, PATIENT)
+    flags = ("--parsable", "--ntasks-per-node=2", "--nodes=1", f"--output={tmp_path}/slurm.out")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = slurm.env | hold.environment() | {"PATH": path}
+    command = ("sbatch", *flags, "examples/slurm/train.sbatch", *run.command()[1:])
+    with started(*command, env=env) as process:
+        job = process.wait().output.split()[-1]
+    rank = held_rank(hold)
+    slurm("scancel", "--signal=USR1", job)
+    wait_for(lambda: pending(rank, signal.SIGUSR1))
+    rank.resume()
+    wait_for(lambda: not slurm("squeue", "-h"))
+    assert slurm.job(job)["JobState"] == "COMPLETED", (tmp_path / "slurm.out").read_text()
+    assert_resumed(run, local())
