@@ -142,9 +142,7 @@ class Training:
         progress, step = self.progress, self.progress.step
         metrics, better = self.evaluation.run(self.state, step)
         self.writer.write(step, metrics)
-        mode = self.evaluation.monitor_mode(better)
-        if progress.note_evaluation(metrics, self.config.train.monitor, mode):
-            self.export("best.safetensors")
+        self._note_evaluation(metrics, better)
         self.records.note_progress(progress)
         self.evaluated_step = step
         shown = (f"{k} {number(v)}" for k, v in metrics.items() if not k.endswith("/examples"))
@@ -154,6 +152,12 @@ class Training:
         self.activity.enter("save")
         path = self.session.path / name if self.peers.rank == 0 else None
         export_weights(self.runtime.weights(self.state), path, self.runtime.safetensors_tag)
+
+    def _note_evaluation(self, metrics: dict[str, Any], better: dict[str, str | None]) -> None:
+        assert self.evaluation
+        mode = self.evaluation.monitor_mode(better)
+        if self.progress.note_evaluation(metrics, self.config.train.monitor, mode):
+            self.export("best.safetensors")
 
     def _add_to_window(self, stats: Stats) -> None:
         self.progress.window = merging.merge(self.progress.window, stats)
