@@ -1,0 +1,41 @@
+"""Taking credentials out of a config before it leaves the run folder."""
+
+import os
+import re
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(secrets?|passwords?|passwd|passphrase|credentials?|authorization|cookie)(_|$)"
+    r"|(^|_)(token|auth|connection_string)$"
+    r"|^key$|(^|_)(api|access|account|private|auth|sas|wandb)_?key(_id)?$"
+)
+_URL_USER = re.compile(r"(?<=://)[^\s?#]*:[^\s?#]*@|(?<=://)[^\s/?#]+@")
+_URL_QUERY = re.compile(r"(://[^\s?]*\?)\S+")  # where a signed URL has its signature
+SHORTEST_SECRET = 8  # a shorter value in the environment would match innocent text
+
+
+def redact(config: dict[str, Any]) -> dict[str, Any]:
+    """Hides text under a secret's name, secrets from the environment, and those in URLs."""
+    known = [v for k, v in os.environ.items() if _is_secret(k) and len(v) >= SHORTEST_SECRET]
+
+    def clean(value: Any, secret: bool) -> Any:
+        if isinstance(value, dict):
+            return {k: clean(v, secret or _is_secret(str(k))) for k, v in value.items()}
+        if isinstance(value, list):
+            return [clean(item, secret) for item in value]
+        if secret and value is not None and not isinstance(value, bool):
+            return HIDDEN
+        if not isinstance(value, str):
+            return value
+        for text in known:
+            value = value.replace(text, HIDDEN)
+        return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(f"{HIDDEN}@", value))
+
+    return clean(config, False)
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    return any(_SECRET_NAME.search(part) for part in words.split("."))

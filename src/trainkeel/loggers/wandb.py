@@ -1,0 +1,162 @@
+"""logger=wandb: one Weights & Biases run for all attempts.
+
+wandb takes each step once and in order, so a step's values are sent together, when the next step
+begins. An attempt sends only what the server lacks, whether from metrics.jsonl or as it trains.
+Offline there is no server to ask, so each attempt's folder gets the whole history.
+"""
+
+import html
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Any, Literal
+
+from trainkeel.errors import UsageError, describe
+from trainkeel.loggers import Logger, RunInfo
+from trainkeel.loggers.history import earlier_rows
+from trainkeel.loggers.media import Converter, bins, pixels
+from trainkeel.loggers.redact import redact
+from trainkeel.run.folder import read_result
+from trainkeel.stats import Histogram, Image, Text
+
+__all__ = ["WandbLogger"]
+
+log = logging.getLogger(__name__)
+
+SETTINGS = {
+    "silent": True,
+    # The console, the command line, the git remote and the code may all hold credentials.
+    "console": "off",
+    "x_disable_meta": True,
+    "disable_git": True,
+    "save_code": False,
+    "x_save_requirements": False,  # their URLs too; attempts/ has the versions
+    "x_transaction_log_flush_interval": 1.0,  # seconds of rows that a kill can take
+}
+
+
+class WandbLogger(Logger):
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        group: str | None = None,
+        tags: list[str | int | float] | str | None = None,
+        mode: Literal["online", "offline", "disabled"] | None = None,
+        timeout: float = 12.0,
+    ) -> None:
+        """`timeout` is how long the server may take to open the run, and to take the last rows."""
+        tags = [tags] if isinstance(tags, str) else tags or []
+        self._tags = [str(tag) for tag in tags]
+        if odd := [tag for tag in self._tags if not 1 <= len(tag) <= 64]:
+            raise UsageError(f"wandb takes tags of 1 to 64 characters. Change {odd[0]!r}.")
+        if project and (len(project) > 128 or set(project) & set("/\\#?%:")):
+            raise UsageError(
+                "wandb takes a project of up to 128 characters, and none of /\\#?%:. "
+                f"Change {project!r}."
+            )
+        self._project, self._entity, self._name, self._group = project, entity, name, group
+        self._mode, self._timeout = mode, timeout
+        self._convert = Converter(_as_wandb)
+        self._run: Any = None
+        self._step = 0
+        self._row: dict[str, Any] = {}  # of that step, not yet sent
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would use the network offline
+
+    def start(self, run: RunInfo) -> None:
+        self._folder = run.folder
+        self._run = self._open(run)
+        self._first_missing = self._run.step if self._run.resumed else 0
+        if self._run.offline:
+            log.info(f"wandb is offline. {self._how_to_sync()}")
+        elif not self._run.disabled:
+            log.info(f"wandb: {self._run.url}")
+        for step, values in earlier_rows(run):
+            self.write(step, values)
+
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        if self._run is None or step < self._first_missing:
+            return
+        if step != self._step:
+            self._send()
+        self._step = step
+        self._row |= values
+
+    def close(self, status: str) -> None:
+        if self._run is None:
+            return
+        # The step at which a run stopped may get its evaluation in the next attempt.
+        more = status != "finished" and self._step >= read_result(self._folder).get("step", 0)
+        if self._run.offline or not more:
+            self._send()
+        if status == "preempted":
+            self._run.mark_preempting()
+        sync = self._how_to_sync()
+        try:
+            self._run.finish(exit_code=int(status != "finished"))
+        except TimeoutError:
+            log.warning(f"wandb's server didn't take the last rows in time. {sync}")
+
+    def _open(self, run: RunInfo) -> Any:
+        import wandb
+
+        defaults = self._start_helper()
+        sweep = Path(run.sweep).name if run.sweep else None
+        arguments = {
+            "id": run.id,
+            "dir": run.folder,
+            "project": self._project or defaults.project or "trainkeel",
+            "entity": self._entity,
+            "name": self._name or defaults.run_name or run.folder.name,
+            "group": self._group or defaults.run_group or sweep,
+            "tags": self._tags or None,
+            "config": redact(run.config),
+        }
+        if defaults.mode in ("offline", "dryrun", "disabled"):
+            return wandb.init(**arguments)
+        try:
+            if wandb.login(prompt=False, verify=False):
+                return wandb.init(**arguments, resume="allow")
+            log.info("wandb has no API key. To give it one, run: wandb login")
+        except (wandb.Error, TimeoutError) as error:
+            log.warning(f"wandb can't open the run on its server: {describe(error)}")
+            wandb.teardown()  # the helper would hold on to the id
+            self._start_helper()
+        return wandb.init(**arguments, mode="offline")
+
+    def _start_helper(self) -> Any:
+        """Starts the process that does wandb's work, which ends however this one does.
+
+        Returns the settings, with those from the environment and wandb's own files.
+        """
+        import wandb
+
+        limits = {"init_timeout": self._timeout, "finish_timeout": self._timeout}
+        chosen = {"mode": self._mode} if self._mode else {}
+        settings = wandb.Settings(**SETTINGS, **limits, **chosen, finish_timeout_raises=True)
+        session = wandb.setup(settings)
+        # A process that replaces this one, as after running out of memory, needs its own helper.
+        os.environ.pop("WANDB_SERVICE", None)
+        return session.settings
+
+    def _send(self) -> None:
+        row, self._row = self._row, {}
+        if row:
+            self._run.log(self._convert(row), step=self._step, commit=True)
+
+    def _how_to_sync(self) -> str:
+        return f"To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
+
+
+def _as_wandb(value: Any) -> Any:
+    import wandb
+
+    if isinstance(value, Image):
+        return wandb.Image(pixels(value.value))
+    if isinstance(value, Histogram):
+        return wandb.Histogram(np_histogram=bins(value.value))
+    if isinstance(value, Text):
+        return wandb.Html(f"<pre>{html.escape(str(value.value))}</pre>")
+    return value
