@@ -1,0 +1,1 @@
+"""`trainkeel report`: a table, a page and a CSV, from run folders alone."""

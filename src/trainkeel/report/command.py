@@ -1,0 +1,86 @@
+"""trainkeel report DIR [--output FOLDER]"""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from trainkeel.errors import BAD_INPUT, FINISHED, UsageError
+from trainkeel.loggers.csv import csv_line
+from trainkeel.report import tables
+from trainkeel.report.runs import is_run, read_run, read_sweep
+from trainkeel.report.sweep import Sweep
+from trainkeel.run.files import write_atomically
+
+
+def main(args: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "trainkeel report",
+        description="Prints a table for a run or a sweep, and writes report.html and report.csv.",
+    )
+    parser.add_argument("dir", metavar="DIR", help="a run folder, or a folder of them")
+    parser.add_argument("-o", "--output", metavar="FOLDER", help="where to write; by default DIR")
+    chosen = parser.parse_args(args)
+    try:
+        report(_absolute(chosen.dir), _absolute(chosen.output or chosen.dir))
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    return FINISHED
+
+
+def report(folder: Path, output: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError(
+            "A report needs matplotlib, which isn't installed. Run: pip install -e '.[report]'"
+        )
+    sweep = _read(folder)
+    from trainkeel.report import page
+
+    if is_run(folder):
+        (run,) = sweep.runs
+        content = page.run_page(run)
+        facts = [{"run": key, folder.name: value} for key, value in tables.facts(run).items()]
+        shown = {"": facts, "Where the time went, in seconds:\n": tables.time_table(run)}
+    else:
+        content = page.sweep_page(folder.name, sweep)
+        shown = {"": tables.runs_table(sweep)}
+        if len(sweep.groups) < len(sweep.runs):
+            shown["Mean ± standard deviation across seeds:\n"] = tables.seeds_table(sweep)
+
+    rows = tables.csv_table(sweep)
+    try:
+        write_atomically(output / "report.html", content.encode(errors="backslashreplace"))
+        lines = map(csv_line, [rows[0].keys(), *(row.values() for row in rows)])
+        write_atomically(output / "report.csv", b"".join(lines))
+    except OSError as error:
+        raise UsageError(
+            f"Can't write in {output}: {error.strerror}. Name another folder with --output."
+        ) from None
+    for title, table in shown.items():
+        print(f"{title}{tables.as_text(table)}\n")
+    for problem in (problem for run in sweep.runs for problem in run.problems):
+        print(f"Warning: {problem}", file=sys.stderr)
+    print(f"Wrote {output / 'report.html'} and report.csv")
+
+
+def _read(folder: Path) -> Sweep:
+    """A run is read as a sweep of one."""
+    try:
+        runs = [read_run(folder)] if is_run(folder) else read_sweep(folder)
+    except OSError as error:
+        raise UsageError(f"Can't read {error.filename}: {error.strerror}.") from None
+    if not runs:
+        below = next(
+            (p.parents[1] for p in folder.glob("*/*/result.json") if is_run(p.parent)), None
+        )
+        mend = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
+        raise UsageError(f"{folder} isn't a run, and holds none. {mend}")
+    return Sweep(runs)
+
+
+def _absolute(path: str) -> Path:
+    if "://" in path:
+        raise UsageError("A report reads and writes local folders. Copy the run here first.")
+    return Path(os.path.abspath(os.path.expanduser(path)))

@@ -1,0 +1,205 @@
+"""The report as one HTML file, with no scripts and nothing to fetch."""
+
+import base64
+import html
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from trainkeel.loggers.console import number
+from trainkeel.report import charts, goodput, tables
+from trainkeel.report.runs import POINTS_IN_A_SWEEP, Run, confusions
+from trainkeel.report.sweep import Sweep
+
+MOST_CHARTS = 24
+MOST_CLASSES_IN_A_TABLE = 30
+MOST_MISTAKES = 10
+
+_TIME_COLORS = dict(
+    zip(
+        goodput.KINDS,
+        ("#8a93a3", "#7a4fd6", "#e8710a", "#1a9e6c", "#2a6fdb", "#12a5c2", charts.RED, charts.GREY),
+        strict=True,
+    )
+)
+
+
+class Html(str):
+    """Markup. `tag` escapes everything else."""
+
+
+def tag(name: str, /, *children: Any, **attributes: str) -> Html:
+    inner = "".join(c if isinstance(c, Html) else html.escape(number(c)) for c in children)
+    pairs = "".join(f' {k.rstrip("_")}="{html.escape(v)}"' for k, v in attributes.items())
+    return Html(f"<{name}{pairs}>" + ("" if name == "img" else f"{inner}</{name}>"))
+
+
+def run_page(run: Run) -> str:
+    restarts = [a["from_step"] for a in run.attempts[1:] if a.get("from_step") is not None]
+    shown, rest = _charted(run.curves)
+    plots = [(k, charts.lines(k, [(run.curves[k], charts.COLORS[0])], restarts)) for k in shown]
+    marked = "By step." + " A dashed line marks where an attempt resumed." * bool(restarts)
+    settings = [{"key": key, "value": value} for key, value in run.config.items()]
+    return _page(
+        run.path.name,
+        _facts(tables.facts(run)),
+        *_problems([run]),
+        *_time(run),
+        *_curves(plots, marked, rest),
+        *_confusions(run),
+        tag("details", tag("summary", "Config"), _table(settings)),
+    )
+
+
+def sweep_page(name: str, sweep: Sweep) -> str:
+    colors = chain(charts.COLORS, repeat(charts.GREY))
+    colored = list(zip(sweep.groups, colors, strict=False))
+    runs = [(run, color) for group, color in colored for run in group.runs]
+    keys = dict.fromkeys(key for run in sweep.runs for key in run.curves)
+    shown, rest = _charted(k for k in keys if not k.startswith("perf/") or "per_second" in k)
+    plots = [
+        (key, charts.lines(key, [(run.curves[key], c) for run, c in runs if key in run.curves]))
+        for key in shown
+    ]
+    seeds = zip(colored, tables.seeds_table(sweep), strict=True)
+    return _page(
+        name,
+        _facts({"runs": len(runs), **Counter(run.status for run in sweep.runs)}),
+        *_problems(sweep.runs),
+        tag("h2", "Across seeds"),
+        _note("Mean ± sample standard deviation of the finished runs, the best first."),
+        _table([{"": _swatch(color)} | row for (_, color), row in seeds]),
+        *_curves(
+            plots,
+            "By step, one line a run, in the colors above. "
+            f"A long curve is averaged down to {POINTS_IN_A_SWEEP} points.",
+            rest,
+        ),
+        tag("h2", "Runs"),
+        _table(tables.runs_table(sweep)),
+    )
+
+
+def _page(title: str, *parts: Html) -> str:
+    style = Html(files(__package__).joinpath("style.css").read_text())
+    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    body = tag("body", tag("h1", title), Html("\n".join(parts)))
+    page = tag("html", tag("head", head, tag("title", title), tag("style", style)), body, lang="en")
+    return f"<!doctype html>\n{page}\n"
+
+
+def _time(run: Run) -> list[Html]:
+    seconds = goodput.total(goodput.seconds_by_attempt(run))
+    if not (whole := sum(seconds.values())):
+        return []
+    bar, legend = [], []
+    for kind, color in _TIME_COLORS.items():
+        share = seconds[kind] / whole
+        bar.append(tag("span", style=f"width:{share:.3%};background:{color}", title=kind))
+        legend.append(tag("span", _swatch(color), f" {kind} {share:.1%}"))
+    text = "In seconds. Goodput is the share of steps that weren't redone."
+    if len(run.attempts) > 1:
+        text += f" The {goodput.seconds_between_attempts(run):.0f} s between attempts don't count."
+    return [
+        tag("h2", "Where the time went"),
+        _note(text),
+        tag("div", *bar, class_="bar"),
+        tag("p", *legend, class_="legend"),
+        _table(tables.time_table(run)),
+    ]
+
+
+def _charted(keys: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Those that get a chart, losses first and perf/ last, and those for which there is no room."""
+    wanted = [key for key in keys if not key.endswith("/examples")]
+    wanted.sort(key=lambda k: (k.startswith("perf/"), "loss" not in k, not k.startswith("eval/")))
+    return wanted[:MOST_CHARTS], wanted[MOST_CHARTS:]
+
+
+def _curves(plots: list[tuple[str, bytes]], note: str, rest: list[str]) -> list[Html]:
+    note += f" There was no room for {', '.join(rest)}." if rest else ""
+    figures = (tag("figure", tag("figcaption", name), _image(png, name)) for name, png in plots)
+    return [
+        tag("h2", "Curves"),
+        _note(note if plots else "Nothing has been logged yet."),
+        tag("div", *figures, class_="charts"),
+    ]
+
+
+def _confusions(run: Run) -> list[Html]:
+    parts = []
+    for key, step, counts in confusions(run):
+        names = run.read(run.path / "data.json").get("spec", {}).get("class_names") or []
+        names = names if len(names) == len(counts) else range(len(counts))
+        shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+        parts.append(tag("h2", f"{key} at step {step}"))
+        parts.append(_note("Each row is a label, and each column a prediction."))
+        if len(counts) <= MOST_CLASSES_IN_A_TABLE:
+            parts.append(_matrix(names, counts, shares))
+        else:
+            picture = tag("figure", _image(charts.heatmap(shares), key))
+            parts.append(tag("div", picture, _mistakes(names, counts), class_="charts"))
+    return parts
+
+
+def _matrix(names: Sequence[Any], counts: np.ndarray, shares: np.ndarray) -> Html:
+    def cell(count: int, share: float) -> Html:
+        ink = "#fff" if share > 0.6 else "inherit" if count else charts.GREY
+        return tag("td", count, style=f"background:rgb(42 111 219/{share**0.5:.2f});color:{ink}")
+
+    upright = "upright" if any(len(str(name)) > 3 for name in names) else ""
+    header = tag("tr", tag("th"), *(tag("th", tag("span", n, class_=upright)) for n in names))
+    rows = (
+        tag("tr", tag("th", name), *map(cell, row, share))
+        for name, row, share in zip(names, counts.tolist(), shares, strict=True)
+    )
+    return tag("div", tag("table", header, *rows, class_="matrix"), class_="wide")
+
+
+def _mistakes(names: Sequence[Any], counts: np.ndarray) -> Html:
+    wrong = counts * ~np.eye(len(counts), dtype=bool)
+    worst = np.unravel_index(np.argsort(-wrong, axis=None)[:MOST_MISTAKES], wrong.shape)
+    pairs = [(i, j) for i, j in zip(*worst, strict=True) if wrong[i, j]]
+    return _table(
+        [{"label": names[i], "taken for": names[j], "times": wrong[i, j]} for i, j in pairs]
+    )
+
+
+def _table(rows: list[tables.Row]) -> Html:
+    names = tables.columns(rows)
+    header = tag("tr", *(tag("th", name) for name in names))
+    body = (tag("tr", *(_cell(name, row[name]) for name in names)) for row in rows)
+    return tag("div", tag("table", header, *body), class_="wide")
+
+
+def _cell(column: str, value: Any) -> Html:
+    if column == "status" and value in ("failed", "killed", "damaged", "unreadable"):
+        return tag("td", value, class_="bad")
+    return tag("td", value, class_="error") if column == "error" else tag("td", value)
+
+
+def _facts(facts: tables.Row) -> Html:
+    kinds = {key: "error bad" if key == "error" else "" for key in facts}
+    return tag(
+        "dl", *(tag("div", tag("dt", k), tag("dd", facts[k], class_=kinds[k])) for k in facts)
+    )
+
+
+def _problems(runs: list[Run]) -> list[Html]:
+    return [tag("p", problem, class_="bad") for run in runs for problem in run.problems]
+
+
+def _image(png: bytes, name: str) -> Html:
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=name)
+
+
+def _swatch(color: str) -> Html:
+    return tag("i", style=f"background:{color}")
+
+
+def _note(text: str) -> Html:
+    return tag("p", text, class_="note")

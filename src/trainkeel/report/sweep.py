@@ -1,0 +1,98 @@
+"""What varies across a sweep's runs, and which of them differ only in their seed."""
+
+import json
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainkeel.report.runs import Run
+
+# Where a run is kept and shown, which often differs for each and decides nothing.
+IGNORED = ("run.dir", "run.remote", "run.allow_changes", "logger", "hydra")
+
+
+@dataclass
+class Group:
+    """Runs that differ only in their seed."""
+
+    settings: dict[str, Any]
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def finished(self) -> list[Run]:
+        """Only these count in a mean, since the others haven't had their chance."""
+        return [run for run in self.runs if run.status == "finished"]
+
+
+class Sweep:
+    def __init__(self, runs: list[Run]) -> None:
+        self.keys = _varied_keys(runs)
+        monitors = Counter((r.best["metric"], r.best["mode"]) for r in runs if r.best)
+        self.monitor, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
+        self.metrics = list(dict.fromkeys(k for r in runs for k in r.result.get("metrics", {})))
+
+        def rank(value: float | None) -> float:
+            return math.inf if value is None else value if mode == "min" else -value
+
+        self.runs = sorted(runs, key=lambda run: rank(self.best(run)))
+        groups: dict[str, Group] = {}
+        for run in self.runs:
+            settings = {key: setting(run, key) for key in self.keys if not is_seed(key)}
+            groups.setdefault(repr(settings), Group(settings)).runs.append(run)
+        self.groups = sorted(groups.values(), key=lambda group: rank(self.best_of(group)[0]))
+
+    def best(self, run: Run) -> float | None:
+        """None also for a run that monitors another metric than most do."""
+        return run.best["value"] if run.best and run.best["metric"] == self.monitor else None
+
+    def best_of(self, group: Group) -> tuple[float | None, float | None]:
+        return spread([self.best(run) for run in group.finished])
+
+
+def spread(values: list[float | None]) -> tuple[float | None, float | None]:
+    """The mean and the sample standard deviation, where there are enough values."""
+    known = [value for value in values if value is not None]
+    mean = statistics.fmean(known) if known else None
+    return mean, statistics.stdev(known) if len(known) > 1 else None
+
+
+def is_seed(key: str) -> bool:
+    return key.replace("_", ".").rpartition(".")[2] == "seed"
+
+
+def setting(run: Run, key: str) -> Any:
+    """Of a config key or a config group. A job that never began a run has only its overrides."""
+    value = run.choices.get(key, run.config.get(key))
+    if key not in run.choices and key not in run.config and key in run.overrides:
+        try:  # so that 1e-3 is the 0.001 of the runs that did begin
+            parsed: Any = OmegaConf.from_dotlist([f"value={run.overrides[key]}"])
+            value = OmegaConf.to_container(parsed)["value"]  # type: ignore[index, call-overload]
+        except (OmegaConfBaseException, yaml.YAMLError):
+            value = run.overrides[key]
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+
+def _varied_keys(runs: list[Run]) -> list[str]:
+    """Overrides that vary, then config keys that vary for another reason than a group's choice."""
+
+    def varies(key: str, among: list[Run]) -> bool:
+        ignored = any(key == name or key.startswith(f"{name}.") for name in IGNORED)
+        known = (run for run in among if run.config or key in run.overrides)
+        return not ignored and len({setting(run, key) for run in known}) > 1
+
+    overridden = dict.fromkeys(key for run in runs for key in run.overrides)
+    keys = [key for key in overridden if varies(key, runs)]
+    choices = [key for key in keys if any(key in run.choices for run in runs)]
+    alike = defaultdict(list)
+    for run in runs:
+        alike[tuple(setting(run, key) for key in choices)].append(run)
+    for key in dict.fromkeys(key for run in runs for key in run.config):
+        if key not in keys and any(varies(key, among) for among in alike.values()):
+            keys.append(key)
+    return sorted(keys, key=is_seed)
