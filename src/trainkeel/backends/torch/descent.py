@@ -51,7 +51,6 @@ class Descent:
             stats = self._forward(loss, batch)
             (stats["loss"].total / _nonzero(stats["loss"].weight)).backward()
             self._fill_missing_gradients()
-            stats = _detached(stats)
         else:
             stats = self._accumulate(loss, batch)
         if self.setup.clip_norm:
@@ -80,10 +79,11 @@ class Descent:
         for rows in zip(*(array.chunk(count) for array in batch.values()), strict=True):
             stats = self._forward(loss, dict(zip(batch, rows, strict=True)))
             stats["loss"].total.backward()
-            parts.append(_detached(stats))
+            parts.append(stats)
         self._fill_missing_gradients()
         # Divided once, by the whole weight: a mean of means is wrong when the masks differ.
-        weight = torch.as_tensor(sum(part["loss"].weight for part in parts)).float().to(device())
+        weight = torch.as_tensor(sum(part["loss"].weight for part in parts))
+        weight = weight.detach().to(device(), torch.float32)
         if self._ranks:
             weight = self._ranks.combine(weight)
         divisor = _nonzero(weight)
@@ -125,11 +125,3 @@ class LossTask:
 
 def _nonzero(weight: Any) -> Any:
     return weight.detach().clamp(min=1e-30) if isinstance(weight, torch.Tensor) else weight or 1
-
-
-def _detached(stats: Stats) -> Stats:
-    for stat in stats.values():
-        for name, value in vars(stat).items():
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                setattr(stat, name, value.detach())
-    return stats

@@ -18,7 +18,7 @@ from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
 from trainkeel.runtime import Runtime
-from trainkeel.stats import Stats
+from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, Task
 
 
@@ -42,11 +42,10 @@ class TorchRuntime(Runtime):
         return {"model": state["model"]} if model_only else state
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
-        result = self._task.train_step(
-            state, self._send(batch), self._reseed(step, self.peers.rank)
-        )
+        rng = self._reseed(step, self.peers.rank)
+        state, stats = self._task.train_step(state, self._send(batch), rng)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
-        return result
+        return state, _snapshot(stats)
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
@@ -131,6 +130,20 @@ class TorchRuntime(Runtime):
         for tensor in tensors.values():
             tensor.record_stream(torch.cuda.current_stream())
         return tensors
+
+
+def _snapshot(stats: Stats) -> Stats:
+    """Stats are read many steps later, by when a parameter or a buffer has changed in place."""
+    for value in stats.values():
+        for stat in value if isinstance(value, list) else [value]:
+            for name, field in vars(stat).items() if isinstance(stat, Stat | Summary) else ():
+                if isinstance(field, torch.Tensor):
+                    setattr(
+                        stat,
+                        name,
+                        field.detach().clone() if isinstance(stat, Stat) else field.detach(),
+                    )
+    return stats
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
