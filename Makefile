@@ -17,7 +17,7 @@ PYTEST = $(IN_VENV) all -m pytest
 ROUTINE = not services and not install and not exhaustive
 
 .PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
-	lint schema bench fork
+	lint format schema bench fork
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,11 @@ lint: ## check style, types and the rules on imports
 	"$(VENV)/bin/ruff" format --check .
 	"$(VENV)/bin/mypy"
 	PYTHONPATH=src "$(VENV)/bin/lint-imports"
+
+format: ## mend what ruff can
+	@$(IN_VENV) all
+	"$(VENV)/bin/ruff" format .
+	"$(VENV)/bin/ruff" check --fix .
 
 schema: ## write the JSON schema that editors use to complete conf/
 	@$(IN_VENV) base tools/config_schema.py

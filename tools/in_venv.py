@@ -22,7 +22,7 @@ from pathlib import Path
 import conf_files
 
 ROOT = Path(__file__).resolve().parents[1]
-ONLY_ON_REQUEST = {"bench", "cuda", "tpu"}
+ONLY_ON_REQUEST = {"bench", "cuda", "tpu"}  # a fork may have dropped any of them
 
 
 def main() -> None:
@@ -45,7 +45,7 @@ def extras_for(names: str, args: list[str]) -> set[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     known = set(project["optional-dependencies"])
     wanted = set(names.replace(",", " ").split())
-    if unknown := wanted - known - {"base", "all", "job"}:
+    if unknown := wanted - known - ONLY_ON_REQUEST - {"base", "all", "job"}:
         sys.exit(f"Unknown extra {', '.join(sorted(unknown))}. Known: {', '.join(sorted(known))}.")
     if "all" in wanted:
         wanted |= known - ONLY_ON_REQUEST
