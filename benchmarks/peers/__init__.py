@@ -1,0 +1,1 @@
+"""The same training, written without trainkeel. Each runs until it is killed."""

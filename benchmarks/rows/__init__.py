@@ -1,0 +1,1 @@
+"""The rows of the table. Each takes a Bench, and yields its Results."""
