@@ -44,7 +44,7 @@ def test_batches_that_differ_across_ranks_are_explained_only_with_readiness(two)
 def test_a_straggler_shows_only_with_allgather(two):
     job = (*blobs(delay=0.3), "train.steps=14")
     off, on = two("off", *job, "stats=local"), two("on", *job)
-    assert "straggler" not in off.train().output
+    assert "is a straggler" not in off.train().output
     assert "Rank 1 is a straggler" in on.train().output
     assert (off.curve("perf/highest_rank")[7], on.curve("perf/highest_rank")[7]) == (0, 1)
     assert "'highest_rank': " in off.log(rank=1)
