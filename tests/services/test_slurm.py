@@ -1,7 +1,6 @@
 """Two-task jobs on a real Slurm, against the same jobs run locally and never interrupted."""
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import DEADLINE, TINY, Run, backends, needs, started
+from tests.harness import DEADLINE, PLAIN, TINY, Run, backends, needs, started, tiny
 from tests.sweep.sweeping import Sweep, frozen
 from trainkeel.faults import Fault
 
@@ -21,7 +20,7 @@ TWO_TASKS = ("hydra/launcher=slurm", "hydra.launcher.tasks_per_node=2")
 
 @pytest.fixture
 def local(shared_run):
-    return lambda backend="jax": shared_run(*TINY, f"backend={backend}", "cluster.processes=2")
+    return lambda backend="jax": shared_run(*tiny(backend), "cluster.processes=2")
 
 
 @pytest.fixture
@@ -42,13 +41,6 @@ def held_rank(hold):
     wait_for(Path(hold.marker).exists)
     (lock,) = Path(hold.marker).parent.rglob(".lock")
     return wait_for(lambda: frozen([psutil.Process(int(lock.read_text().split()[1]))]))[0]
-
-
-def pending(process, name):
-    """Whether this signal has been sent to a process that is stopped."""
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    mask = int(dict(line.split(":", 1) for line in lines)["ShdPnd"], 16)
-    return mask >> (name - 1) & 1
 
 
 def assert_resumed(run, reference):
@@ -77,9 +69,8 @@ def test_a_job_that_reaches_its_time_limit_requeues_and_ends_the_same(slurm, tmp
         # The preset asks for a warning two minutes ahead, so Slurm's next check sends it.
         minutes = int(slurm.job(job)["RunTime"].split(":")[1]) + 2
         slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
-        wait_for(lambda: pending(rank, signal.SIGTERM))  # passed on by the task
+        wait_for(lambda: not frozen([rank]))  # the warning comes with a SIGCONT
         slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
-        rank.resume()
         process.wait()
     assert slurm.job(job)["Restarts"] == "1"
     (run,) = sweep.runs
@@ -101,7 +92,7 @@ def test_a_preempted_job_saves_and_continues(slurm, tmp_path, local, hold):
 
 @needs("submitit")
 def test_a_failure_on_rank_1_fails_the_job_and_the_array_goes_on(slurm, tmp_path):
-    sweep = Sweep(tmp_path, *TINY, *TWO_TASKS, "train.steps=20,10")
+    sweep = Sweep(tmp_path, *PLAIN, *TWO_TASKS, "train.steps=20,10")
     output = sweep.run(fault=Fault("raise", "step", 15, rank=1), env=slurm.env, code=1).output
     assert "Failed on rank 1 in step, at step 15: OSError: planted fault" in output
     error = sweep.job("train.steps=20").result["error"]
@@ -113,17 +104,16 @@ def test_a_failure_on_rank_1_fails_the_job_and_the_array_goes_on(slurm, tmp_path
 
 
 def test_the_sbatch_example_requeues_itself(slurm, tmp_path, local, hold):
-    run = Run(tmp_path / "run", *TINY, PATIENT)
+    run = Run(tmp_path / "run", *PLAIN, PATIENT)
     flags = ("--parsable", "--ntasks-per-node=2", "--nodes=1", f"--output={tmp_path}/slurm.out")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = slurm.env | hold.environment() | {"PATH": path}
     command = ("sbatch", *flags, "examples/slurm/train.sbatch", *run.command()[1:])
     with started(*command, env=env) as process:
         job = process.wait().output.split()[-1]
-    rank = held_rank(hold)
-    slurm("scancel", "--signal=USR1", job)
-    wait_for(lambda: pending(rank, signal.SIGUSR1))
-    rank.resume()
+    held_rank(hold)
+    slurm("scancel", "--signal=USR1", job)  # as the time limit's warning does
+    slurm("scancel", "--signal=CONT", job)
     wait_for(lambda: not slurm("squeue", "-h"))
     assert slurm.job(job)["JobState"] == "COMPLETED", (tmp_path / "slurm.out").read_text()
-    assert_resumed(run, local())
+    assert_resumed(run, local("plain"))

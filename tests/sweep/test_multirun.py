@@ -8,7 +8,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.harness import TINY, needs, needs_backend, python, strict_json
+from tests.harness import PLAIN, TINY, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen, status
 from trainkeel.faults import Fault
 
@@ -52,21 +52,21 @@ def test_a_killed_sweep_of_two_process_jobs_continues_to_the_same_bits(
     assert any(run.attempts[-1]["from_step"] for run in sweep.runs)
     for backend in ("jax", "torch"):
         for seed in seeds:
-            alone = (f"backend={backend}", "cluster.processes=2", *[f"seed={seed}"] * seed)
+            alone = (*tiny(backend), "cluster.processes=2", *([f"seed={seed}"] if seed else []))
             job = sweep.job(f"backend={backend}", f"seed={seed}")
-            job.assert_equals(shared_run(*TINY, *alone))
+            job.assert_equals(shared_run(*alone))
 
 
 @pytest.fixture(scope="module")
 def half_failed(tmp_path_factory):
     """One job has a bad config, one diverges, and two are sound."""
-    sweep = Sweep(tmp_path_factory.mktemp("sweep"), *TINY, "optimizer=sgd")
-    return sweep, sweep.run("optimizer.lr=-1,0.1,1e30,0.2", code=1).output
+    sweep = Sweep(tmp_path_factory.mktemp("sweep"), *PLAIN)
+    return sweep, sweep.run("optimizer.lr=-1,0.1,1e308,0.2", code=1).output
 
 
 def test_failed_jobs_are_reported_and_the_others_finish(half_failed):
     sweep, output = half_failed
-    codes = [sweep.record(f"optimizer.lr={lr}")["exit_code"] for lr in (-1, 0.1, 1e30, 0.2)]
+    codes = [sweep.record(f"optimizer.lr={lr}")["exit_code"] for lr in (-1, 0.1, 1e308, 0.2)]
     assert codes == [2, 0, 1, 0]
     summary = output[output.index("\n#  optimizer.lr") :]
     assert "optimizer.lr=-1 isn't allowed" in summary
@@ -103,13 +103,14 @@ def test_eval_sweeps_write_one_file_for_each_job(half_failed, tmp_path):
 @pytest.mark.parametrize(
     ("launcher", "running"),
     [
-        pytest.param((), 1, id="basic", marks=pytest.mark.exhaustive),
+        pytest.param((), 1, id="basic"),
         pytest.param(JOBLIB, 2, id="joblib", marks=needs_joblib),
+        pytest.param((*JOBLIB, "hydra.launcher.n_jobs=4"), 3, id="idle worker", marks=needs_joblib),
     ],
 )
 def test_ctrl_c_saves_the_running_jobs_and_starts_no_more(tmp_path, launcher, running):
     endless = ("train.steps=1000000", "checkpointer.every=null", "evaluator.every=null")
-    sweep = Sweep(tmp_path, *TINY, *endless, "seed=0,1,2", *launcher)
+    sweep = Sweep(tmp_path, *PLAIN, *endless, "seed=0,1,2", *launcher)
     with sweep.start(prefix=["setsid"]) as process:
         process.until(lambda: len(sweep.runs) == running)
         os.killpg(process.popen.pid, signal.SIGINT)  # as a terminal does
@@ -131,7 +132,7 @@ def test_optuna_saves_the_best_parameters_and_a_second_start_trains_nothing(
     tmp_path, monitor, best
 ):
     search = ("hparams_search=optuna", "hydra.sweeper.n_trials=2", f"train.monitor={monitor}")
-    args = ("train.py", *TINY, *search, f"hydra.sweep.dir={tmp_path}")
+    args = ("train.py", *PLAIN, *search, f"hydra.sweep.dir={tmp_path}")
     python(*args)
     runs = Sweep(tmp_path).runs
     scores = {best(run.curve(monitor).values()): run for run in runs}
@@ -144,17 +145,30 @@ def test_optuna_saves_the_best_parameters_and_a_second_start_trains_nothing(
 
 
 @needs("optuna")
-@pytest.mark.exhaustive
 def test_a_search_in_the_wrong_direction_stops_after_one_trial(tmp_path):
-    sweep = Sweep(tmp_path, *TINY, "hparams_search=optuna", "hydra.sweeper.direction=maximize")
+    sweep = Sweep(tmp_path, *PLAIN, "hparams_search=optuna", "hydra.sweeper.direction=maximize")
     assert "Set hydra.sweeper.direction=minimize" in sweep.run(code=2).output
     assert len(sweep.runs) == 1
 
 
+@needs_joblib
+def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alone(tmp_path):
+    sweep = Sweep(tmp_path / "sweep", *PLAIN, *JOBLIB, "seed=0,1", f"run.remote={tmp_path}/bucket")
+    with sweep.start(prefix=["env", "-u", "MKL_NUM_THREADS"]) as process:
+        process.until(lambda: list(sweep.dir.glob("*/.lock")))
+        worker = next(p for p in process.descendants() if "trainkeel.worker" in p.cmdline())
+        assert "MKL_NUM_THREADS" not in worker.environ()
+        assert worker.environ()["OMP_NUM_THREADS"] == "1"  # the user's own
+        process.wait()
+    assert len(sweep.runs) == 2
+    for run in sweep.runs:
+        copy = tmp_path / "bucket" / run.dir.name / "model.safetensors"
+        assert copy.read_bytes() == (run.dir / "model.safetensors").read_bytes()
+
+
 @needs("submitit")
-@pytest.mark.exhaustive
 def test_submitit_s_local_tasks_are_the_ranks_of_one_job(tmp_path, shared_run):
-    sweep = Sweep(tmp_path, *TINY, "hydra/launcher=submitit_local")
+    sweep = Sweep(tmp_path, *PLAIN, "hydra/launcher=submitit_local")
     sweep.run("hydra.launcher.tasks_per_node=2")
     (job,) = sweep.runs
-    job.assert_equals(shared_run(*TINY, "backend=jax", "cluster.processes=2"))
+    job.assert_equals(shared_run(*PLAIN, "cluster.processes=2"))

@@ -65,7 +65,7 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
     except _Refused as refused:
         raise refused.args[0] from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UsageError(_explain(error, conf, name, args)) from None
+        raise UsageError(_explain(error, conf)) from None
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -110,7 +110,8 @@ def with_overrides(args: list[str], *more: str) -> list[str]:
 
 @contextmanager
 def _command_line(args: list[str]) -> Iterator[None]:
-    args = sorted(args, key=lambda arg: arg not in MULTIRUN_FLAGS)  # so that -m may stand anywhere
+    # Flags that are one word go first, so that they may stand anywhere.
+    args = sorted(args, key=lambda arg: not (arg in MULTIRUN_FLAGS or re.match(r"--[\w-]+=", arg)))
     argv, sys.argv = sys.argv, [sys.argv[0], *args]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, instead of printing and exiting
     try:
@@ -119,7 +120,7 @@ def _command_line(args: list[str]) -> Iterator[None]:
         sys.argv = argv
 
 
-def _explain(error: Exception, conf: Path, name: str, args: list[str]) -> str:
+def _explain(error: Exception, conf: Path) -> str:
     text = str(error).strip()
     if isinstance(error, OverrideParseException):
         return (
@@ -135,17 +136,14 @@ def _explain(error: Exception, conf: Path, name: str, args: list[str]) -> str:
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} has several values. Add -m to sweep them, or write a list as [a,b]."
     if match := re.match(r"Could not override '([^']+)'", text):
-        hint = did_you_mean(match[1], _known_keys(conf, name, args))
+        hint = did_you_mean(match[1], _known_keys(error, conf))
         return f"Unknown key {match[1]}. {hint} (To add a new key, write +{match[1]}=...)"
     return text.split("\n\n")[0]
 
 
-def _known_keys(conf: Path, name: str, args: list[str]) -> set[str]:
+def _known_keys(error: Exception, conf: Path) -> set[str]:
+    """From the config that refused the key, since composing it again would take a while."""
     groups = {path.name for path in conf.iterdir() if path.is_dir()}
-    chosen = [arg for arg in args if arg.split("=")[0] in groups and "," not in arg]
-    try:
-        with hydra.initialize_config_dir(str(conf), version_base="1.3"):
-            config: Any = OmegaConf.to_container(hydra.compose(name, chosen))
-    except HydraException:
-        return groups
+    node = getattr(error.__cause__, "parent_node", None)
+    config: Any = {} if node is None else OmegaConf.to_container(node._get_root())
     return groups | set(flatten(config))

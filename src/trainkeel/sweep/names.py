@@ -9,7 +9,12 @@ from trainkeel.config.jobs import short_hash
 # These say how a job is looked after, not which job it is, so they may change between starts.
 CIRCUMSTANCES = (
     *("run.remote", "run.allow_changes", "train.time_limit", "logger", "cluster.restarts"),
-    *("cluster.heartbeat_timeout", "cluster.stall_timeout", "cluster.startup_timeout"),
+    *(
+        "run.remote_timeout",
+        "cluster.heartbeat_timeout",
+        "cluster.stall_timeout",
+        "cluster.startup_timeout",
+    ),
 )
 LONGEST_VALUE = 32
 LONGEST_LABEL = 100

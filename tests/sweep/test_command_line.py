@@ -1,0 +1,63 @@
+"""What the commands say and do before any job has a process."""
+
+import pytest
+
+from tests.harness import PLAIN, ROOT, Run, python
+from tests.sweep.sweeping import Sweep
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("train.py", "batch_size: 128 # global"), ("eval.py", "checkpoint: last # or best")],
+)
+def test_help_explains_the_keys_and_lists_the_groups(script, expected):
+    output = python(script, "--help").output
+    assert expected in output
+    assert "evaluator: checkpointed, none, standard" in output
+    assert "defaults:" not in output
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["run.dir=a", "hydra.run.dir=b"], "mean the same"),
+        (["seed=0,1"], "Add -m to sweep"),
+        (["hydra/launcher=slurm"], "only with -m"),
+        (["seed=0,1", "-m", "optimizer.rl=1,2"], "Did you mean optimizer.lr?"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(tmp_path, args, message):
+    if "hydra/launcher=slurm" in args:
+        pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    (line,) = python(ROOT / "train.py", *args, code=2, cwd=tmp_path).output.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sweep_is_refused_under_an_outside_launcher(tmp_path):
+    env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    assert "without torchrun" in Sweep(tmp_path, "seed=0,1").run(code=2, env=env).output
+
+
+@pytest.mark.slow
+def test_hydra_run_dir_is_run_dir(tmp_path, shared_run):
+    python("train.py", *PLAIN, f"hydra.run.dir={tmp_path}/007 (a)")
+    Run(tmp_path / "007 (a)").assert_equals(shared_run(*PLAIN))
+
+
+@pytest.mark.slow
+def test_run_dir_becomes_the_sweep_s_folder(tmp_path):
+    python("train.py", *PLAIN, "-m", "+vars.note='a/../b c','é, *'", f"run.dir={tmp_path}")
+    sweep = Sweep(tmp_path)
+    assert len(sweep.runs) == 2
+    assert {run.dir.name for run in sweep.runs} == set(sweep.records)
+
+
+@pytest.mark.slow
+def test_eval_needs_only_the_remote(tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, f"run.remote={tmp_path}/bucket")
+    run.train()
+    env = {"TRAINKEEL_CACHE": str(tmp_path / "cache")}
+    output = python("eval.py", f"run.remote={tmp_path}/bucket", env=env).output
+    assert f"{run.result['metrics']['eval/loss']:.5g}" in output
+    assert f"Step 40 of {tmp_path}/cache" in output
