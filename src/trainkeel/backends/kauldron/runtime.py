@@ -1,6 +1,7 @@
 """`backend=kauldron`: JAX's runtime, with the loop handed to a Kauldron Trainer."""
 
-import importlib
+from pathlib import Path
+from typing import Any
 
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.cluster.placement import Placement
@@ -9,12 +10,34 @@ from trainkeel.errors import UsageError
 
 
 def start(
-    settings: Config, placement: Placement, compile_cache: bool | str = True, tpu_pod: bool = False
+    settings: Config,
+    placement: Placement,
+    config: str | None = None,
+    cfg: dict[str, Any] | None = None,
+    record: dict[str, Any] | None = None,
+    compile_cache: bool | str = True,
+    tpu_pod: bool = False,
 ) -> JaxRuntime:
+    """`record` is what a run saved of `config`.
+
+    Kauldron is imported after the quick checks, and before joining the other ranks: loading
+    TensorFlow holds up every thread, the heartbeat's too.
+    """
     if settings.train.compile is False:
         raise UsageError("Kauldron always compiles. For train.compile=false, use backend=jax.")
-    if isinstance(settings, EvalConfig):  # needs no Trainer, so it is spared the slow import
+    if config:
+        path = Path(config.partition(".py:")[0].removesuffix(".py") + ".py").expanduser()
+        if not path.is_file():
+            raise UsageError(f"backend.config: {path} isn't a file. Name a Kauldron config.")
+        from trainkeel.backends.kauldron.config_trainer import ConfigRuntime
+
+        runtime = ConfigRuntime(settings, placement, compile_cache, tpu_pod)
+        runtime.has_checkpoints = settings.checkpointer.store is not None
+        return runtime
+    if cfg:
+        raise UsageError("backend.cfg overrides a Kauldron config file. Name it in backend.config.")
+    if isinstance(settings, EvalConfig):  # needs no Trainer
         return JaxRuntime(settings, placement, compile_cache, tpu_pod)
-    # Before joining, because loading TensorFlow holds the interpreter, and so the heartbeat.
-    module = importlib.import_module("trainkeel.backends.kauldron.task_trainer")
-    return module.TaskRuntime(settings, placement, compile_cache, tpu_pod)
+    from trainkeel.backends.kauldron.task_trainer import TaskRuntime
+
+    return TaskRuntime(settings, placement, compile_cache, tpu_pod)
