@@ -61,7 +61,7 @@ def main() -> int:
     gaps, failed = [], []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         bench = Bench(Path(scratch), args.data, args.pairs, args.quick)
-        for name in args.rows or TABLE:
+        for name in args.rows or filter(has_its_backend, TABLE):
             began, row = time.monotonic(), record["rows"].setdefault(name, {"results": []})
             try:
                 for result in rows[name](bench):
@@ -79,6 +79,12 @@ def main() -> int:
         print(f"\nLosses agreed within {max(gaps):.1e} of each other.")
     print(f"\nEvery figure is in {path}." + f" Failed: {' '.join(failed)}" * bool(failed))
     return int(bool(failed))
+
+
+def has_its_backend(row: str) -> bool:
+    """A fork may have kept only some."""
+    backend = row.partition("-")[2]
+    return not backend or (ROOT / "conf" / "backend" / f"{backend}.yaml").exists()
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -11,10 +11,10 @@ import optax
 from flax import nnx
 from safetensors.numpy import load_file
 
-from benchmarks.marks import mark
-from benchmarks.workloads import LR, WEIGHT_DECAY, WORKLOADS, load
 from starter.jax.mlp import MLP
 from starter.jax.transformer import Transformer
+from benchmarks.marks import mark
+from benchmarks.workloads import LR, WEIGHT_DECAY, WORKLOADS, load
 
 
 def main(name: str, data: str, weights: str) -> None:

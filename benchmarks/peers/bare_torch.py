@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.marks import mark
-from benchmarks.workloads import LR, WEIGHT_DECAY, WORKLOADS, load
 from starter.torch.mlp import MLP
 from starter.torch.transformer import Transformer
+from benchmarks.marks import mark
+from benchmarks.workloads import LR, WEIGHT_DECAY, WORKLOADS, load
 
 
 def main(name: str, data: str, weights: str) -> None:

@@ -50,8 +50,14 @@ class Examples:
 class Writer(kd.train.metric_writer.KDMetricWriter):
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         super().write_scalars(step, scalars)
-        if step:
-            mark("train", step=step, loss=float(scalars["losses/total"]))
+        mark("train", step=step, loss=float(scalars["losses/total"]))
+
+
+class CountFromOne(kd.ckpts.InitTransform):
+    """Kauldron calls its first update step 0, and so would log other batches than ours does."""
+
+    def transform(self, state: kd.train.TrainState) -> kd.train.TrainState:
+        return state.replace(step=state.step + 1)
 
 
 def main(name: str, data: str, weights: str, source: str) -> None:
@@ -65,10 +71,8 @@ def main(name: str, data: str, weights: str, source: str) -> None:
 
     # Kauldron does its own shuffling. The examples are placed so that it meets the first of them
     # in the order that ours does, and the losses can be compared.
-    examples, steps = (
-        {"inputs": inputs, "label": labels[:, None]},
-        CHECKED_WINDOWS * work.log_every + 1,
-    )
+    examples = {"inputs": inputs, "label": labels[:, None]}
+    steps = CHECKED_WINDOWS * work.log_every
     visited = itertools.islice(pipeline({"label": np.arange(len(labels))}), steps)
     places = np.concatenate([batch["label"] for batch in visited])
     for array in examples.values():
@@ -84,6 +88,7 @@ def main(name: str, data: str, weights: str, source: str) -> None:
         num_train_steps=FOREVER,
         log_metrics_every=work.log_every,
         log_summaries_every=FOREVER,
+        init_transform=CountFromOne(),
         writer=Writer(),
         profiler=None,
     )

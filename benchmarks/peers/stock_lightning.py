@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
+from starter.torch.mlp import MLP
 from benchmarks.marks import mark
 from benchmarks.workloads import FOREVER, LR, WEIGHT_DECAY, WORKLOADS, Workload, load
-from starter.torch.mlp import MLP
 
 
 class Classifier(lightning.LightningModule):
