@@ -70,7 +70,7 @@ def test_goodput_leaves_out_the_steps_that_were_redone(tmp_path):
     spent = {k[8:]: float(v) for k, v in rows["run"].items() if k.startswith("seconds/")}
     assert spent == {
         **{"start-up": 9, "compile": 2, "data wait": 5, "steps": 40, "evaluation": 1},
-        **{"checkpoints": 3, "redone work": 30, "logging and other": 10},
+        **{"checkpoints": 3, "redone work": 30, "other": 10},
     }
     assert float(rows["run"]["goodput"]) == 0.4
     assert "The 20 s between attempts" in page.text

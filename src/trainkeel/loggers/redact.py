@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -36,6 +37,7 @@ def redact(config: dict[str, Any]) -> dict[str, Any]:
     return clean(config, False)
 
 
+@cache
 def _is_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
     return any(_SECRET_NAME.search(part) for part in words.split("."))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -32,9 +33,12 @@ def lines(name: str, curves: Sequence[tuple[Curve, str]], restarts: Sequence[int
     """Each curve in its color, the first on top, and a dashed line at each restart."""
     with rc_context(_STYLE):
         axes = _axes(3.8, 2.3)
-        for curve, color in reversed(curves):
-            marker = "o" if len(curve.steps) <= DOTS_UP_TO else None
-            axes.plot(curve.steps, curve.values, color=color, lw=1.1, marker=marker, ms=2)
+        curves = curves[::-1]
+        points = [np.column_stack([curve.steps, curve.values]) for curve, _ in curves]
+        axes.add_collection(LineCollection(points, colors=[c for _, c in curves], linewidths=1.1))
+        for curve, color in curves:
+            if len(curve.steps) <= DOTS_UP_TO:
+                axes.plot(curve.steps, curve.values, "o", color=color, ms=2)
         for step in restarts:
             axes.axvline(step, color=RED, lw=0.8, ls="--")
         values = np.concatenate([curve.values for curve, _ in curves])
@@ -44,6 +48,7 @@ def lines(name: str, curves: Sequence[tuple[Curve, str]], restarts: Sequence[int
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.autoscale()
         axes.grid()
         return _png(axes)
 

@@ -2,16 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from itertools import chain
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic_core import (
-    from_json,
-)  # several times as fast as json, and a sweep has millions of rows
+from pydantic_core import from_json  # several times as fast as json, for millions of rows
 
-CHUNK_BYTES = 2**22
+CHUNK_BYTES = 2**17  # small enough that its rows stay in the cache
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def read_curves(path: Path) -> tuple[dict[str, Curve], int]:
             rows = _rows(lines)
             damaged += len(lines) - len(rows)
             steps = _column(rows, "step")
-            for key in dict.fromkeys(chain.from_iterable(rows)):
+            for key in sorted(set().union(*rows)):
                 if key != "step":
                     pairs = np.stack([steps, _column(rows, key)])
                     parts.setdefault(key, []).append(pairs[:, np.isfinite(pairs).all(0)])
@@ -65,8 +63,8 @@ def _parse(text: bytes) -> Any:
 
 
 def _column(rows: list[dict[str, Any]], key: str) -> np.ndarray:
-    values = [row.get(key, math.nan) for row in rows]
     try:
-        return np.fromiter(values, np.float64, len(values))
+        return np.fromiter(map(dict.get, rows, repeat(key), repeat(math.nan)), np.float64)
     except (TypeError, ValueError):
+        values = [row.get(key) for row in rows]
         return np.array([v if isinstance(v, int | float) else math.nan for v in values], np.float64)

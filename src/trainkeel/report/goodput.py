@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from trainkeel.report.runs import Run
 
-USEFUL, REDONE, OTHER = "steps", "redone work", "logging and other"
+USEFUL, REDONE, OTHER = "steps", "redone work", "other"
 KINDS = ("start-up", "compile", "data wait", USEFUL, "evaluation", "checkpoints", REDONE, OTHER)
 _KIND_OF_PHASE = {"read": "data wait", "step": USEFUL, "save": "checkpoints"}
 

@@ -101,7 +101,7 @@ def _time(run: Run) -> list[Html]:
         share = seconds[kind] / whole
         bar.append(tag("span", style=f"width:{share:.3%};background:{color}", title=kind))
         legend.append(tag("span", _swatch(color), f" {kind} {share:.1%}"))
-    text = "In seconds. Goodput is the share of steps that weren't redone."
+    text = "In seconds. Goodput is the share of the time that went into steps that were kept."
     if len(run.attempts) > 1:
         text += f" The {goodput.seconds_between_attempts(run):.0f} s between attempts don't count."
     return [

@@ -126,8 +126,8 @@ def confusions(run: Run) -> Iterator[tuple[str, int, np.ndarray]]:
 
 def _add_job(run: Run, job: dict[str, Any]) -> None:
     run.overrides |= _overrides(job.get("overrides", []))
-    if run.status == "not started" and job.get("exit_code") is not None:
-        run.status = {FINISHED: "finished", PREEMPTED: "preempted"}.get(job["exit_code"], "failed")
+    if run.status == "not started" and job.get("exit_code") not in (None, PREEMPTED):
+        run.status = "finished" if job["exit_code"] == FINISHED else "failed"
     if job.get("error") and not run.error and run.status not in ("finished", "running"):
         run.error = _redacted(job["error"])
 

@@ -63,11 +63,11 @@ def time_table(run: Run) -> list[Row]:
 
     def row(name: Any, status: Any, steps: str | None, seconds: goodput.Seconds) -> Row:
         spent = {kind: f"{s:.1f}" for kind, s in (seconds | {"all": sum(seconds.values())}).items()}
-        return {"attempt": name, "status": status, "from, to": steps} | spent
+        return {"attempt": name, "status": status, "range": steps} | spent
 
     accounts = goodput.seconds_by_attempt(run)
     rows = [
-        row(a["number"], a.get("status"), f"{number(a.get('from_step'))}, {a.get('step')}", seconds)
+        row(a["number"], a.get("status"), f"{number(a.get('from_step'))}-{a.get('step')}", seconds)
         for a, seconds in zip(run.attempts, accounts, strict=True)
     ]
     return rows + [row("all", None, None, goodput.total(accounts))] * (len(rows) > 1)
