@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.harness import ROOT, TINY, Run, needs, python
+from tests.harness import ROOT, TINY, Run, needs, python, started
 from tests.loggers import readers
 from tests.loggers.wandb_server import API_KEY, serving
 from trainkeel.faults import Fault
@@ -112,6 +113,39 @@ def test_wandb_goes_offline_when_its_server_is_down(tmp_path, server):
     assert server.bodies and "can't open the run" in output
     rows = readers.wandb_rows(folder_to_sync(output))
     assert readers.wandb_numbers(rows) == readers.numbers(run.rows)
+
+
+OUTAGE = """
+import logging, sys, time
+from pathlib import Path
+from trainkeel.loggers import RunInfo
+from trainkeel.loggers.wandb import WandbLogger
+
+logging.basicConfig()
+logging.getLogger("trainkeel").setLevel(logging.INFO)
+folder, logger = Path(sys.argv[1]), WandbLogger(timeout=5)
+logger.start(RunInfo(folder, "abc"))
+for step in (1, 2, 3):
+    logger.write(step, {"loss": 1 / step})
+while not (folder / "down").exists():
+    time.sleep(0.05)
+logger.write(4, {"loss": 1 / 4})
+logger.close("finished")
+"""
+
+
+def test_an_outage_holds_nothing_up_and_the_printed_command_mends_it(tmp_path, server):
+    env = server.environment(tmp_path) | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}
+    rows = [{"step": step, "loss": 1 / step} for step in (1, 2, 3, 4)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with started(sys.executable, "-c", OUTAGE, tmp_path, env=env) as job:
+        job.until(lambda: len(server.history) == 2)
+        server.down = True
+        (tmp_path / "down").touch()
+        job.wait()
+    server.down = False
+    python("-m", "wandb", "sync", folder_to_sync(job.output), env=env, cwd=tmp_path)
+    assert readers.wandb_numbers(server.rows) == readers.numbers(rows)
 
 
 def test_a_missing_extra_is_named(tmp_path):

@@ -9,6 +9,7 @@ import html
 import logging
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,11 +67,12 @@ class WandbLogger(Logger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would use the network offline
 
     def start(self, run: RunInfo) -> None:
-        self._folder = run.folder
+        self._info = run
         self._run = self._open(run)
         self._first_missing = self._run.step if self._run.resumed else 0
         if self._run.offline:
-            log.info(f"wandb is offline. {self._how_to_sync()}")
+            folder = shlex.quote(str(Path(self._run.dir).parent))
+            log.info(f"wandb is offline. To upload this run: wandb sync {folder}")
         elif not self._run.disabled:
             log.info(f"wandb: {self._run.url}")
         for step, values in earlier_rows(run):
@@ -88,23 +90,27 @@ class WandbLogger(Logger):
         if self._run is None:
             return
         # The step at which a run stopped may get its evaluation in the next attempt.
-        more = status != "finished" and self._step >= read_result(self._folder).get("step", 0)
+        more = status != "finished" and self._step >= read_result(self._info.folder).get("step", 0)
         if self._run.offline or not more:
             self._send()
         if status == "preempted":
             self._run.mark_preempting()
-        sync = self._how_to_sync()
         try:
             self._run.finish(exit_code=int(status != "finished"))
         except TimeoutError:
-            log.warning(f"wandb's server didn't take the last rows in time. {sync}")
+            log.warning("wandb's server didn't take the last rows in time.")
+            if status == "finished" and self._mode != "offline":
+                # No later attempt will send them, and syncing this one's folder would double rows.
+                self._go_offline()
+                self.start(replace(self._info, step=self._step))
+                self.close(status)
 
     def _open(self, run: RunInfo) -> Any:
         import wandb
 
         defaults = self._start_helper()
         sweep = Path(run.sweep).name if run.sweep else None
-        arguments = {
+        arguments: dict[str, Any] = {
             "id": run.id,
             "dir": run.folder,
             "project": self._project or defaults.project or "trainkeel",
@@ -122,9 +128,15 @@ class WandbLogger(Logger):
             log.info("wandb has no API key. To give it one, run: wandb login")
         except (wandb.Error, TimeoutError) as error:
             log.warning(f"wandb can't open the run on its server: {describe(error)}")
-            wandb.teardown()  # the helper would hold on to the id
+            self._go_offline()
             self._start_helper()
         return wandb.init(**arguments, mode="offline")
+
+    def _go_offline(self) -> None:
+        import wandb
+
+        wandb.teardown()  # its helper would hold on to the run's id
+        self._mode = "offline"
 
     def _start_helper(self) -> Any:
         """Starts the process that does wandb's work, which ends however this one does.
@@ -145,9 +157,6 @@ class WandbLogger(Logger):
         row, self._row = self._row, {}
         if row:
             self._run.log(self._convert(row), step=self._step, commit=True)
-
-    def _how_to_sync(self) -> str:
-        return f"To upload this run: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
 
 
 def _as_wandb(value: Any) -> Any:

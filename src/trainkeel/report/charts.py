@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -17,7 +18,7 @@ GREY, RED = "#b8bec7", "#d62f2f"
 DOTS_UP_TO = 30  # points, so that a curve with one shows
 LOG_SCALE_FROM = 30  # times between a loss's largest and least values
 
-_STYLE = {
+_STYLE: Any = {
     "font.size": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,

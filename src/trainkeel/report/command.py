@@ -52,7 +52,7 @@ def report(folder: Path, output: Path) -> None:
     rows = tables.csv_table(sweep)
     try:
         write_atomically(output / "report.html", content.encode(errors="backslashreplace"))
-        lines = map(csv_line, [rows[0].keys(), *(row.values() for row in rows)])
+        lines = [csv_line(rows[0]), *(csv_line(row.values()) for row in rows)]
         write_atomically(output / "report.csv", b"".join(lines))
     except OSError as error:
         raise UsageError(

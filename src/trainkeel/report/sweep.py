@@ -34,6 +34,7 @@ class Sweep:
     def __init__(self, runs: list[Run]) -> None:
         self.keys = _varied_keys(runs)
         monitors = Counter((r.best["metric"], r.best["mode"]) for r in runs if r.best)
+        self.monitor: str | None  # the one that most runs have
         self.monitor, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
         self.metrics = list(dict.fromkeys(k for r in runs for k in r.result.get("metrics", {})))
 
