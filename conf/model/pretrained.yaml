@@ -1,0 +1,6 @@
+# A causal language model from transformers, for task=language_model. Use its own tokenizer.
+# tests: experiment=finetune data.seq_len=8 train.batch_size=2 evaluator.batch_size=2
+_target_: starter.torch.pretrained.causal_lm
+_framework_: torch
+_needs_: {transformers: transformers}
+name: distilbert/distilgpt2 # on the Hugging Face Hub, or a folder that save_pretrained wrote
