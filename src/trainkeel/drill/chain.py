@@ -5,6 +5,7 @@ That takes half the launches of a run for each, and the trace still shows which 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainkeel.drill.compare import check_attempt, check_end
 from trainkeel.drill.plan import Plan
@@ -22,7 +23,7 @@ def planned_faults(plan: Plan, reference: Run) -> dict[str, Fault]:
     every, rank = plan.save_every, plan.processes - 1
     examples = reference.result()["metrics"].get("eval/examples", 1)
     eval_batches = math.ceil(examples / plan.job.config["evaluator"]["batch_size"])
-    return {
+    faults = {
         "sigterm": Fault("SIGTERM", "step", 1, rank),
         "kill-step": Fault("SIGKILL", "step", 2 * every + 1, rank),
         "frozen": Fault("SIGSTOP", "step", 2 * every + 1, rank),
@@ -31,12 +32,17 @@ def planned_faults(plan: Plan, reference: Run) -> dict[str, Fault]:
         "read": Fault("raise", "read", 5 * every, rank),
         "damage": Fault("SIGKILL", "step", 5 * every + 1, rank),
     }
+    if plan.has_own_evaluators:  # they may run only at the end
+        faults["kill-evaluation"] = replace(faults.pop("kill-evaluation"), at=1)
+    return faults
 
 
 def chain(runs: Runs, plan: Plan, trials: list[str]) -> Iterator[Verdict]:
     """After a failure, the trials that are left go on in a new run."""
     reference = runs.reference(plan)
     faults = {k: fault for k, fault in planned_faults(plan, reference).items() if k in trials}
+    if not reference.evaluated() and faults.pop("kill-evaluation", None):
+        yield Verdict("kill-evaluation", "skip", "the run has no evaluation")
     while faults:
         try:
             for verdict in _one_run(runs.new(next(iter(faults)), plan), reference, dict(faults)):

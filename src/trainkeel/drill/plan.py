@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trainkeel.cluster.placement import find_placement
-from trainkeel.config.compose import default_conf, quote, run_hydra
+from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra, with_overrides
 from trainkeel.config.jobs import train_arguments, train_job
 from trainkeel.errors import UsageError
 from trainkeel.job import Job
@@ -30,8 +30,9 @@ class Plan:
     on_cpu: bool = False
 
     @property
-    def evaluates(self) -> bool:
-        return self.job.config["evaluator"]["_target_"] is not None
+    def has_own_evaluators(self) -> bool:
+        """Those of a `backend.config` file, whose times and sizes the drill can't set."""
+        return bool(self.job.config["backend"].get("config"))
 
     @property
     def evaluate_every(self) -> int:
@@ -43,12 +44,14 @@ class Plan:
         config["run"].update(dir=str(folder), remote=None, allow_changes=[])
         config["cluster"].update({"processes": self.processes, "restarts": 0} | cluster)
         config["checkpointer"].update(every=self.save_every, every_seconds=None, keep=3)
-        config["train"].update(steps=self.steps, patience=None, time_limit=None, profile=False)
+        config["train"].update(steps=self.steps, epochs=None, patience=None, time_limit=None)
+        config["train"]["profile"] = False
         config["train"]["log_every"] = self.save_every + 1  # so that saves fall inside its window
         evaluator = config["evaluator"]
         most = max(1, MOST_EVAL_BATCHES * evaluator["batch_size"] - 1)  # the last one is padded
-        evaluator["max_examples"] = min(most, evaluator["max_examples"] or most)
-        evaluator["every"] = self.evaluate_every
+        if not self.has_own_evaluators:
+            evaluator["max_examples"] = min(most, evaluator["max_examples"] or most)
+            evaluator["every"] = self.evaluate_every
         if evaluator.get("save_every"):
             evaluator["save_every"] = 1
         return replace(self.job, config=config)
@@ -58,7 +61,7 @@ class Plan:
 
 
 def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:
-    if not {"-m", "--multirun"}.isdisjoint(overrides):
+    if any(flag in overrides for flag in MULTIRUN_FLAGS):
         raise UsageError("The drill tries one config. Leave out -m.")
     if find_placement().size > 1:
         raise UsageError("The drill starts its own ranks. Run it once, with cluster.processes=N.")
@@ -70,19 +73,11 @@ def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:
         jobs.append(train_job(config, HydraConfig.get(), ["trainkeel", "train"]))
 
     # As overrides, so that a value built from ${run.dir} or ${train.steps} follows them.
-    ours = [f"run.dir={quote(str(scratch / 'run'))}", f"train.steps={steps}", "train.epochs=null"]
-    flags_last = _overrides_first([*train_arguments([*overrides]), *ours, *_ONE_JOB_NO_FILES])
-    run_hydra(default_conf(), "train", flags_last, keep)
+    ours = [f"run.dir={quote(str(scratch / 'run'))}", f"train.steps={steps}"]
+    ours += ["hydra.mode=RUN", "hydra.run.dir=."]  # one job, and no folder of Hydra's
+    run_hydra(default_conf(), "train", with_overrides(train_arguments([*overrides]), *ours), keep)
     if not jobs:
         raise UsageError("Hydra's own flags, such as --cfg, are for train.py.")
     if jobs[0].config["checkpointer"]["store"] is None:
         raise UsageError("With checkpointer=none there is nothing to resume from. Choose another.")
     return Plan(jobs[0], steps, save_every, jobs[0].config["cluster"]["processes"])
-
-
-_ONE_JOB_NO_FILES = ("hydra.mode=RUN", "hydra.run.dir=.")
-
-
-def _overrides_first(args: list[str]) -> list[str]:
-    """Hydra wants its overrides side by side, with no flag such as --config-dir among them."""
-    return sorted(args, key=lambda arg: arg.startswith("-") or "=" not in arg)

@@ -100,6 +100,9 @@ class Run:
     def result(self) -> dict[str, Any]:
         return read_result(self.path)
 
+    def evaluated(self) -> bool:
+        return bool(self.result()["metrics"])
+
     def from_step(self) -> int | None:
         """Where the latest attempt started, by its own record."""
         record = self.path / "attempts" / f"{len(self.attempts)}.json"
@@ -124,6 +127,7 @@ class Runs:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._made = scratch, 0
         self._references: dict[Plan, Run] = {}
+        self._broken: dict[Plan, Failed] = {}
 
     def new(self, name: str, plan: Plan) -> Run:
         self._made += 1
@@ -132,6 +136,8 @@ class Runs:
         return Run(self._scratch / f"{self._made}-{name}", plan, limit)
 
     def reference(self, plan: Plan) -> Run:
+        if plan in self._broken:
+            raise self._broken[plan]
         if plan not in self._references:
             run = self.new("reference", plan)
             attempt = run.train()
@@ -139,7 +145,8 @@ class Runs:
                 raise UsageError(attempt.output().rpartition("Error: ")[2])
             if attempt.code != FINISHED:
                 where = f" in {plan.processes} processes" * (plan.processes > 1)
-                raise Failed(f"the run fails{where} even with no fault", attempt.last_words())
+                self._broken[plan] = Failed(f"it fails{where} with no fault", attempt.last_words())
+                raise self._broken[plan]
             if (reached := run.result()["step"]) < plan.steps:
                 raise UsageError(f"The data ends at step {reached}; the drill needs {plan.steps}.")
             shutil.rmtree(run.path / "checkpoints")

@@ -59,9 +59,6 @@ def _verdicts(runs: Runs, plan: Plan, trials: list[str], kills: int) -> Iterator
             for trial in trials[1:] + ["kills"] * bool(kills):
                 yield Verdict(trial, "skip", "needs a run that repeats")
             return
-    if "kill-evaluation" in trials and not plan.evaluates:
-        trials.remove("kill-evaluation")
-        yield Verdict("kill-evaluation", "skip", "evaluator=none")
     if chained := [trial for trial in trials if trial in CHAINED]:
         yield from _chain(runs, lambda: plan, chained)
     if "frozen" in trials:
@@ -127,7 +124,9 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     plan = _shareable(runs, plan)
     reference, run = runs.reference(plan), runs.new("processes", plan)
     other = plan.processes - 1 or 2
-    run.train(Fault("SIGTERM", "evaluation" if plan.evaluates else "step", 1)).expect(PREEMPTED)
+    run.train(Fault("SIGTERM", "evaluation" if reference.evaluated() else "step", 1)).expect(
+        PREEMPTED
+    )
     compare.check_attempt(run, reference, from_step=0)
     step = max(run.checkpoints(), default=0)
     shutil.rmtree(run.path / "evals", ignore_errors=True)  # or its progress would be reused
@@ -140,5 +139,5 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     compare.check_same_examples(run, reference)
     compare.check_same_evaluation(run, reference, step)
     run.discard()
-    same = "same examples" + ", same evaluation" * plan.evaluates
+    same = "same examples" + ", same evaluation" * reference.evaluated()
     return f"went from {plan.processes} to {other} at step {step}: {same}"

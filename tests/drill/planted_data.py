@@ -1,0 +1,29 @@
+"""Sources with the mistakes that the drill must catch."""
+
+import os
+
+import numpy as np
+
+
+class Points:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return np.random.default_rng(index).normal(size=4), index % 2
+
+
+class GlobalNoise(Points):
+    """With a seed, two undisturbed runs agree, and only a resume shows the mistake."""
+
+    def __init__(self, seed=None):
+        np.random.seed(seed)
+
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs + np.random.normal(size=4), label
+
+
+class ShiftedByRank(Points):
+    def __getitem__(self, index):
+        return super().__getitem__(index + int(os.environ["RANK"]))

@@ -1,0 +1,46 @@
+"""Tasks with the mistakes that the drill must catch."""
+
+import random
+
+import torch
+
+from starter.torch.classify import Classify
+
+
+class CountsOutside(Classify):
+    steps_seen = 0
+
+    def train_step(self, state, batch, rng):
+        self.steps_seen += 1
+        faded_in = batch | {"inputs": batch["inputs"] * self.steps_seen / 10}
+        return super().train_step(state, faded_in, rng)
+
+
+class UnseededStep(Classify):
+    def loss(self, model, batch):
+        return super().loss(model, batch | {"inputs": batch["inputs"] * random.random()})
+
+
+class CountsPadding(Classify):
+    def metrics(self, model, batch):
+        return super().metrics(model, batch | {"mask": torch.ones_like(batch["mask"])})
+
+
+class Forgetful:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, saved):
+        pass
+
+
+class DoesNotRestore(Classify):
+    def init(self, rng):
+        return super().init(rng) | {"counter": Forgetful()}
+
+    def train_step(self, state, batch, rng):
+        state["counter"].count += 1
+        return super().train_step(state, batch, rng)

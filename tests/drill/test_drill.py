@@ -1,0 +1,153 @@
+"""The drill passes sound configs, and fails planted mistakes with the right explanation."""
+
+import re
+
+import pytest
+
+from tests.harness import backends, needs_backend, python
+from trainkeel import UsageError
+from trainkeel.drill import TRIALS, run_drill
+
+exhaustive = pytest.mark.exhaustive
+# make test runs a row with the first backend that this checkout has.
+FIRST = next(b for b in backends() if not b.marks[0].args[0])
+SAMPLED = [
+    b if b.values == FIRST.values else pytest.param(*b.values, marks=[*b.marks, exhaustive])
+    for b in backends()
+]
+ANY = f"backend={FIRST.values[0]}"
+
+
+def source(name, *more):
+    planted = "tests.drill.planted_data"
+    sets = f"data.train._target_={planted}.{name}", f"data.eval._target_={planted}.Points"
+    return "data=custom", *sets, "data.num_classes=2", "train.batch_size=8", *more
+
+
+def command(tmp_path, *args, code):
+    (tmp_path / "tmp").mkdir()
+    env = {"TMPDIR": str(tmp_path / "tmp")}
+    return python("-m", "trainkeel", "drill", *args, code=code, env=env, deadline=580).output
+
+
+def failure(tmp_path, trial, *overrides):
+    [verdict] = run_drill(overrides, trials=[trial], folder=tmp_path)
+    assert (verdict.trial, verdict.status) == (trial, "fail"), verdict
+    return verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "trials"),
+    [
+        (FIRST.values[0], ["kill-save", "damage", "processes"]),
+        *(pytest.param(*b.values, TRIALS, marks=[*b.marks, exhaustive]) for b in backends()),
+    ],
+)
+def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path, backend, trials):
+    places = f"run.dir={tmp_path}/run", f"run.remote=file://{tmp_path}/remote"
+    tracker = "+logger.mine._target_=a.tracker.that.must.not.be.Built"
+    output = command(
+        tmp_path, f"backend={backend}", *places, "--only", ",".join(trials), tracker, code=0
+    )
+    assert re.findall(r"(?m)^(\S+) +pass ", output) == list(trials)
+    assert "killed while saving step 8; resumed from step 6" in output
+    damaged, resumed = re.search(r"checkpoint (\d+); resumed from step (\d+)", output).groups()
+    assert int(resumed) == int(damaged) - 2
+    assert [path.name for path in tmp_path.iterdir()] == ["tmp"]
+    assert not [*tmp_path.glob("tmp/trainkeel*")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", backends())
+def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
+    task = f"task._target_=tests.drill.planted_{backend}.CountsOutside"
+    output = command(tmp_path, f"backend={backend}", task, "--only", "sigterm", code=1)
+    assert re.search(r"sigterm +FAIL +step 2, after resuming from 1: model\.\w", output)
+    assert "keeps state outside the checkpoint" in output
+    assert "self.steps_seen" in output
+    [kept] = tmp_path.glob("tmp/trainkeel*/*")
+    assert f"kept in {kept}" in output
+    assert [*kept.glob("*-sigterm/run/metrics.jsonl")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", SAMPLED)
+def test_a_source_that_draws_from_a_seeded_global_rng_fails_on_resume(tmp_path, backend):
+    noisy = source("GlobalNoise", "+data.train.seed=0", f"backend={backend}")
+    verdict = failure(tmp_path, "sigterm", *noisy)
+    assert verdict.detail == "step 2: the batch differs, in 'inputs' of 8 of 8 examples"
+    assert "data source probably draws from a global RNG" in verdict.cause
+
+
+@pytest.mark.slow
+@exhaustive
+@pytest.mark.parametrize("backend", backends())
+def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
+    first, *rest = run_drill(source("GlobalNoise", f"backend={backend}"), folder=tmp_path)
+    assert (first.status, first.detail[:25]) == ("fail", "step 1: the batch differs")
+    assert "global RNG" in first.cause
+    assert [verdict.status for verdict in rest] == ["skip"] * (len(TRIALS) - 1)
+
+
+@pytest.mark.slow
+@exhaustive
+@needs_backend("torch")
+@pytest.mark.parametrize(
+    ("task", "trial", "detail", "cause"),
+    [
+        ("UnseededStep", "repeat", "step 1: model.", "The step probably draws from random"),
+        ("DoesNotRestore", "sigterm", "restored state, counter.count differs", "load_state_dict"),
+        ("CountsPadding", "processes", "step 6: the same weights give eval/", "batch['mask']"),
+    ],
+)
+def test_other_mistakes_in_a_task(tmp_path, task, trial, detail, cause):
+    target = f"task._target_=tests.drill.planted_torch.{task}"
+    verdict = failure(tmp_path, trial, "backend=torch", target)
+    assert detail in verdict.detail
+    assert cause in verdict.cause
+
+
+@pytest.mark.slow
+@exhaustive
+def test_examples_that_depend_on_the_rank(tmp_path):
+    verdict = failure(tmp_path, "processes", ANY, *source("ShiftedByRank"))
+    assert verdict.detail.startswith("step 7: ")
+    assert "depends on the rank" in verdict.cause
+
+
+@pytest.mark.slow
+@exhaustive
+def test_each_trial_after_a_failure_is_still_tried(tmp_path):
+    noisy = source("GlobalNoise", "+data.train.seed=0", ANY, "evaluator=none")
+    trials = ["kill-step", "kill-evaluation", "read"]
+    verdicts = {v.trial: v for v in run_drill(noisy, trials=trials, folder=tmp_path)}
+    assert [verdicts[trial].status for trial in trials] == ["fail", "skip", "fail"]
+    assert verdicts["read"].detail.startswith("step 9: the batch differs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", SAMPLED)
+def test_random_kills_are_counted_by_phase(tmp_path, backend):
+    [verdict] = run_drill([f"backend={backend}"], trials=[], kills=2, folder=tmp_path)
+    assert verdict.status == "pass", verdict
+    phases = re.fullmatch(r"2 kills \((.*)\); resumed from [12] different steps", verdict.detail)[1]
+    assert sum(map(int, re.findall(r"\d+", phases))) == 2
+    assert "start-up" not in phases
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "message"),
+    [
+        (["trian.steps=3"], {}, "Did you mean train.steps"),
+        (["-m", "seed=0,1"], {}, "Leave out -m"),
+        (["checkpointer=none"], {}, "nothing to resume from"),
+        ([], {"trials": ["sigtrem"]}, "Did you mean sigterm"),
+        ([], {"trials": []}, "at least one trial"),
+        ([], {"kills": -1}, "at least one trial"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_nothing(tmp_path, overrides, options, message):
+    with pytest.raises(UsageError, match=message):
+        run_drill([ANY, *overrides], folder=tmp_path, **options)
+    assert not [*tmp_path.iterdir()]
