@@ -85,13 +85,13 @@ class Training:
         """A backend with a loop of its own gives `update`, in place of `Runtime.train_step`."""
         update = update or self.runtime.train_step
         self.activity.step = step = self.progress.step + 1
-        trace.record(step, self.state, self.task, item.batch)
         if step == self._first_step:
             self.activity.enter("compile", self.activity.long_grace)
         else:
             self.activity.enter("step")
         faults.trip("step", step)
         self.state, stats = update(self.state, item.batch, step)
+        trace.record(step, self.state, self.task, item.batch)
         self.note_step(stats, item.position)
 
     def note_step(self, stats: Stats, position: Any) -> None:
