@@ -34,6 +34,10 @@ class Runtime(ABC):
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
         """Places the batch and makes the step's key. May return before the device is done."""
 
+    def settle(self, state: State) -> State:
+        """Runs any steps that were held back. Until then, don't read the state or their stats."""
+        return state
+
     @abstractmethod
     def evaluating(self, state: State) -> AbstractContextManager[Callable[[Batch], Stats]]:
         """Gives the eval step, for host batches. Training afterwards is unaffected."""

@@ -1,11 +1,16 @@
 """Learning rate schedules, written once for all backends."""
 
+import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
-import numpy as np
-
 __all__ = ["Constant", "Cosine", "Schedule"]
+
+# The names of jax.numpy, for Python numbers.
+_PYTHON = SimpleNamespace(
+    **vars(math), minimum=min, maximum=max, where=lambda c, a, b: a if c else b
+)
 
 
 @dataclass(frozen=True)
@@ -14,8 +19,8 @@ class Schedule:
     warmup_steps: int = 0
     decays: ClassVar[bool] = True  # whether the length of the run shapes it
 
-    def __call__(self, done: Any, xp: Any = np) -> Any:
-        """The factor on `optimizer.lr` after `done` updates. `xp` is numpy or jax.numpy."""
+    def __call__(self, done: Any, xp: Any = _PYTHON) -> Any:
+        """The factor on `optimizer.lr` after `done` updates. Under jit, `xp` is jax.numpy."""
         warm = xp.minimum((done + 1) / max(self.warmup_steps, 1), 1.0)
         progress = xp.maximum(done - self.warmup_steps, 0) / max(self.steps - self.warmup_steps, 1)
         return warm * self.shape(progress, xp)
@@ -34,4 +39,4 @@ class Constant(Schedule):
 
 class Cosine(Schedule):
     def shape(self, progress: Any, xp: Any) -> Any:
-        return 0.5 * (1 + xp.cos(np.pi * progress))
+        return 0.5 * (1 + xp.cos(math.pi * progress))

@@ -22,6 +22,10 @@ VARIABLE = "TRAINKEEL_TRACE"
 _folder = os.environ.get(VARIABLE)
 
 
+def is_on() -> bool:
+    return bool(_folder)
+
+
 def begin(step: int, state: Any, task: Any, device: str) -> None:
     """The state that an attempt starts from, new or restored."""
     if _folder:

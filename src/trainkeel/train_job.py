@@ -131,6 +131,7 @@ def _salvage(run: Training) -> None:
     if run.checkpoints:
         with suppress(Exception):
             run.checkpoints.wait(timeout=30.0 if run.peers.size == 1 else 1.0)
+    run.writer.close("failed")
 
 
 def _microbatches(session: Session, result: dict[str, Any]) -> int:

@@ -91,8 +91,10 @@ class Training:
             self.activity.enter("step")
         faults.trip("step", step)
         self.state, stats = update(self.state, item.batch, step)
-        trace.record(step, self.state, self.task, item.batch)
         self.note_step(stats, item.position)
+        if trace.is_on():
+            self._read_stats()
+            trace.record(step, self.state, self.task, item.batch)
 
     def note_step(self, stats: Stats, position: Any) -> None:
         self.progress.step += 1
@@ -171,6 +173,7 @@ class Training:
         if not self._unread:
             return
         self.activity.enter("step", self.activity.grace)
+        self.state = self.runtime.settle(self.state)
         first = self.progress.step - len(self._unread) + 1
         for step, stats in enumerate(merging.gather(self._unread, self.peers), first):
             if bad := non_finite_losses(stats):

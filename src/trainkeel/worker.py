@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -11,7 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, NoReturn
@@ -72,6 +74,7 @@ class Worker:
         code = FINISHED if status == "finished" else PREEMPTED
         if session.peers.size > 1:
             _exit(code)  # frameworks' own exit handlers can wait for ranks that have left
+        gc.freeze()  # spares the interpreter's exit a long, useless collection
         return code
 
     def _join(self) -> Session:
@@ -82,7 +85,8 @@ class Worker:
             timer.daemon = True
             timer.start()
         node = config.backend.model_dump(by_alias=True, exclude={"framework"})
-        runtime = build("backend", node, settings=config, placement=self.placement)
+        with _no_garbage_collection():
+            runtime = build("backend", node, settings=config, placement=self.placement)
         peers = runtime.peers
         os.environ.update(RANK=str(peers.rank), WORLD_SIZE=str(peers.size))
         # The watchdog's limits come first, because its messages say more.
@@ -175,6 +179,17 @@ def _prepare_environment(placement: Placement) -> None:
         defaults |= {"OMP_NUM_THREADS": threads, "PJRT_NPROC": threads}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A framework's import makes millions of lasting objects, which each collection would scan."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _die_with(launcher: int) -> None:

@@ -12,7 +12,13 @@ FREE = (
     *("run.dir", "run.allow_changes", "run.remote", "run.remote_timeout", "vars"),
     *("checkpointer", "metric_writer", "data_readiness", "stats", "logger", "cluster"),
     *("evaluator._target_", "evaluator.every", "evaluator.save_every", "evaluator.batch_size"),
-    *("evaluator.predictions", "backend.compile_cache", "backend.tpu_pod", "data.workers"),
+    *(
+        "evaluator.predictions",
+        "backend.compile_cache",
+        "backend.tpu_pod",
+        "backend.steps_per_call",
+        "data.workers",
+    ),
     *("train.log_every", "train.compile", "train.microbatches", "train.deterministic"),
     *("train.time_limit", "train.check_nans", "train.profile"),
 )

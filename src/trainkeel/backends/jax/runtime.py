@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from pydantic import PositiveInt
 
 from trainkeel.arrays import fetch
+from trainkeel.backends.jax.chunks import LARGEST_STATE_BYTES, Chunks
 from trainkeel.backends.jax.distributed import connect, join, register_stats
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
@@ -38,6 +40,7 @@ class JaxRuntime(Runtime):
         placement: Placement,
         compile_cache: bool | str = True,
         tpu_pod: bool = False,
+        steps_per_call: PositiveInt = 1,
     ) -> None:
         _configure(settings, compile_cache)
         join(placement, settings.cluster, tpu_pod)
@@ -48,6 +51,9 @@ class JaxRuntime(Runtime):
         self.mesh = Mesh(np.array(self._ordered_devices()), ("data",))
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._by_row = NamedSharding(self.mesh, PartitionSpec("data"))
+        in_one_call = self.compiles and self.mesh.size == 1 and not settings.train.check_nans
+        self._steps_per_call = steps_per_call if in_one_call else 1
+        self._chunks: Chunks | None = None
         self._in_flight: deque[Any] = deque()
         self._gather = jax.jit(lambda array: array, out_shardings=self._replicated)
         self._finite = jax.jit(_finite, out_shardings=self._replicated)
@@ -75,14 +81,22 @@ class JaxRuntime(Runtime):
         state = jax.jit(init, **placed)(self._clock(0))
         if self._fsdp and self.mesh.size > 1 and self.peers.rank == 0:
             _warn_if_little_is_sharded(state, self.mesh.size)
+        small = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) <= LARGEST_STATE_BYTES
+        if small and self._steps_per_call > 1:
+            self._chunks = Chunks(train_step, self._steps_per_call)
         return state
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
+        if self._chunks:
+            return self._chunks.add(state, batch, self._clock(step))
         batch, began = self._send(batch), time.monotonic()
         state, stats = self._train_step(state, batch, self._clock(step))
         self._throttle(stats)
         self.seconds_waiting_for_ranks += time.monotonic() - began
         return state, stats
+
+    def settle(self, state: State) -> State:
+        return self._chunks.settle(state) if self._chunks else state
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:

@@ -1,0 +1,83 @@
+"""Several steps of a small model in one dispatch, which costs about as much as such a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainkeel.data.source import Batch
+from trainkeel.stats import Stats
+from trainkeel.task import State
+
+LARGEST_STATE_BYTES = 16 * 2**20
+LARGEST_CHUNK_BYTES = 4 * 2**20
+
+Step = Callable[[State, Batch, Any], tuple[State, Stats]]
+
+
+class Chunks:
+    """Holds steps back until there are enough, or `settle` is called.
+
+    The number of steps is an argument of one compiled loop, so a step gives the same bits wherever
+    a chunk is cut.
+    """
+
+    def __init__(self, step: Step, most: int) -> None:
+        self._step, self._most = step, most
+        self._run = jax.jit(self._loop, donate_argnums=0)
+        self._rows: dict[str, np.ndarray] = {}  # the held batches, stacked
+        self._clock = np.zeros(2, np.uint32)  # of the first of them
+        self._held: list[Stats] = []
+        self._sent: list[tuple[list[Stats], Stats]] = []  # with their stats, stacked
+        self._compiled = False
+
+    def add(self, state: State, batch: Batch, clock: np.ndarray) -> tuple[State, Stats]:
+        """The stats are empty, and the state may lag behind, until `settle`."""
+        if self._held and any(self._rows[k].shape[1:] != v.shape for k, v in batch.items()):
+            state = self._dispatch(state)
+        if not self._held:
+            fitting = LARGEST_CHUNK_BYTES // sum(array.nbytes for array in batch.values())
+            room = max(1, min(self._most, fitting))
+            self._rows = {k: np.empty((room, *v.shape), v.dtype) for k, v in batch.items()}
+            self._clock = clock
+        for name, array in batch.items():
+            self._rows[name][len(self._held)] = array
+        self._held.append(stats := {})
+        if len(self._held) == len(self._rows["mask"]) or not self._compiled:
+            state = self._dispatch(state)
+        return state, stats
+
+    def settle(self, state: State) -> State:
+        state = self._dispatch(state) if self._held else state
+        for steps, stacked in self._sent:
+            leaves, structure = jax.tree.flatten(stacked)
+            columns = [np.asarray(leaf) for leaf in leaves]
+            for index, stats in enumerate(steps):
+                stats.update(structure.unflatten([column[index] for column in columns]))
+        self._sent.clear()
+        return state
+
+    def _dispatch(self, state: State) -> State:
+        state, stacked = self._run(state, self._rows, self._clock, len(self._held))
+        if self._sent:  # bounds the work in flight, and keeps the device fed
+            jax.block_until_ready(self._sent[-1][1])
+        self._sent.append((self._held, stacked))
+        self._held, self._compiled = [], True
+        return state
+
+    def _loop(self, state: State, rows: Batch, clock: jax.Array, count: int) -> tuple[State, Stats]:
+        @jax.jit  # so that it is traced once, for its shapes and for the loop
+        def step(state: State, index: jax.Array) -> tuple[State, Stats]:
+            batch = {name: array[index] for name, array in rows.items()}
+            return self._step(state, batch, clock.at[1].add(index))
+
+        def body(index: jax.Array, carry: tuple[State, Stats]) -> tuple[State, Stats]:
+            state, stats = step(carry[0], index)
+            return state, jax.tree.map(lambda all, one: all.at[index].set(one), carry[1], stats)
+
+        first = jnp.uint32(0)
+        shapes = step.eval_shape(state, first)[1]
+        blank = jax.tree.map(lambda s: jnp.zeros((len(rows["mask"]), *s.shape), s.dtype), shapes)
+        return jax.lax.fori_loop(first, jnp.uint32(count), body, (state, blank))
