@@ -109,6 +109,8 @@ def test_upstream_changes_merge_cleanly(keep, checkout, tmp_path):
     checkout.write("README.md", "# Rewritten\n")
     for name in ("src/starter/shapes.py", "conf/train.yaml", "pyproject.toml", "tests/harness.py"):
         checkout.write(name, checkout.read(name) + "# appended\n")
+    pyproject = checkout.read("pyproject.toml")
+    checkout.write("pyproject.toml", re.sub(r"(?m)^version = .*", 'version = "99"', pyproject))
     checkout.commit("Later work")
     fork.run("git", "pull", "--no-rebase", "--no-edit", "origin", "main")
 

@@ -1,5 +1,6 @@
 """Real installs, each in a new virtual environment."""
 
+import os
 import sys
 import zipfile
 
@@ -15,7 +16,7 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]
 def elsewhere(tmp_path):
     """A folder outside the checkout, with an empty environment."""
     folder = Checkout(tmp_path)
-    folder.run(sys.executable, "-m", "venv", "env")
+    folder.run(os.environ.get("PYTHON", sys.executable), "-m", "venv", "env")
     return folder
 
 
