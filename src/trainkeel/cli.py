@@ -1,5 +1,6 @@
 """The commands. No framework is imported here, so --help and config errors are quick."""
 
+import gc
 import importlib
 import os
 import sys
@@ -62,6 +63,7 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
         return run_sweep(kind, args, program, conf, config)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
+        gc.freeze()  # collecting Hydra's garbage on the way out would only delay the prompt
         return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

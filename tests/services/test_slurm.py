@@ -92,7 +92,7 @@ def test_a_preempted_job_saves_and_continues(slurm, tmp_path, local, hold):
 
 @needs("submitit")
 def test_a_failure_on_rank_1_fails_the_job_and_the_array_goes_on(slurm, tmp_path):
-    sweep = Sweep(tmp_path, *PLAIN, *TWO_TASKS, "train.steps=20,10")
+    sweep = Sweep(tmp_path, *TINY, *TWO_TASKS, "train.steps=20,10")
     output = sweep.run(fault=Fault("raise", "step", 15, rank=1), env=slurm.env, code=1).output
     assert "Failed on rank 1 in step, at step 15: OSError: planted fault" in output
     error = sweep.job("train.steps=20").result["error"]

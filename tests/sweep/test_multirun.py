@@ -167,8 +167,9 @@ def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alon
 
 
 @needs("submitit")
+@pytest.mark.exhaustive
 def test_submitit_s_local_tasks_are_the_ranks_of_one_job(tmp_path, shared_run):
-    sweep = Sweep(tmp_path, *PLAIN, "hydra/launcher=submitit_local")
+    sweep = Sweep(tmp_path, *TINY, "hydra/launcher=submitit_local")
     sweep.run("hydra.launcher.tasks_per_node=2")
     (job,) = sweep.runs
-    job.assert_equals(shared_run(*PLAIN, "cluster.processes=2"))
+    job.assert_equals(shared_run(*tiny("jax"), "cluster.processes=2"))

@@ -47,7 +47,8 @@ def run_sweep(
         _remove(sweep, created)
         raise problem
 
-    print(summary(sweep, records), flush=True)
+    if records:
+        print(summary(sweep, records), flush=True)
     code = overall_exit_code(records)
     if isinstance(problem, KeyboardInterrupt):
         code = INTERRUPTED

@@ -7,25 +7,24 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from trainkeel.cluster.launcher import GRACE_SECONDS, launch, noting
 from trainkeel.cluster.placement import find_placement
-from trainkeel.config.compose import quote
-from trainkeel.config.jobs import local_path, make_job, without
+from trainkeel.config.jobs import make_job
 from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
 from trainkeel.job import Job
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.sweep import names, tasks
+from trainkeel.sweep.place import Place
 from trainkeel.sweep.plan import Sweep
 from trainkeel.sweep.records import Record
 
 POLL_SECONDS = 0.25
+POLL_SECONDS_ON_SLURM = 2.0  # where many ranks share one file server
 
 
 class Halted(BaseException):
@@ -46,13 +45,13 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
         sys.path[:] = sweep.import_path
     hydra, rank = HydraConfig.get(), find_placement().rank
     values = names.identity(hydra.overrides.task, sweep.varied, sweep.kind)
-    folder = _folder(sweep, composed, hydra, values)
-    record = Record(hydra.job.num, folder.name, [f"{k}={v}" for k, v in values.items()])
+    place = Place.of(sweep, composed, hydra, values)
+    record = Record(hydra.job.num, place.name, [f"{k}={v}" for k, v in values.items()])
 
     with noting(tasks.stop_signals() if submitted else ()) as received:
         try:
             job = make_job(sweep.kind, composed, hydra, sweep.program)
-            _run(sweep, _in_sweep(job, sweep, folder, composed, hydra), record, rank, received)
+            _run(sweep, place.settle(job, composed, hydra), record, rank, received)
         except Exception as error:
             record.status, record.error = "failed", describe(error)
             record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
@@ -109,9 +108,10 @@ def _note(sweep: Sweep, number: int) -> Path:
 @contextmanager
 def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
     done = threading.Event()
+    seconds = POLL_SECONDS_ON_SLURM if "SLURM_JOB_ID" in os.environ else POLL_SECONDS
 
     def watch() -> None:
-        while not done.wait(POLL_SECONDS):
+        while not done.wait(seconds):
             if not received and sweep.is_stopping():
                 received.append(signal.SIGTERM)
             if note.exists() and not done.wait(GRACE_SECONDS):
@@ -122,44 +122,6 @@ def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
         yield
     finally:
         done.set()
-
-
-def _folder(sweep: Sweep, composed: DictConfig, hydra: Any, values: dict[str, str]) -> Path:
-    parent = sweep.folder
-    if sweep.kind == "train":
-        with suppress(Exception):  # a bad run.dir is reported when the job is checked
-            parent = Path(local_path(composed.run.dir or str(parent)))
-    if parent != sweep.folder and "run.dir" in sweep.varied:
-        return parent
-    if (subdir := str(hydra.sweep.subdir)) != ".":
-        return parent / subdir
-    return parent / names.folder_name(values, sweep.varied, parent)
-
-
-def _in_sweep(job: Job, sweep: Sweep, folder: Path, composed: DictConfig, hydra: Any) -> Job:
-    """Gives the job places of its own to write to."""
-    config, command, own = job.config, job.command, {}
-    if job.kind == "eval":
-        config["output"] = own["output"] = _output(config["output"], sweep, folder, composed)
-    else:
-        config["run"]["dir"] = str(folder)
-        if (url := config["run"]["remote"]) and sweep.varied != {"run.remote"}:
-            config["run"]["remote"] = own["run.remote"] = f"{url.rstrip('/')}/{folder.name}"
-    for key, value in own.items():
-        command = [*without(command, key), f"{key}={quote(value)}"]
-    if "hydra.mode=MULTIRUN" not in hydra.overrides.hydra:  # the config asked for it, not -m
-        command = [*command, "hydra.mode=RUN"]
-    return replace(job, command=command, sweep=str(sweep.folder), named_dir=True)
-
-
-def _output(given: str | None, sweep: Sweep, folder: Path, composed: DictConfig) -> str:
-    if not given:
-        return str(folder / "eval.json")
-    written = OmegaConf.to_container(composed)["output"]  # type: ignore[call-overload, index]
-    if all(key == "output" or f"${{{key}}}" in written for key in sweep.varied):
-        return given  # already different for each job
-    stem, suffix = os.path.splitext(given)
-    return f"{stem}.{folder.name}{suffix}"
 
 
 def _is_finished(job: Job) -> bool:

@@ -18,7 +18,7 @@ class Record:
     number: int
     name: str
     overrides: list[str]
-    status: str = "unknown"  # until the job says: finished, skipped, failed, stopped or not started
+    status: str = "unfinished"  # or finished, skipped, failed, stopped, not started
     exit_code: int = FAILED
     error: str | None = None
     metric: str | None = None
