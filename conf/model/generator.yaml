@@ -1,5 +1,5 @@
 # Noise to images of the data's shape, for task=gan.
-# tests: experiment=gan train.steps=60 evaluator.every=3
+# tests: experiment=gan evaluator.every=3
 # falls: eval/distance
 _target_: starter.torch.gan.Generator
 _framework_: torch

@@ -1,5 +1,5 @@
 # A causal language model from transformers, for task=language_model. Use its own tokenizer.
-# tests: experiment=finetune data.seq_len=8 train.batch_size=2 evaluator.batch_size=2
+# tests: experiment=finetune data.seq_len=8 train.batch_size=2 evaluator.batch_size=2 train.steps=15
 _target_: starter.torch.pretrained.causal_lm
 _framework_: torch
 _needs_: {transformers: transformers}

@@ -41,7 +41,8 @@ def chain(runs: Runs, plan: Plan, trials: list[str]) -> Iterator[Verdict]:
     """After a failure, the trials that are left go on in a new run."""
     reference = runs.reference(plan)
     faults = {k: fault for k, fault in planned_faults(plan, reference).items() if k in trials}
-    if not reference.evaluated() and faults.pop("kill-evaluation", None):
+    if "kill-evaluation" in faults and not reference.evaluated():
+        del faults["kill-evaluation"]
         yield Verdict("kill-evaluation", "skip", "the run has no evaluation")
     while faults:
         try:

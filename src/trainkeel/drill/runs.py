@@ -132,7 +132,7 @@ class Runs:
     def new(self, name: str, plan: Plan) -> Run:
         self._made += 1
         known = self._references.get(plan)
-        limit = known and 120 + 10 * known.attempts[0].seconds
+        limit = 120 + 10 * known.attempts[0].seconds if known else None
         return Run(self._scratch / f"{self._made}-{name}", plan, limit)
 
     def reference(self, plan: Plan) -> Run:
