@@ -1,0 +1,90 @@
+"""The template's task under Kauldron's loop: the contract tests, and agreement with JAX."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.contract import test_faults as faults
+from tests.contract import test_processes as processes
+from tests.contract import test_training as training
+from tests.harness import TINY, Run, flip_a_bit, needs_backend
+from tests.samples.sources import blobs
+from trainkeel.faults import Fault
+
+pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
+exhaustive = pytest.mark.exhaustive
+KAULDRON = "backend=kauldron"
+SIZES = (1007, 1023, 1025)
+
+
+def test_kills_in_an_evaluation_and_a_flipped_bit_leave_the_result_of_jax(tmp_path):
+    job = (*TINY, "train.log_every=1")
+    on_jax, run = Run(tmp_path / "jax", "backend=jax", *job), Run(tmp_path / "run", KAULDRON, *job)
+    on_jax.train()
+    run.train(code=-9, fault=Fault("SIGKILL", "evaluation", 8))
+    if 20 in run.checkpoints:  # it is committed in the background
+        flip_a_bit(run.dir / "checkpoints" / "20")
+    output = run.train().output
+    assert "checkpoints/20 is" in output and "Continuing the evaluation" in output
+    assert run.attempts[1]["from_step"] == 10
+    assert run.curves == pytest.approx(on_jax.curves, abs=1e-5)
+    ours, theirs = (load_file(r.dir / "model.safetensors") for r in (run, on_jax))
+    assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-5
+    assert {p.name for p in run.dir.iterdir()} == {
+        "set_aside",
+        *(p.name for p in on_jax.dir.iterdir()),
+    }
+    assert run.evaluated() == {"step": 40, "metrics": run.result["metrics"]}
+
+
+def test_two_processes_count_uneven_eval_sets_and_stop_together(tmp_path):
+    sets = [f"+data.evals.n{n}._target_=tests.samples.sources.Blobs" for n in SIZES]
+    sets += [f"+data.evals.n{n}.size={n}" for n in SIZES]
+    run = Run(tmp_path / "run", KAULDRON, *TINY, *blobs(), *sets, "evaluator.batch_size=128")
+    run.train("cluster.processes=2", code=1, fault=Fault("raise", "step", 25, rank=1))
+    assert [run.curve(f"eval/n{n}/examples") for n in SIZES] == [{20: n} for n in SIZES]
+    assert (run.result["error"]["rank"], run.result["error"]["phase"]) == (1, "step")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.compile=false", "Kauldron always compiles"),
+        pytest.param("backend.config=nowhere.py", "isn't a file", marks=exhaustive),
+        pytest.param("+backend.cfg.seed=1", "Name it in backend.config", marks=exhaustive),
+    ],
+)
+def test_what_kauldron_cant_honour_is_refused(override, message, tmp_path):
+    run = Run(tmp_path / "run", KAULDRON, override)
+    assert message in run.train(code=2).output
+    assert not run.dir.exists()
+
+
+@exhaustive
+def test_the_default_job_learns_digits_and_says_little(tmp_path):
+    training.test_the_default_job_learns_digits_and_says_little("kauldron", tmp_path)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    "test",
+    [
+        training.test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit,
+        training.test_a_kill_mid_step_and_a_flipped_bit_change_no_bit,
+    ],
+)
+def test_one_process_resumes_to_the_same_bits(test, shared_run, tmp_path):
+    test("kauldron", shared_run, tmp_path)
+
+
+@exhaustive
+def test_two_processes_resume_to_the_same_bits(shared_run, tmp_path):
+    cluster = ("cluster.processes=2", "cluster.sharding=fsdp")
+    processes.test_a_killed_job_restarts_to_the_same_bits("kauldron", cluster, shared_run, tmp_path)
+
+
+@exhaustive
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("name", faults.TABLE)
+def test_fault_table(name, rank, tmp_path):
+    faults.test_fault_table("kauldron", name, rank, tmp_path)

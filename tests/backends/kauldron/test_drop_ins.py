@@ -1,0 +1,22 @@
+"""Importing Kauldron is slow and devices are fixed at start-up, so checks share a process."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.harness import needs_backend, python, ranks
+
+pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
+HERE = Path(__file__).parent
+
+
+def test_one_process_with_four_devices(tmp_path):
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
+    env = {"JAX_NUM_CPU_DEVICES": "4", "PYTEST_ADDOPTS": ""}
+    output = python("-m", "pytest", *options, HERE / "one_process.py", env=env, deadline=550).output
+    assert " passed" in output and "skipped" not in output
+
+
+def test_two_processes(tmp_path):
+    with ranks([[HERE / "two_processes.py", tmp_path]] * 2, {"JAX_NUM_CPU_DEVICES": "2"}) as nodes:
+        [node.wait(deadline=550) for node in nodes]
