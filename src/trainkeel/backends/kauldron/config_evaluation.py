@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 from typing import Any
 
 from kauldron import kd
@@ -75,7 +76,8 @@ class ConfigEvaluation(Evaluation):
         def keep() -> dict[str, float]:
             numbers = {k: v for k, v in values.items() if not isinstance(v, Summary)}
             path = self._session.path / "evals" / name / str(step) / "result.json"
-            write_json(path, {"step": step, "metrics": numbers})
+            with suppress(PermissionError):  # eval.py, on someone else's run
+                write_json(path, {"step": step, "metrics": numbers})
             return {k: v for k, v in numbers.items() if isinstance(v, int | float)}
 
         scalars = rank_zero_call(self._session.peers, f"the results of {name}", keep)

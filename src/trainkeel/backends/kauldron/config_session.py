@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ REPLACED = {
 
 @dataclass(frozen=True)
 class TrainerSetup:
-    trainer: kd.train.Trainer
+    init_state: Callable[[], kd.train.TrainState]
     schedule: Constant  # holds only the length: a change to their schedules shows in the record
 
 
@@ -46,6 +46,7 @@ class TrainerSetup:
 class ConfigSession(Session):
     trainer: kd.train.Trainer
     given: set[str]
+    resumes: bool = False
 
     def say(self, note: str) -> None:
         """For whatever doesn't run as the file has it."""
@@ -60,11 +61,22 @@ class ConfigSession(Session):
         return Data(ArraySource(example), eval=None)
 
     def build_setup(self, spec: DataSpec, steps: int) -> Any:
-        return TrainerSetup(self.trainer, Constant(steps))
+        return TrainerSetup(self._init_state, Constant(steps))
 
     def build_feed(self, data: Data, position: Any) -> Any:
-        self.runtime.resumes = bool(position)  # type: ignore[attr-defined]
+        self.resumes = bool(position)
         return PipelineFeed(self, position)
+
+    def _init_state(self) -> kd.train.TrainState:
+        """An evaluator may read the optimizer's state, for an EMA, so eval.py restores that too."""
+        evaluates = self.job.kind == "eval"
+        state = self.trainer.init_state(
+            skip_transforms=self.resumes or evaluates,
+            skip_optimizer=evaluates and self.config.checkpointer.store is None,
+        )
+        if int(state.step):
+            raise UsageError("cfg.init_transform sets the step, but a new run starts from step 0.")
+        return state
 
 
 class PipelineFeed:

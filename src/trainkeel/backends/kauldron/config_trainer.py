@@ -9,13 +9,11 @@ import jax.numpy as jnp
 from kauldron import kd
 
 from trainkeel import eval_job, train_job
-from trainkeel.backends.jax.distributed import register_stats
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
 from trainkeel.backends.kauldron.collector import Collector
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation, collector
 from trainkeel.backends.kauldron.config_session import ConfigSession, TrainerSetup, adopt
-from trainkeel.errors import UsageError
 from trainkeel.loop import due
 from trainkeel.session import Session
 from trainkeel.stats import Loss, Stats, Summary
@@ -35,24 +33,14 @@ class TrainerTask:
     """Stands where the template's task does."""
 
     def __init__(self, setup: TrainerSetup) -> None:
-        self.trainer = setup.trainer
+        self.init_state = setup.init_state
 
 
 class ConfigRuntime(JaxRuntime):
     jobs = {"train": train, "eval": evaluate}  # noqa: RUF012
-    resumes = False
-    has_checkpoints = True
 
     def init(self, task: Any, model_only: bool = False) -> State:
-        """Evaluators may read the optimizer's state, for an EMA, so `model_only` still has it."""
-        register_stats()
-        state = task.trainer.init_state(
-            skip_transforms=self.resumes or model_only,
-            skip_optimizer=model_only and not self.has_checkpoints,
-        )
-        if int(state.step):
-            raise UsageError("cfg.init_transform sets the step, but a new run starts from step 0.")
-        return _run_state(state)
+        return _run_state(task.init_state())
 
     def train_state(self, state: State, step: int) -> kd.train.TrainState:
         collections = {**state["model"], **state["collections"]}

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from functools import cached_property
 from typing import Any
 
@@ -76,6 +76,17 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
                 "or pad."
             )
         return mends
+
+    @cached_property
+    def settings(self) -> str:
+        """What decides the result besides the weights, as text that is the same in every run."""
+        ds, names = unwrapped(self.ds), ("losses", "metrics", "summaries", "model", "model_method")
+        parts = [type(self), self.num_batches, self.keep_remainder, self.base_cfg.seed, type(ds)]
+        parts += [getattr(self, name) for name in names]
+        for value in (getattr(ds, field.name) for field in dataclasses.fields(ds) if field.repr):
+            is_data = isinstance(value, Sized) and not isinstance(value, str) and len(value) > 100
+            parts.append(len(value) if is_data else value)
+        return re.sub(r"0x[0-9a-f]{6,}", "", repr(parts))
 
     def batches(self) -> Iterable[Any]:
         """This process's, on the host."""
@@ -211,13 +222,8 @@ class _Pass:
 
     def _key(self, first_batch: Any) -> str:
         """Each rank hashes only the shards that it holds."""
-        evaluator = self.evaluator
-        names = ("ds", "losses", "metrics", "summaries", "model", "model_method", "num_batches")
-        settings = [type(evaluator), evaluator.keep_remainder, evaluator.base_cfg.seed]
-        settings += [getattr(evaluator, name) for name in names]
-        text = re.sub(r"0x[0-9a-f]{6,}", "", repr(settings))  # addresses differ between runs
         weights = digest_weights(_own_shards([self.state.params, self.state.collections]))
-        mine = wire.digest([self.step, text, weights, digest_batch(first_batch)])
+        mine = wire.digest([self.step, self.evaluator.settings, weights, digest_batch(first_batch)])
         return wire.digest(self.peers.exchange(f"the key of {self.name}", mine))
 
 

@@ -37,8 +37,12 @@ class ProgressFiles:
     def save(self, progress: dict[str, Any]) -> None:
         where = {"format": FORMAT, "key": self._key, "number": self._saves}
         content = wire.encode(where | {"progress": progress})
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._path(self._saves).write_bytes(xxhash.xxh3_128_digest(content) + content)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._path(self._saves).write_bytes(xxhash.xxh3_128_digest(content) + content)
+        except PermissionError:
+            if not self._saves:
+                log.warning(f"{self._folder} is read-only, so this evaluation isn't kept.")
         self._saves += 1
 
     def _path(self, number: int) -> epath.Path:

@@ -31,9 +31,7 @@ def start(
             raise UsageError(f"backend.config: {path} isn't a file. Name a Kauldron config.")
         from trainkeel.backends.kauldron.config_trainer import ConfigRuntime
 
-        runtime = ConfigRuntime(settings, placement, compile_cache, tpu_pod)
-        runtime.has_checkpoints = settings.checkpointer.store is not None
-        return runtime
+        return ConfigRuntime(settings, placement, compile_cache, tpu_pod)
     if cfg:
         raise UsageError("backend.cfg overrides a Kauldron config file. Name it in backend.config.")
     if isinstance(settings, EvalConfig):  # needs no Trainer
