@@ -28,6 +28,11 @@ from trainkeel.training import Training
 class KauldronTraining(Training):
     """A subclass says which Trainer runs, and how its state and step map to the run's."""
 
+    @property
+    def needs_placing(self) -> bool:
+        """Whether Kauldron's loop puts each batch on the devices, or `update` gets the host's."""
+        return True
+
     def trainer(self, **parts: Any) -> kd.train.Trainer:
         raise NotImplementedError
 
@@ -106,13 +111,13 @@ class Driver:
     def batches(self) -> Iterator[Any]:
         while True:
             assert self._item
-            yield self._item.batch
+            yield self._item.batch if self.run.needs_placing else None
 
     def step(self, state: kd.train.TrainState, placed: Any) -> kd.train.TrainState:
         def update(_: State, batch: Any, step: int) -> tuple[State, Stats]:
             nonlocal state
             began = time.monotonic()
-            state, own, stats = self.run.update(state, placed, step)
+            state, own, stats = self.run.update(state, batch if placed is None else placed, step)
             self.run.runtime.seconds_waiting_for_ranks += time.monotonic() - began
             return own, stats
 

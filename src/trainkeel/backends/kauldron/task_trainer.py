@@ -62,6 +62,10 @@ class TaskTraining(driver.KauldronTraining):
     def _trainstep(self) -> TaskStep:
         return self.runtime.trainstep()
 
+    @property
+    def needs_placing(self) -> bool:
+        return self.runtime.mesh.size > 1  # on one device, jit's own transfer is much quicker
+
     def trainer(self, **parts: Any) -> kd.train.Trainer:
         return kd.train.Trainer(
             seed=self.config.seed,
