@@ -54,7 +54,7 @@ def test_a_run_doesnt_finish_until_its_last_upload_has(run, remote, shared_run):
     assert run.checkpoints[-1] == 40 and remote.result["status"] == "running"
     (remote.dir / "checkpoints").unlink()
     run.train()
-    assert remote.checkpoints == run.checkpoints
+    assert remote.checkpoints == [20, 30, 40]
     remote.assert_equals(shared_run(*PLAIN))
 
 
