@@ -3,3 +3,4 @@
 _target_: trainkeel.data.readers.arrays.arrays
 path: ??? # an .npz file, or a folder of .npy files, which are memory-mapped
 num_classes: null # by default, from the training labels
+workers: 0 # processes that read for each rank; they help a slow source, and change no result

@@ -6,3 +6,4 @@ eval_fraction: 0.1 # how much of it
 seq_len: 128 # tokens in an example
 tokenizer: null # a Hugging Face name or folder, such as distilbert/distilgpt2; by default, bytes
 encoding: null # such as cp1251; UTF-8, UTF-16 and Windows-1252 are recognised
+workers: 0 # processes that read for each rank; they help a slow source, and change no result

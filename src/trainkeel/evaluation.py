@@ -13,7 +13,7 @@ from trainkeel import merging
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
 from trainkeel.config.check import nodes
-from trainkeel.data.batches import eval_batches
+from trainkeel.data.feed import EvalFeed
 from trainkeel.data.source import Batch, Data
 from trainkeel.errors import RunError, UsageError, did_you_mean
 from trainkeel.run.files import checksum
@@ -69,8 +69,11 @@ class Evaluation:
         session, trial = self._session, {}
         with session.runtime.evaluating(state) as eval_step:
             for name, source in self._sets.items():
-                batch, _ = next(eval_batches(source, self._evaluator.layout))
-                trial[name] = merging.gather([eval_step(batch)], session.peers)[0]
+                layout = self._evaluator.layout
+                feed = EvalFeed(source, layout, layout.batch_size, None)
+                item = next(feed.items(), feed.filler)
+                assert item
+                trial[name] = merging.gather([eval_step(item.batch)], session.peers)[0]
         self.monitor_mode(_scalars(trial)[1])
 
     def monitor_mode(self, better: dict[str, str | None]) -> str:
@@ -109,6 +112,7 @@ def _scalars(sets: dict[str, Stats]) -> tuple[dict[str, Any], dict[str, str | No
 def _identity(config: dict[str, Any]) -> dict[str, Any]:
     """Besides the weights and the data's contents: the settings, and the code that they name."""
     parts = {key: config[key] for key in ("model", "task", "data")}
+    parts["data"] = {key: value for key, value in config["data"].items() if key != "workers"}
     code = set()
     for _, node in nodes(parts):
         target = get_object(node["_target_"]) if "_target_" in node else None

@@ -17,14 +17,23 @@ from trainkeel.config.schema import Config
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import TrainFeed
 from trainkeel.data.fingerprint import identify
+from trainkeel.data.opening import open_data
 from trainkeel.data.source import Data, DataSpec
+from trainkeel.data.stream import Stream
+from trainkeel.errors import UsageError
 from trainkeel.job import Job
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.runtime import Runtime
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.task import Setup
 
-PER_MACHINE_KEYS = ("run.dir", "data.path", "backend.compile_cache")
+PER_MACHINE_KEYS = (
+    "run.dir",
+    "data.path",
+    "data.eval_path",
+    "data.workers",
+    "backend.compile_cache",
+)
 
 
 @dataclass
@@ -48,7 +57,11 @@ class Session:
         assert_same(self.peers, "the config", keys)
 
     def build_data(self, derived: dict[str, Any] | None = None) -> Data:
-        return build("data", self.config.data, derived=derived)
+        node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
+        data = open_data(node, derived, self.peers, self.on_failure)
+        if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
+            self.build_readiness().require_agreement()
+        return data
 
     def build_feed(self, data: Data, position: Any) -> TrainFeed:
         peers, multiple = self.peers, self.runtime.devices * self.microbatches
@@ -83,13 +96,17 @@ class Session:
         train = self.config.train
         if train.epochs is None:
             return train.steps or 0
+        if isinstance(data.train, Stream):
+            raise UsageError("A stream has no epochs. Set train.epochs=null, and train.steps.")
         return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
 
 
 def data_record(data: Data, spec: DataSpec) -> dict[str, Any]:
     """The contents of data.json."""
-    sets = {"train": data.train, **data.eval_sets}
-    identities = {name: identify(source) for name, source in sets.items()}
+    identities = {
+        name: source.identity if isinstance(source, Stream) else identify(source)
+        for name, source in data.sets.items()
+    }
     return {"sets": identities, "spec": asdict(spec), "derived": data.derived}
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from trainkeel import faults
 from trainkeel.data.order import Shuffled
-from trainkeel.data.reading import check_labels, read
+from trainkeel.data.reading import Request, check_labels, read
 from trainkeel.data.source import Batch, Source
+from trainkeel.data.workers import InWorkers
 
 
 class Item(NamedTuple):
@@ -55,20 +56,12 @@ def train_batches(
     num_classes: int | None = None,
 ) -> Iterator[Item]:
     """Full batches that run on across epochs. `position` counts the examples already used."""
-    order = Shuffled(len(source), seed)
+    items = _items(
+        source, _shuffled(source, layout, len(steps), position, seed), layout, num_classes
+    )
     for step in steps:
         faults.trip("read", step)
-        first, stop = layout.share(position, position + layout.batch_size)
-        # A rank with no share still needs one example, as the pattern for its padding.
-        positions = range(first, stop) or range(position, position + 1)
-        indices = order.indices(positions.start, positions.stop).tolist()
-        seeds = None
-        if hasattr(source, "augment"):
-            seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
-        batch = read(source, indices, seeds)
-        check_labels(batch, indices, num_classes)
-        position += layout.batch_size
-        yield Item(layout.pad(batch, stop - first), position)
+        yield next(items)
 
 
 def eval_batches(
@@ -80,10 +73,39 @@ def eval_batches(
 ) -> Iterator[Item]:
     """Each example once, in order."""
     total = min(len(source), max_examples or len(source))
+    return _items(source, _in_order(layout, position, total), layout, num_classes)
+
+
+def _shuffled(
+    source: Source, layout: Layout, count: int, position: int, seed: int
+) -> Iterator[Request]:
+    order, augmented = Shuffled(len(source), seed), hasattr(source, "augment")
+    for _ in range(count):
+        first, stop = layout.share(position, position + layout.batch_size)
+        # A rank with no share still needs one example, as the pattern for its padding.
+        positions = range(first, stop) or range(position, position + 1)
+        indices = order.indices(positions.start, positions.stop).tolist()
+        seeds = None
+        if augmented:
+            seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
+        position += layout.batch_size
+        yield Request(indices, seeds, stop - first, position)
+
+
+def _in_order(layout: Layout, position: int, total: int) -> Iterator[Request]:
     for start in range(position, total, layout.batch_size):
         end = min(start + layout.batch_size, total)
         first, stop = layout.share(start, end)
-        indices = list(range(first, stop)) or [start]
-        batch = read(source, indices)
-        check_labels(batch, indices, num_classes)
-        yield Item(layout.pad(batch, stop - first), end)
+        yield Request(list(range(first, stop)) or [start], None, stop - first, end)
+
+
+def _items(
+    source: Source, requests: Iterator[Request], layout: Layout, num_classes: int | None
+) -> Iterator[Item]:
+    if isinstance(source, InWorkers):
+        answers = source.read_ahead(requests)
+    else:
+        answers = ((request, read(source, request.indices, request.seeds)) for request in requests)
+    for request, batch in answers:
+        check_labels(batch, request.indices, num_classes)
+        yield Item(layout.pad(batch, request.real), request.position)

@@ -1,25 +1,80 @@
-"""A run's training batches, and its position in them."""
+"""A run's batches, and its position in them, for indexed sources and streams alike."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
+from trainkeel import faults
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Item, Layout, train_batches
+from trainkeel.data.batches import Item, Layout, eval_batches, train_batches
+from trainkeel.data.fingerprint import identify
 from trainkeel.data.source import Data
+from trainkeel.data.stream import Stream
+from trainkeel.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 class TrainFeed:
     def __init__(self, data: Data, layout: Layout, seed: int, peers: Peers, saved: Any) -> None:
         """`saved` is what `position_to_save` gave, or 0 at the start of a run."""
         self._data, self._layout, self._seed, self._peers = data, layout, seed, peers
-        self.position = saved  # the loop sets it to each item's as it uses that item
+        self._stream = stream = data.train if isinstance(data.train, Stream) else None
+        if stream and stream.empty_ranks:
+            raise UsageError(f"The train stream is empty on rank {stream.empty_ranks[0]}.")
+        if stream and stream.divided and layout.batch_size < peers.size:
+            raise UsageError("Each rank has its own stream: raise train.batch_size to one a rank.")
+        if not (stream or isinstance(saved, int)):
+            raise UsageError("The train set was a stream before. Use a new run.dir.")
+        # The loop sets it to each item's as it uses that item.
+        self.position = stream.position_from(saved) if stream else saved
 
     def items(self, steps: range) -> Iterator[Item]:
         data = self._data
+        if self._stream:
+            return self._streamed(self._stream, steps, self.position)
         return train_batches(
             data.train, self._layout, steps, self.position, self._seed, data.num_classes
         )
 
     def position_to_save(self) -> Any:
         """Plain data, the same on every rank. All ranks must call this."""
-        return self.position
+        return self._stream.position_to_save(self.position) if self._stream else self.position
+
+    def _streamed(self, stream: Stream, steps: range, position: Any) -> Iterator[Item]:
+        items = stream.batches(self._layout, position, None, self._data.num_classes)
+        for step in steps:
+            faults.trip("read", step)
+            if (item := next(items, None)) is None:
+                if stream.divided or self._peers.rank == 0:
+                    log.warning(f"The train stream has no batch for step {step}, so it ends there.")
+                return
+            yield item
+
+
+class EvalFeed:
+    """Each example once. A position counts examples, or is a stream's own."""
+
+    def __init__(
+        self, source: Any, layout: Layout, max_examples: int | None, num_classes: int | None
+    ) -> None:
+        self._source, self._settings = source, (max_examples, num_classes)
+        self._stream = stream = source if isinstance(source, Stream) else None
+        self._layout = layout
+        self.filler = stream.filler(layout) if stream else None
+
+    def identity(self) -> Any:
+        stream = self._stream
+        return [stream.identity, stream.beginning] if stream else identify(self._source)
+
+    def items(self, position: Any = 0) -> Iterator[Item]:
+        if self._stream:
+            return self._stream.batches(self._layout, position, *self._settings)
+        return eval_batches(self._source, self._layout, position, *self._settings)
+
+    def position_to_save(self, position: Any) -> Any:
+        """All ranks must call this."""
+        return self._stream.position_to_save(position) if self._stream else position
+
+    def position_from(self, saved: Any) -> Any:
+        return self._stream.position_from(saved) if self._stream else saved

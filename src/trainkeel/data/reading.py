@@ -1,7 +1,7 @@
 """Reading examples from any source into one dict of NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,15 @@ from trainkeel.arrays import to_numpy
 from trainkeel.data.source import Batch, Data, DataSpec
 from trainkeel.errors import RunError, UsageError, describe
 from trainkeel.wire import is_numeric
+
+
+class Request(NamedTuple):
+    """One rank's part of one batch."""
+
+    indices: list[int]
+    seeds: list[tuple[int, int, int]] | None
+    real: int  # rows that aren't padding
+    position: int  # after this batch
 
 
 class ExampleError(RunError):
@@ -35,7 +44,7 @@ def read(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None 
 
 
 def stack(examples: Sequence[Any], indices: Sequence[int]) -> Batch:
-    rows = [_attributed(i, _as_arrays, e) for i, e in zip(indices, examples, strict=True)]
+    rows = [_attributed(i, as_arrays, e) for i, e in zip(indices, examples, strict=True)]
     first = {key: value.shape for key, value in rows[0].items()}
     for index, row in zip(indices, rows, strict=True):
         if (shapes := {key: value.shape for key, value in row.items()}) != first:
@@ -47,26 +56,30 @@ def stack(examples: Sequence[Any], indices: Sequence[int]) -> Batch:
 
 def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) -> None:
     """JAX would clamp a label that is out of range, and train on."""
-    labels = batch.get("label")
-    if labels is None or num_classes is None or labels.ndim != 1:
+    key, labels = "label", batch.get("label")
+    if labels is None or labels.ndim != 1:
+        key, labels = "target", batch.get("targets")
+        if labels is None or labels.dtype.kind not in "iu":
+            return
+    if num_classes is None:
         return
-    if labels.min() < 0 or labels.max() >= num_classes:
-        row = int(np.argmax((labels < 0) | (labels >= num_classes)))
+    if labels.dtype.kind in "iub" and labels.min() >= 0 and labels.max() < num_classes:
+        return
+    bad = ~((labels >= 0) & (labels < num_classes) & (labels % 1 == 0))
+    if bad.any():
+        at = tuple(np.argwhere(bad)[0])
         raise ExampleError(
-            indices[row],
-            f"its label is {labels[row]}, but {num_classes} classes allow 0 to {num_classes - 1}",
+            indices[at[0]],
+            f"its {key} is {labels[at]}, but {num_classes} classes allow 0 to {num_classes - 1}",
         )
 
 
 def inspect_data(data: Data) -> DataSpec:
-    """Checks that no set is empty, and takes the shapes from the first training example."""
-    for name, source in {"train": data.train, **data.eval_sets}.items():
-        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-            kind = type(source).__name__
-            raise UsageError(f"The {name} set, a {kind}, needs __len__ and __getitem__.")
-        if len(source) == 0:
-            raise UsageError(f"The {name} set is empty. Check the data config.")
-    batch = read(data.train, [0], [[0]] if hasattr(data.train, "augment") else None)
+    """Takes the shapes from the first training example."""
+    if hasattr(data.train, "__getitem__"):
+        batch = read(data.train, [0], [[0]] if hasattr(data.train, "augment") else None)
+    else:
+        batch = data.train.example  # of a Stream
     shapes = {key: array.shape[1:] for key, array in batch.items()}
     dtypes = {key: array.dtype.name for key, array in batch.items()}
     return DataSpec(shapes, dtypes, data.num_classes, data.class_names)
@@ -79,7 +92,9 @@ def _attributed(index: int, function: Any, *args: Any) -> Any:
         raise ExampleError(index, describe(error)) from error
 
 
-def _as_arrays(example: Any) -> dict[str, np.ndarray]:
+def as_arrays(example: Any) -> dict[str, np.ndarray]:
+    if example is None:
+        raise UsageError("it is None. After Grain's filter(), add to_iter_dataset()")
     if isinstance(example, tuple | list) and len(example) == 2:
         example = {"inputs": example[0], "label": example[1]}
     if not isinstance(example, Mapping):
@@ -92,4 +107,6 @@ def _as_arrays(example: Any) -> dict[str, np.ndarray]:
 
 
 def _narrow(array: np.ndarray) -> np.ndarray:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -1,7 +1,7 @@
 """What the machinery asks of a data set."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,20 +27,33 @@ class Source(Protocol):
 
 @dataclass
 class Data:
-    """What a `data` config builds."""
+    """What a `data` config builds. Each set is a `Source`, or a stream (see docs/data.md)."""
 
-    train: Source
-    eval: Source | None
+    train: Any
+    eval: Any  # or None
     num_classes: int | None = None  # for text, the size of the vocabulary
-    evals: dict[str, Source] = field(default_factory=dict)  # logged as eval/<name>/...
+    evals: dict[str, Any] = field(default_factory=dict)  # logged as eval/<name>/...
     class_names: list[str] | None = None
     # Plain data learnt from the training set. It is stored with the run, and eval.py passes it
     # back to a builder that has a `derived` argument.
     derived: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if taken := {"train", "eval"} & set(self.evals):
+            raise UsageError(f"A further eval set can't be named {taken.pop()}. Rename it.")
+
     @property
-    def eval_sets(self) -> dict[str, Source]:
+    def eval_sets(self) -> dict[str, Any]:
         return ({} if self.eval is None else {"eval": self.eval}) | self.evals
+
+    @property
+    def sets(self) -> dict[str, Any]:
+        return {"train": self.train, **self.eval_sets}
+
+    def map(self, change: Callable[[str, Any], Any]) -> "Data":
+        """A copy with `change(name, source)` for each set."""
+        sets = {name: change(name, source) for name, source in self.sets.items()}
+        return replace(self, train=sets.pop("train"), eval=sets.pop("eval", None), evals=sets)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from trainkeel.data.source import Source
+from trainkeel.data.stream import Stream
+from trainkeel.errors import UsageError
 
 
 class FirstExamples:
     """The source's first `count` examples, never augmented."""
 
-    def __init__(self, source: Source, count: int) -> None:
+    def __init__(self, source: Any, count: int) -> None:
+        if isinstance(source, Stream):
+            if source.divided:
+                raise UsageError("The ranks' streams have no one first batch. Use one process.")
+            source = source.first(count)
         self._source, self._count = source, min(count, len(source))
 
     def __len__(self) -> int:

@@ -12,10 +12,12 @@ from trainkeel.arrays import fetch
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Layout, eval_batches
-from trainkeel.data.fingerprint import identify
+from trainkeel.data.batches import Layout
+from trainkeel.data.feed import EvalFeed
+from trainkeel.data.opening import open_source
 from trainkeel.data.source import Batch, Source
-from trainkeel.errors import Stopped, UsageError
+from trainkeel.data.stream import Stream
+from trainkeel.errors import Stopped
 from trainkeel.run.eval_folder import EvalFolder
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.readiness import DataReadiness, NoReadiness
@@ -28,7 +30,7 @@ MOST_BATCHES_UNMERGED = 32
 
 @dataclass
 class Tally:
-    """An evaluation so far. Its position counts examples, so it fits any number of ranks."""
+    """An evaluation so far."""
 
     position: Any = 0
     batches: int = 0
@@ -66,11 +68,12 @@ class Evaluator:
         self.layout = Layout(batch_size, peers.rank, peers.size, devices)
         self.readiness = readiness or DataReadiness(peers)
         self.surroundings = surroundings or Surroundings()
+        self._streams: dict[int, Stream] = {}  # each remembers where its source starts
 
     def evaluate(
         self,
         eval_step: Callable[[Batch], Stats],
-        source: Source,
+        source: Source | Iterable[Any],
         weights: Mapping[str, Any] | str,
         name: str = "eval",
         step: int = 0,
@@ -88,34 +91,35 @@ class Evaluator:
     def run(
         self,
         eval_step: Callable[[Batch], Stats],
-        source: Source,
+        source: Source | Iterable[Any],
         weights: str,
         name: str,
         step: int,
         identity: Any,
     ) -> Stats:
-        if len(source) == 0:
-            raise UsageError(f"The {name} set is empty. Check the data config.")
+        opened = self._streams.get(id(source)) or open_source(source, name, self.peers)
+        if isinstance(opened, Stream):
+            self._streams[id(source)] = opened
+        feed = EvalFeed(opened, self.layout, self.max_examples, self.surroundings.num_classes)
         settings = [self.layout.batch_size, self.max_examples]
-        key = wire.digest([name, weights, identify(source), settings, identity])
+        key = wire.digest([name, weights, feed.identity(), settings, identity])
         root = self.folder if self.peers.rank == 0 else None
         with closing(EvalFolder(root, name, step, key)) as folder:
             tally = self._begin(folder, name)
             if not tally.finished:
-                self._count(eval_step, source, tally, folder, name)
+                tally.position = feed.position_from(tally.position)
+                self._count(eval_step, feed, tally, folder, name)
                 tally.finished = True
-                self._save(tally, folder)
+                self._save(tally, folder, feed)
             folder.write_result(merging.report(tally.stats))
         return tally.stats
 
     def _count(
-        self, eval_step: Callable, source: Source, tally: Tally, folder: EvalFolder, name: str
+        self, eval_step: Callable, feed: EvalFeed, tally: Tally, folder: EvalFolder, name: str
     ) -> None:
         around, pending = self.surroundings, []
-        items = eval_batches(
-            source, self.layout, tally.position, self.max_examples, around.num_classes
-        )
-        batches = self.readiness.watch(items, tally.batches + 1, f"{name} batch")
+        items = feed.items(tally.position)
+        batches = self.readiness.watch(items, tally.batches + 1, f"{name} batch", feed.filler)
         compile_grace = around.activity.long_grace
         try:
             around.activity.enter("evaluation", self.readiness.timeout)
@@ -130,11 +134,11 @@ class Evaluator:
                 if save or len(pending) == MOST_BATCHES_UNMERGED:
                     self._merge(pending, tally, folder)
                 if save:
-                    self._save(tally, folder)
+                    self._save(tally, folder, feed)
                 around.activity.enter("evaluation", self.readiness.timeout)
         except Stopped:
             self._merge(pending, tally, folder)
-            self._save(tally, folder)
+            self._save(tally, folder, feed)
             raise
         finally:
             batches.close()
@@ -151,7 +155,7 @@ class Evaluator:
     def _begin(self, folder: EvalFolder, name: str) -> Tally:
         return Tally()
 
-    def _save(self, tally: Tally, folder: EvalFolder) -> None:
+    def _save(self, tally: Tally, folder: EvalFolder, feed: EvalFeed) -> None:
         pass
 
 
@@ -185,8 +189,9 @@ class CheckpointedEvaluator(Evaluator):
             log.info(f"Continuing the evaluation of {name} after batch {saved['batches']}.")
         return Tally(**saved | {"stats": merging.unpack(saved["stats"])})
 
-    def _save(self, tally: Tally, folder: EvalFolder) -> None:
-        progress = vars(tally) | {"stats": merging.pack(tally.stats)}
+    def _save(self, tally: Tally, folder: EvalFolder, feed: EvalFeed) -> None:
+        position = feed.position_to_save(tally.position)
+        progress = vars(tally) | {"position": position, "stats": merging.pack(tally.stats)}
         rank_zero_call(self.peers, "saving the evaluation", lambda: folder.save_progress(progress))
 
 

@@ -11,7 +11,7 @@ from trainkeel.arrays import is_array
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks, ranks_in
 from trainkeel.data.batches import Item
 from trainkeel.data.prefetch import Prefetch
-from trainkeel.errors import Stopped, describe
+from trainkeel.errors import Stopped, UsageError, describe
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,22 +43,31 @@ class NoReadiness:
         self._readers: dict[str, Prefetch] = {}
 
     def watch(
-        self, batches: Iterable[T], first: int = 1, unit: str = "step"
+        self, batches: Iterable[T], first: int = 1, unit: str = "step", filler: T | None = None
     ) -> Generator[T, None, None]:
         """The same batches in the same order, read ahead in a thread.
 
         `first` and `unit` number them in messages. Close the generator if you leave it early.
+        Batches end with the first rank's; or, given a `filler` to go on with, with the last rank's.
         """
+        if filler is not None:
+            self.require_agreement()
         reader = self._readers[unit] = Prefetch(batches, _capacity)
         try:
-            yield from self._release(reader, first, unit)
+            yield from self._release(reader, first, unit, filler)
         finally:
             reader.close()
 
     def reading_seconds(self, unit: str = "step") -> float:
         return self._readers[unit].busy_seconds if unit in self._readers else 0.0
 
-    def _release(self, reader: Prefetch[T], first: int, unit: str) -> Iterator[T]:
+    def require_agreement(self) -> None:
+        raise UsageError(
+            "Each rank has its own stream, so the ranks must agree on the end. "
+            "Use data_readiness=strict."
+        )
+
+    def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
         return _drain(reader)
 
 
@@ -87,15 +96,20 @@ class DataReadiness(NoReadiness):
         self._agree(self.peers, f"step {step}", held, end, waited=0)
         return held[0]
 
-    def _release(self, reader: Prefetch[T], first: int, unit: str) -> Iterator[T]:
-        agreed = Prefetch(self._blocks(reader, self.peers.fork(), first, unit), lambda _: 1)
+    def require_agreement(self) -> None:
+        pass
+
+    def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
+        agreed = Prefetch(self._blocks(reader, self.peers.fork(), first, unit, filler), lambda _: 1)
         try:
             for block in _drain(agreed):
                 yield from block
         finally:
             agreed.close()
 
-    def _blocks(self, reader: Prefetch[T], peers: Peers, at: int, unit: str) -> Iterator[list[T]]:
+    def _blocks(
+        self, reader: Prefetch[T], peers: Peers, at: int, unit: str, filler: T | None
+    ) -> Iterator[list[T]]:
         """Runs in a thread, a block of batches ahead of the loop."""
         held: list[T] = []
         end: Exception | None = None
@@ -108,11 +122,13 @@ class DataReadiness(NoReadiness):
                     end = error
             waited = time.monotonic() - since
             try:
-                count, slow = self._agree(peers, f"{unit} {at}", held, end, waited)
+                count, slow = self._agree(
+                    peers, f"{unit} {at}", held, end, waited, filler is not None
+                )
             except StopIteration:
                 return
             if count:
-                yield held[:count]
+                yield held[:count] or [filler] * count  # type: ignore[list-item]
                 held, at = held[count:], at + count
                 since, warn_at = time.monotonic(), self.warn_after
             elif waited > warn_at:
@@ -123,7 +139,13 @@ class DataReadiness(NoReadiness):
                     )
 
     def _agree(
-        self, peers: Peers, what: str, held: list, end: Exception | None, waited: float
+        self,
+        peers: Peers,
+        what: str,
+        held: list,
+        end: Exception | None,
+        waited: float,
+        fill: bool = False,
     ) -> tuple[int, list[int]]:
         """How many batches every rank holds, and if none, which ranks are slow."""
         if held:
@@ -145,8 +167,9 @@ class DataReadiness(NoReadiness):
             problem = next(s.error for s, _ in statuses if s.error)
             message = f"rank {failed[0]} couldn't read {what}: {problem}"
             raise CollectiveError(message, failed, "read") from (None if held else end)
-        if any(s.ended for s, _ in statuses):
+        if (all if fill else any)(s.ended for s, _ in statuses):
             raise StopIteration
+        statuses = [(status, runs) for status, runs in statuses if not status.ended]
         if slow := ranks(lambda s: not s.ready):
             if any(s.stop for s, _ in statuses):
                 raise Stopped

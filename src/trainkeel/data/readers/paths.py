@@ -18,6 +18,8 @@ def existing(key: str, path: str) -> Path:
 
 def entries(folder: Path) -> list[Path]:
     """In an order that is the same on every machine, without hidden files and systems' own."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} must be a folder.")
     names = (name for name in sorted(os.listdir(folder)) if not name.startswith("."))
     return [folder / name for name in names if name.lower() not in _LEFT_BY_SYSTEMS]
 
@@ -28,8 +30,3 @@ def files_under(folder: Path) -> Iterator[Path]:
             yield path
         elif not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):  # a loop
             yield from files_under(path)
-
-
-def check_fraction(fraction: float) -> None:
-    if not 0 <= fraction < 1:
-        raise UsageError(f"data.eval_fraction={fraction} must be at least 0 and less than 1.")

@@ -14,7 +14,8 @@ from trainkeel import wire
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.decoding import read_text
-from trainkeel.data.readers.paths import check_fraction, existing, files_under
+from trainkeel.data.readers.paths import existing, files_under
+from trainkeel.data.readers.split import check_fraction
 from trainkeel.data.source import Batch, Data
 from trainkeel.errors import UsageError, describe
 

@@ -1,0 +1,55 @@
+"""Letting other libraries' data sets fit as they are, with none of them imported."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from trainkeel.data.source import Data
+from trainkeel.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_TEXT = ("string", "large_string", "string_view", "binary", "large_binary")
+
+
+def is_stream(source: Any) -> bool:
+    """torch's IterableDataset inherits a __getitem__ that only raises."""
+    indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    iterable_only = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+    return hasattr(source, "__iter__") and (iterable_only or not indexed)
+
+
+def adapt(data: Data) -> Data:
+    if not isinstance(data, Data):
+        raise UsageError(f"data._target_ must give a trainkeel.data.Data, not a {type(data)}.")
+    data = data.map(_hugging_face)
+    names = getattr((_features(data.train) or {}).get("label"), "names", None)
+    if names and data.num_classes in (None, len(names)):
+        return replace(data, num_classes=len(names), class_names=data.class_names or list(names))
+    return data
+
+
+def _features(source: Any) -> dict[str, Any] | None:
+    return source.features if hasattr(source, "rename_column") else None
+
+
+def _hugging_face(name: str, source: Any) -> Any:
+    """Drops text columns, and calls the only class column "label" and the only other "inputs"."""
+    features = _features(source)
+    formatted = getattr(source, "format", {"type": None})["type"] if features else None
+    if not features or formatted == "custom":  # a transform of the user's decides the columns
+        return source
+    classes = [column for column, kind in features.items() if hasattr(kind, "names")]
+    label = classes[0] if len(classes) == 1 and "label" not in features else "label"
+    others = [column for column in features if column != label]
+    text = [column for column in others if getattr(features[column], "dtype", None) in _TEXT]
+    numeric = [column for column in others if column not in text]
+    if text and numeric:
+        log.info(f"Leaving the text columns {text} out of the {name} set.")
+        source = source.remove_columns(text)
+    if label != "label":
+        source = source.rename_column(label, "label")
+    if label in features and len(numeric) == 1 and numeric != ["inputs"]:
+        source = source.rename_column(numeric[0], "inputs")
+    # By default, rows come as lists of Python numbers, which is slow.
+    return source if formatted or is_stream(source) else source.with_format("numpy")

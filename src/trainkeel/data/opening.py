@@ -1,0 +1,48 @@
+"""From a `data` config to sets that are ready to read."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from trainkeel.cluster.peers import Peers
+from trainkeel.config.build import build
+from trainkeel.data.libraries import adapt, is_stream
+from trainkeel.data.source import Data
+from trainkeel.data.stream import Stream
+from trainkeel.data.workers import InWorkers, Workers
+from trainkeel.errors import UsageError
+
+
+def open_data(
+    node: dict[str, Any], derived: dict[str, Any] | None, peers: Peers, on_failure: ExitStack
+) -> Data:
+    """All ranks must call this. `workers` is a key of any data config, and no builder sees it."""
+    node = dict(node)
+    count = node.pop("workers", 0)
+    data = adapt(build("data", node, derived=derived))
+    if is_stream(data.train) and any(s is data.train for s in data.eval_sets.values()):
+        raise UsageError("Training and evaluation each need a stream object of their own.")
+    data = data.map(lambda name, source: open_source(source, name, peers))
+    if not count:
+        return data
+    if all(isinstance(source, Stream) for source in data.sets.values()):
+        raise UsageError("data.workers can't read a stream, which has one order. Set it to 0.")
+    workers = Workers(count, node, derived)
+    on_failure.callback(workers.kill)
+    return data.map(lambda name, s: s if isinstance(s, Stream) else InWorkers(s, name, workers))
+
+
+def open_source(source: Any, name: str, peers: Peers) -> Any:
+    """Checks a source, and opens it if it is a stream. All ranks must call this."""
+    if isinstance(source, Stream):
+        return source
+    if is_stream(source):
+        return Stream(source, name, peers)
+    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        kind = type(source).__name__
+        raise UsageError(f"The {name} set, a {kind}, needs __len__ and __getitem__.")
+    if len(source) == 0:
+        raise UsageError(f"The {name} set is empty. Check the data config.")
+    if len(source) == sys.maxsize:  # how Grain says "for ever"
+        raise UsageError(f"The {name} set is endless. Leave repeat() out: epochs follow anyway.")
+    return source

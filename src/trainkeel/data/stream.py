@@ -1,0 +1,166 @@
+"""Streams: examples in an order of their own, of unknown number, with a position to save.
+
+A stream that is the same on every rank is read whole by each, which keeps its slice of every batch.
+Its position then fits any number of ranks. A stream that the ranks have divided among themselves
+has one position a rank, and so holds only for that number.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainkeel import wire
+from trainkeel.cluster.collective import collective_call
+from trainkeel.cluster.peers import Peers
+from trainkeel.data.batches import Item, Layout
+from trainkeel.data.reading import ExampleError, as_arrays, check_labels, stack
+from trainkeel.data.source import Batch
+from trainkeel.errors import UsageError, describe
+
+log = logging.getLogger(__name__)
+
+COMPARED = 16  # first examples, by which the ranks tell whether they have the same stream
+ENDED = "ended"  # the position of a rank that has no more
+_METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
+
+
+class Stream:
+    def __init__(self, source: Any, name: str, peers: Peers) -> None:
+        """All ranks must call this. The stream's present position counts as its start."""
+        self._source, self._name, self._peers = source, name, peers
+        self._start: bytes | None = None
+        head, example = collective_call(peers, f"opening the {name} stream", self._try_out)
+        own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
+        heads, prints = zip(*peers.exchange("comparing streams", (head, own)), strict=True)
+        self.divided = peers.size > 1 and getattr(source, "per_rank", len(set(heads)) > 1)
+        self.empty_ranks = [rank for rank, first in enumerate(heads) if first is None]
+        if len(self.empty_ranks) == peers.size:
+            raise UsageError(f"The {name} set is empty. Check the data config.")
+        self.example: Batch = peers.fold("a stream's example", example, lambda a, b: a or b)
+        self.beginning = list(heads if self.divided else heads[:1])
+        fingerprint = own if len(set(prints)) == 1 else wire.digest(prints)
+        self.identity = {"examples": "streamed", "fingerprint": fingerprint}
+        if hasattr(source, "host_stats"):
+            self.host_stats = source.host_stats
+        if peers.size > 1:
+            how = "has its own part of" if self.divided else "reads, and keeps its slice of,"
+            log.info(f"Each rank {how} the {name} stream.")
+
+    def first(self, count: int) -> list[Any]:
+        return list(itertools.islice(self._open(None)[0], count))
+
+    def batches(
+        self, layout: Layout, position: Any, limit: int | None, num_classes: int | None
+    ) -> Iterator[Item]:
+        """From `position`, which is 0 or an item's, until `limit` examples have been read."""
+        if position == ENDED:
+            return
+        count, state = position or (0, None)
+        size = layout.batch_size
+        if self.divided:
+            size, limit = max(1, self._part(size)), limit and self._part(limit)
+        examples, where = self._open(state)
+        while wanted := size if limit is None else min(size, limit - count):
+            if not (taken := _take(examples, wanted, count)):
+                break
+            first, stop = (0, len(taken)) if self.divided else layout.share(0, len(taken))
+            rows = range(first, stop) or range(1)  # with no share, one is the pattern for padding
+            indices = [count + row for row in rows]
+            batch = stack([taken[row] for row in rows], indices)
+            check_labels(batch, indices, num_classes)
+            count += len(taken)
+            # Some streams start again once they have ended, so an end is never asked for twice.
+            ended = len(taken) < wanted
+            yield Item(layout.pad(batch, stop - first), ENDED if ended else (count, where()))
+            if ended:
+                break
+        self._rewind()
+
+    def filler(self, layout: Layout) -> Item | None:
+        """What a rank evaluates while the others still have examples."""
+        return Item(layout.pad(self.example, 0), ENDED) if self.divided else None
+
+    def position_to_save(self, position: Any) -> list[Any]:
+        """All ranks must call this."""
+        return self._peers.exchange("stream positions", position) if self.divided else [position]
+
+    def position_from(self, saved: Any) -> Any:
+        if saved == 0:
+            return 0
+        if not isinstance(saved, list):
+            raise UsageError(f"The {self._name} set wasn't a stream before. Use a new run.dir.")
+        if len(saved) != len(self.beginning):
+            raise UsageError(
+                f"The {self._name} stream was saved in {len(saved)} parts, and is now in "
+                f"{len(self.beginning)}. A stream that the ranks divide can't be divided anew: "
+                "continue with the number of processes that the run had, or use a new run.dir."
+            )
+        return saved[self._peers.rank if self.divided else 0]
+
+    def _part(self, total: int) -> int:
+        return len(range(self._peers.rank, total, self._peers.size))
+
+    def _open(self, state: bytes | None) -> tuple[Iterator[Any], Callable[[], bytes]]:
+        """The examples from `state` on, and a function that gives the state reached."""
+        if methods := _state_methods(self._source):
+            self._start = self._start or self._encoded(methods[0]())
+            methods[1](wire.decode(state or self._start))
+            examples = iter(self._source)
+        elif methods := _state_methods(examples := iter(self._source)):
+            if state:
+                methods[1](wire.decode(state))
+        else:
+            raise UsageError(
+                f"The {self._name} set, a {type(self._source).__name__}, needs __len__ and "
+                "__getitem__; or, as a stream, state_dict and load_state_dict, or Grain's iterator."
+            )
+        return examples, lambda: self._encoded(methods[0]())
+
+    def _rewind(self) -> None:
+        if self._start and (methods := _state_methods(self._source)):
+            methods[1](wire.decode(self._start))
+
+    def _encoded(self, state: Any) -> bytes:
+        try:
+            return wire.encode(state)
+        except TypeError as error:
+            raise UsageError(f"The {self._name} stream's state can't be saved: {error}.") from None
+
+    def _try_out(self) -> tuple[str | None, Batch | None]:
+        """A digest of the first examples, and the very first."""
+        examples, where = self._open(None)
+        if not (first := _take(examples, 1, 0)):
+            return None, None
+        example, state = stack(first, [0]), where()
+        following = _digest(examples)
+        if _digest(self._open(state)[0]) != following:
+            log.warning(
+                f"The {self._name} stream gives other examples once its state is loaded, so a "
+                "resume won't be exact. Its state must be that after the last example it gave, "
+                "with any random generator or shuffle buffer."
+            )
+        self._rewind()
+        return wire.digest([example, following]), example
+
+
+def _state_methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    for get, put in _METHODS:
+        if hasattr(holder, get) and hasattr(holder, put):
+            return getattr(holder, get), getattr(holder, put)
+    return None
+
+
+def _take(examples: Iterator[Any], count: int, first: int) -> list[Any]:
+    """Each is copied at once, since a stream may fill one buffer again and again."""
+    taken: list[Any] = []
+    try:
+        for example in itertools.islice(examples, count):
+            taken.append({key: array.copy() for key, array in as_arrays(example).items()})
+    except Exception as error:
+        raise ExampleError(first + len(taken), describe(error)) from error
+    return taken
+
+
+def _digest(examples: Iterator[Any]) -> str:
+    return wire.digest(_take(examples, COMPARED - 1, 1))
