@@ -24,7 +24,7 @@ def arrays(
     path: str, num_classes: int | None = None, derived: dict[str, Any] | None = None
 ) -> Data:
     found, files = _load(existing("data.path", path))
-    names = sorted({key.rpartition("_")[0] for key in found})
+    names = sorted({key.rpartition("_")[0] for key in found}, key=lambda n: (n != "train", n))
     for name in names if derived is not None and names else ["train", *names]:
         for key in (name + ending for ending in _ENDINGS):
             if key not in found:
@@ -33,7 +33,7 @@ def arrays(
                     f"eval_labels, and has {', '.join(found) or 'none of them'}."
                 )
     labels = {name: _squeezed(found[f"{name}_labels"]) for name in names}
-    first = "train" if "train" in names else names[0]  # eval.py needs no training set
+    first = names[0]  # the training set, which only eval.py can do without
     if "num_classes" not in (derived or {}):
         derived = _classes(labels[first], num_classes)
     assert derived is not None

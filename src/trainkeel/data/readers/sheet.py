@@ -121,19 +121,15 @@ def _records(
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         for row, cells in enumerate(reader, first):
             if any(cell.strip() for cell in cells):
-                if any(cell.count(delimiter) > 1 and "\n" in cell for cell in cells[-1:]):
-                    _check_quotes(path, row, cells[-1], delimiter)
+                # An open quote in the last column would swallow the next rows without a sign.
+                more = cells[-1].split("\n")[1:] if row > first else []
+                if more and all(
+                    line.count(delimiter) == len(cells) - 1 for line in more[:-1] or more
+                ):
+                    raise UsageError(f"{path}, row {row}, runs on. Is a quote left open?")
                 yield row, cells
     except csv.Error as error:
         raise UsageError(f"{path}, row {row + 1}: {error}. Is a quote left open?") from None
-
-
-def _check_quotes(path: Path, row: int, cell: str, delimiter: str) -> None:
-    """An open quote in the last column would swallow the rows after it without a sign."""
-    if re.search(rf"\n[^\n]*\d{re.escape(delimiter)}[^\n]*{re.escape(delimiter)}", cell):
-        raise UsageError(
-            f"{path}, row {row}: its last cell runs over further rows. Close its quote."
-        )
 
 
 def _find_header(path: Path, lines: list[str], label: str) -> tuple[str, int]:

@@ -1,0 +1,143 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from tests.harness import PLAIN, Run, backends, python, tiny
+from trainkeel import UsageError
+from trainkeel.data.readers import arrays as module
+from trainkeel.data.readers.arrays import arrays
+from trainkeel.data.reading import read
+
+X = np.random.default_rng(0).normal(size=(60, 4))
+Y = np.arange(60) % 3
+GOOD = {"train_inputs": X, "train_labels": Y, "eval_inputs": X[:20], "eval_labels": Y[:20]}
+
+
+def saved(folder, kind="npz", **changes):
+    named = {name: array for name, array in (GOOD | changes).items() if array is not None}
+    folder.mkdir(exist_ok=True)
+    if kind == "npz":
+        np.savez(folder / "data.npz", **named)
+        return str(folder / "data.npz")
+    for name, array in named.items():
+        np.save(folder / name, array)
+    return str(folder)
+
+
+@pytest.mark.parametrize("kind", ["npz", "folder"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"notes": np.array([{}])},
+        {"train_labels": Y[:, None].astype(np.float32)},
+        {"train_inputs": np.asfortranarray(X.astype(">f8"))},
+        {"train_labels": np.array([*"abc"])[Y], "eval_labels": np.array([b"a", b"b"])[Y[:20] % 2]},
+    ],
+)
+def test_arrays_as_people_save_them(kind, changes, tmp_path):
+    data = arrays(saved(tmp_path, kind, **changes))
+    batch = read(data.train, [5, 0, 58])
+    assert (data.num_classes, len(data.eval), batch["inputs"].dtype) == (3, 20, np.float32)
+    assert (batch["inputs"] == X[[5, 0, 58]].astype(np.float32)).all()
+    assert batch["label"].tolist() == [2, 0, 1]
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+@pytest.mark.parametrize("kind", ["npz", "folder"])
+def test_objects_are_never_unpickled(kind, tmp_path):
+    path = saved(tmp_path, kind, eval_labels=np.array([Trap(str(tmp_path / "ran"))] * 20))
+    with pytest.raises(UsageError, match="eval_labels holds Python objects"):
+        arrays(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"eval_labels": None}, "has no eval_labels"),
+        ({"train_inputs": None, "train_labels": None}, "has no train_inputs"),
+        ({"eval_labels": Y[:19]}, "one row an example"),
+        ({"eval_labels": Y[:20] + 1}, r"eval_labels\[2\] is 3"),
+        ({"train_labels": Y - 1}, r"train_labels\[0\] is -1"),
+        ({"train_labels": Y * 10**9}, "Number the classes from 0"),
+        ({"train_labels": np.array([*"abc"])[Y], "eval_labels": np.array(["d"] * 20)}, "'d'"),
+        ({"eval_inputs": X[:20, :3]}, "Save them alike"),
+        ({"eval_inputs": np.ones((20, 4), np.uint8)}, "Save them alike"),
+        ({"train_inputs": X.astype(str)}, "must hold numbers"),
+    ],
+)
+def test_bad_arrays_are_named(changes, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        arrays(saved(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("npz", "data.npz"), ("folder", "eval_inputs.npy")])
+def test_a_file_cut_short_is_named(kind, name, tmp_path):
+    path = saved(tmp_path, kind)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:300])
+    with pytest.raises(UsageError, match=name):
+        arrays(path)
+
+
+def test_an_npz_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "MOST_NPZ_BYTES", 1000)
+    with pytest.raises(UsageError, match="Unzip it"):
+        arrays(saved(tmp_path))
+
+
+MEASURE = """
+import sys
+from trainkeel.data.batches import Layout, eval_batches, train_batches
+from trainkeel.data.readers.arrays import arrays
+data, peak = arrays(sys.argv[1]), 0
+train = train_batches(data.train, Layout(512), range(len(data.train) // 512), 0, 0, 3)
+for batches in (train, eval_batches(data.train, Layout(512))):
+    for _ in batches:
+        peak = max(peak, int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]))
+print(peak)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_private_memory_stays_flat_as_the_data_grows_tenfold(tmp_path):
+    def kilobytes(rows):
+        folder = saved(tmp_path / str(rows), "folder", eval_inputs=None, eval_labels=None)
+        np.lib.format.open_memmap(f"{folder}/train_inputs.npy", "w+", np.float32, (rows, 128))
+        np.save(f"{folder}/train_labels.npy", np.arange(rows) % 3)
+        return int(python("-c", MEASURE, folder).output)
+
+    assert kilobytes(400_000) - kilobytes(40_000) < 8_000  # the data grows by 187,000
+
+
+@pytest.mark.slow
+def test_a_run_has_further_eval_sets_and_lends_its_classes_to_other_data(tmp_path):
+    words = np.array([*"abc"])[Y]
+    named = {"train_labels": words, "eval_labels": words[:20]}
+    only_c = {"only_c_inputs": X[Y == 2], "only_c_labels": words[Y == 2]}
+    path = saved(tmp_path / "data", **named, **only_c)
+    run = Run(tmp_path / "run", *PLAIN, "data=arrays", f"data.path={path}")
+    run.train()
+    assert json.loads((run.dir / "data.json").read_text())["derived"]["class_names"] == [*"abc"]
+    np.savez(tmp_path / "other.npz", eval_inputs=X[Y == 2], eval_labels=words[Y == 2])
+    other = run.evaluated(f"data.path={tmp_path}/other.npz")["metrics"]
+    assert other["eval/loss"] == run.result["metrics"]["eval/only_c/loss"]
+    saved(tmp_path / "data", **named, **only_c, train_inputs=X + 1)
+    assert "data.contents" in run.train(code=2).output
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", backends())
+def test_a_label_outside_the_classes_is_refused_on_every_backend(backend, tmp_path):
+    run = Run(tmp_path / "run", *tiny(backend), "data=arrays", f"data.path={saved(tmp_path)}")
+    assert "is 2, but 2 classes" in run.train("data.num_classes=2", code=2).output

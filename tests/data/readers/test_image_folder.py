@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+from tests.harness import PLAIN, Run
+from trainkeel import UsageError
+from trainkeel.faults import Fault
+
+Image = pytest.importorskip("PIL.Image")
+
+from trainkeel.data.readers.image_folder import image_folder  # noqa: E402
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def pets(root, count=5, classes=("cat", "dog")):
+    rng = np.random.default_rng(0)
+    for name in classes:
+        for i in range(count):
+            pixels = rng.integers(256, size=(9 + i, 12, 3), dtype=np.uint8)
+            save(Image.fromarray(pixels), root / name / f"{i}.png")
+    return str(root)
+
+
+def test_every_mode_size_and_ending_gives_the_same_grey(tmp_path):
+    grey = Image.new("L", (30, 20), 100)
+    images = {
+        "a.JPG": grey.resize((400, 300)).convert("RGB"),
+        "b.jpeg": grey.convert("CMYK"),
+        "c.PNG": grey.convert("RGB").quantize(),
+        "d.png": Image.fromarray(np.full((3, 5), 100 * 257, np.uint16)),
+        "e.png": Image.new("RGBA", (8, 8), (0, 0, 0, 155)),
+        "f.Tif": Image.fromarray(np.full((8, 8), 100 / 255, np.float32)),
+        "g.gif": grey,
+        "deeper/h.bmp": grey,
+    }
+    for name, image in images.items():
+        save(image, tmp_path / "grey" / name)
+    for stray in (".DS_Store", "README", "grey/._a.JPG", "grey/Thumbs.db", "grey/notes.txt"):
+        (tmp_path / stray).write_bytes(b"\0\1")
+    for hidden in (".ipynb_checkpoints", "__MACOSX"):
+        save(grey, tmp_path / hidden / "a.png")
+    for channels in (1, 3):
+        data = image_folder(str(tmp_path), eval_fraction=0, size=8, channels=channels)
+        pixels = np.stack([data.train[i]["inputs"] for i in range(len(data.train))])
+        assert (data.class_names, pixels.dtype) == (["grey"], np.uint8)
+        assert pixels.shape == (8, 8, 8, channels) and abs(pixels.astype(int) - 100).max() <= 1
+
+
+def test_a_photo_is_turned_as_its_camera_says(tmp_path):
+    upright = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter clockwise
+    save(Image.fromarray(np.rot90(upright)), tmp_path / "a" / "1.png", exif=exif)
+    assert (
+        image_folder(str(tmp_path), eval_fraction=0, size=8).train[0]["inputs"] == upright
+    ).all()
+
+
+def test_broken_images_are_named_before_training(tmp_path):
+    image_folder(path := pets(tmp_path))
+    photo = save(Image.effect_noise((99, 99), 50), tmp_path / "dog" / "torn.jpg")
+    photo.write_bytes(photo.read_bytes()[:2000])
+    (tmp_path / "cat" / "page.png").write_text("<html>")
+    with pytest.raises(UsageError, match=r"page\.png is broken(.|\n)*torn\.jpg is broken"):
+        image_folder(path)
+
+
+def test_train_and_val_folders_share_the_training_classes(tmp_path):
+    pets(tmp_path / "train")
+    pets(tmp_path / "Val", 2, ["dog"])
+    pets(tmp_path / "test", 1)
+    data = image_folder(str(tmp_path))
+    assert (len(data.train), data.eval.labels.tolist(), len(data.evals["test"])) == (10, [1, 1], 2)
+    pets(tmp_path / "Val", 1, ["fox"])
+    with pytest.raises(UsageError, match="class 'fox', which training doesn't have"):
+        image_folder(str(tmp_path))
+    with pytest.raises(UsageError, match="a folder of images for each class"):
+        image_folder(str(tmp_path / "train" / "cat"))
+
+
+def test_the_split_is_recorded_and_a_moved_image_changes_the_fingerprint(tmp_path):
+    data = image_folder(path := pets(tmp_path), flip=True)
+    assert [tmp_path / name for name in data.derived["split"]["held_out"]] == data.eval.files
+    assert data.eval.labels.tolist() == [0, 1] and not {*data.eval.files} & {*data.train.files}
+    assert hasattr(data.train, "augment") and not hasattr(data.eval, "augment")
+    before = image_folder(path, eval_fraction=0).train.fingerprint()
+    (tmp_path / "cat" / "4.png").rename(tmp_path / "dog" / "-.png")  # the order of files stays
+    assert image_folder(path, eval_fraction=0).train.fingerprint() != before
+
+
+@pytest.mark.slow
+def test_augmented_training_resumes_exactly(tmp_path):
+    job = (*PLAIN, "data=image_folder", f"data.path={pets(tmp_path / 'pets')}", "data.size=4")
+    job += ("optimizer.lr=1e-8",)  # this backend doesn't scale pixels
+    augmented = (*job, "data.flip=true", "data.shift=1")
+    whole, run = Run(tmp_path / "whole", *augmented), Run(tmp_path / "run", *augmented)
+    whole.train()
+    run.train(fault=Fault("SIGTERM", "step", 13), code=75)
+    assert "Resuming from step" in run.train("data.workers=2").output
+    run.assert_equals(whole)
+    (still := Run(tmp_path / "still", *job)).train()
+    assert still.curve("train/loss") != whole.curve("train/loss")

@@ -1,0 +1,156 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.harness import PLAIN, Run
+from trainkeel import UsageError
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+
+from trainkeel.data.readers import sheet  # noqa: E402
+from trainkeel.data.readers.table import table  # noqa: E402
+
+CLEAN = "petal length,mass,label\n1.5,1250.5,setosa\n-0.25,980,café\n4,0.001,setosa\n2,7,café\n"
+INPUTS = [[1.5, 1250.5], [-0.25, 980], [4, 0.001], [2, 7]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def written(folder, content, name="a.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(folder / name)
+
+
+def raw(path, **more):
+    data = table(path, eval_fraction=0, normalize=False, **more)
+    return data.train.arrays["inputs"], [data.class_names[i] for i in data.train.arrays["label"]]
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": GERMAN,
+    "thousands": GERMAN.replace("1250,5", "1.250,5"),
+    "spaced thousands": GERMAN.replace("1250,5", "1\xa0250,5").replace("-", "\u2212"),
+    "quoted thousands": CLEAN.replace("1250.5", '"1,250.5"').replace("0.001", "+1E-03"),
+    "tabs": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r").strip(),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n,,\n \n"),
+    "title": 'Flowers, by label\n"Made: 1 May",,\n\n' + CLEAN,
+    "title with the label": "Grouped by;label\n" + GERMAN,
+    "sep": "sep=;\n" + GERMAN,
+    "names": CLEAN.replace("petal length,mass,label", ' Petal_Length , "MASS", Label '),
+    "spaces": CLEAN.replace(",", " , "),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "joined": CLEAN.replace("4,", "petal length,mass,label\n4,"),
+    "decomposed": CLEAN.replace("é", "e\u0301", 1),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_gives_the_same_result(form, tmp_path):
+    inputs, labels = raw(written(tmp_path, SAVED[form]))
+    assert (inputs == np.float32(INPUTS)).all() and labels == ["setosa", "café"] * 2
+
+
+def test_parquet_gives_the_same_as_csv(tmp_path):
+    columns = {
+        "petal length": [row[0] for row in INPUTS],
+        "mass": [str(row[1]) for row in INPUTS],
+        "label": pa.array(["setosa", "café"] * 2).dictionary_encode(),
+        "__index_level_0__": range(4),
+    }
+    pq.write_table(pa.table(columns), path := str(tmp_path / "a.pq"), row_group_size=3)
+    clean = table(written(tmp_path, CLEAN), eval_fraction=0)
+    assert table(path, eval_fraction=0).train.fingerprint() == clean.train.fingerprint()
+    for mass, message in [
+        ([1, None, 2, 3], "row 2, column 'mass'"),
+        ([[1]] * 4, "one value a cell"),
+    ]:
+        pq.write_table(pa.table(columns | {"mass": mass}), path)
+        with pytest.raises(UsageError, match=message):
+            table(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\n\n" + CLEAN.replace("980", ""), "row 5, column 'mass': the cell is empty"),
+        (CLEAN.replace("980", "n/a"), "row 3, column 'mass': 'n/a' isn't"),
+        (CLEAN.replace("980", "1e99"), "row 3, column 'mass': '1e99' isn't"),
+        (CLEAN.replace("980", "9 80"), "row 3, column 'mass': '9 80' isn't"),
+        (CLEAN.replace("7,café", "7"), "row 5, column 'label': the cell is empty"),
+        (CLEAN.replace("7,café", "7,Café"), "row 5, column 'label'.*data.ignore_case"),
+        ("x,label\n1,0\n2,NA\n3,1\n", "row 3, column 'label': 'NA' stands for no label"),
+        (CLEAN.replace("980", "980,5"), "row 3, has 4 cells"),
+        (CLEAN.replace("980,", '980,"'), "row 3.*quote"),
+        ("x,label\n" + '1,"a\n' + "2,b\n" * 3, "row 2.*quote"),
+        (GERMAN.replace("980", "9.8"), "row 3, column 'mass' has '9.8'.*one decimal mark"),
+        ("x;label\n5;a\n1,234;b\n", "row 3, column 'x'.*data.decimal"),
+        (CLEAN.replace("label", "lable"), "Did you mean lable"),
+        (CLEAN.replace("petal length", "mass"), "two columns named 'mass'"),
+        (CLEAN.replace("mass", ""), "row 2, has a value in column 2"),
+        ("x,label\n" + "".join(f"1,{i}.5\n" for i in range(30)), "hardly classes"),
+        ("x,label\n", "no rows"),
+        ("", "is empty"),
+        (b"PK\3\4", "Save the table as CSV"),
+    ],
+)
+def test_what_is_wrong_or_unclear_is_named(content, message, tmp_path):
+    with pytest.raises(UsageError, match=rf"a\.csv.*{message}"):
+        raw(written(tmp_path, content))
+
+
+def test_the_keys_that_messages_name_settle_the_doubt(tmp_path):
+    path = written(tmp_path, "Name;x;label\nAl;1,234;Cat\nBo;5;cat\n")
+    inputs, labels = raw(path, ignore=["name"], decimal="point", ignore_case=True)
+    assert (inputs.ravel().tolist(), labels) == ([1234, 5], ["cat", "cat"])
+    inputs, labels = raw(path, ignore="name", decimal="comma", ignore_case=False)
+    assert (inputs[0], labels) == (np.float32(1.234), ["Cat", "cat"])
+
+
+def test_numbered_classes_go_by_value_however_they_are_spelt(tmp_path):
+    data = table(written(tmp_path, "x;label\nTRUE;10\nfalse;2,0\n1;-1\n0;2\n"), eval_fraction=0)
+    assert data.class_names == ["-1", "2", "10"]
+    assert data.train.arrays["label"].tolist() == [2, 1, 0, 1]
+    assert data.train.arrays["inputs"].ravel().tolist() == [1, -1, 1, -1]
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with open(path := written(tmp_path, CLEAN), "ab") as file:
+        file.truncate(sheet.MOST_TEXT_BYTES + 1)
+    with pytest.raises(UsageError, match="data=arrays"):
+        table(path)
+
+
+def flowers(rows=range(100)):
+    return "x,fixed,label\n" + "".join(f"{i * i},3,{'ab'[i >= 70]}\n" for i in rows)
+
+
+def test_the_split_keeps_each_class_share_and_scaling_comes_from_training_alone(tmp_path):
+    data = table(written(tmp_path, flowers()))
+    held = [row - 2 for row in data.derived["split"]["held_out"]]
+    x = np.arange(100.0) ** 2
+    train = np.delete(x, held)
+    assert np.bincount(data.eval.arrays["label"]).tolist() == [14, 6]
+    assert np.allclose(data.eval.arrays["inputs"][:, 0], (x[held] - train.mean()) / train.std())
+    assert len(data.train) == 80 and not data.train.arrays["inputs"][:, 1].any()
+    with pytest.raises(UsageError, match=r"b\.csv, row 2.*no label 'c'"):
+        table(
+            written(tmp_path, flowers()),
+            eval_path=written(tmp_path, "x,fixed,label\n1,3,c", "b.csv"),
+        )
+
+
+@pytest.mark.slow
+def test_eval_py_reads_another_file_with_the_runs_columns_classes_and_scale(tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, "data=table", f"data.path={written(tmp_path, flowers())}")
+    run.train()
+    held = json.loads((run.dir / "data.json").read_text())["derived"]["split"]["held_out"]
+    lines = flowers(row - 2 for row in held).splitlines()
+    other = "".join(";".join(line.split(",")[::-1]) + ";note\n" for line in lines)
+    path = written(tmp_path, other.replace("x;", "X;"), "other.csv")
+    assert run.evaluated(f"data.eval_path={path}")["metrics"] == run.result["metrics"]

@@ -1,0 +1,137 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.harness import Run, backends, needs
+from trainkeel import UsageError
+from trainkeel.data.readers import decoding
+from trainkeel.data.readers.text import text
+from trainkeel.data.reading import read
+
+STORY = "The café opened at nine — “late”, she said.\nIt cost 5 €.\n\nA second  paragraph.\n" * 9
+
+
+def tokens(source):
+    """The first input, and then every target that counts."""
+    batch = read(source, list(range(len(source))))
+    assert (batch["inputs"][:, 1:] == batch["targets"][:, :-1]).all()
+    return [batch["inputs"][0, 0], *batch["targets"][batch["weights"] > 0].tolist()]
+
+
+def written(path, content):
+    path.write_bytes(content)
+    return str(path)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_encoding_and_line_end_gives_the_same_bytes(encoding, end, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "PIECE", 7)
+    path = written(tmp_path / "a.txt", STORY.replace("\n", end).encode(encoding))
+    assert bytes(tokens(text(path, eval_fraction=0).train)) == STORY.encode()
+
+
+@pytest.mark.parametrize("seq_len", [1, 7, 83, 5000])
+def test_each_token_counts_once_and_the_end_is_held_out(seq_len, tmp_path):
+    content = STORY.encode()
+    data = text(written(tmp_path / "a.txt", content), eval_fraction=0.25, seq_len=seq_len)
+    held = bytes(tokens(data.eval))
+    assert bytes(tokens(data.train)) + held == content and len(held) == round(len(content) / 4)
+
+
+def test_a_folder_is_read_in_order_without_stray_files(tmp_path):
+    (tmp_path / "b").mkdir()
+    for name, content in {"b/c.md": b"three", "a.txt": b"one\ntwo", ".DS_Store": b"\0\1"}.items():
+        written(tmp_path / name, content)
+    data = text(str(tmp_path), eval_path=[str(tmp_path / "b"), str(tmp_path / "a.txt")])
+    assert bytes(tokens(data.train)) == b"one\ntwo\nthree"
+    assert bytes(tokens(data.eval)) == b"three\none\ntwo"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "has no text"),
+        (b"fine\n\x89PNG\0\0\0", "line 2"),
+        ("é\nok\n".encode() + "é".encode("cp1252"), "line 3"),
+        (b"ok\n" + "слово".encode("cp1251"), "line 2.*data.encoding"),
+        ("cut short".encode("utf-16")[:-1], "cut short"),
+    ],
+)
+def test_what_is_not_plainly_text_is_named_and_not_cached(content, message, tmp_path, cache):
+    with pytest.raises(UsageError, match=rf"a\.txt.*{message}"):
+        text(written(tmp_path / "a.txt", content))
+    assert [path.suffix for path in (cache / "tokens").iterdir()] == [".lock"]
+
+
+def test_an_encoding_can_be_named(tmp_path):
+    path = written(tmp_path / "a.txt", "слово".encode("cp1251"))
+    assert bytes(tokens(text(path, eval_fraction=0, encoding="cp1251").train)) == "слово".encode()
+    with pytest.raises(UsageError, match="is unknown"):
+        text(path, encoding="klingon")
+
+
+def test_tokens_are_made_once_for_each_content(tmp_path, caplog):
+    caplog.set_level("INFO")
+    path = written(tmp_path / "a.txt", STORY.encode())
+    first = text(path).train.fingerprint()
+    assert text(path).train.fingerprint() == first and caplog.text.count("Making tokens") == 1
+    written(tmp_path / "a.txt", STORY.upper().encode())
+    assert text(path).train.fingerprint() != first
+
+
+@needs("tokenizers")
+def test_a_tokenizer_gives_in_pieces_what_it_gives_whole(tmp_path, monkeypatch):
+    import tokenizers
+
+    monkeypatch.setattr(decoding, "PIECE", 11)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([STORY], vocab_size=330, show_progress=False)
+    whole = tokenizer.encode(STORY).ids
+    tokenizer.enable_truncation(2)  # as many are saved
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    path = written(tmp_path / "a.txt", STORY.encode())
+    data = text(path, eval_fraction=0, tokenizer=str(tmp_path))
+    assert tokens(data.train) == whole and max(whole) > 255
+    assert data.num_classes == tokenizer.get_vocab_size()
+    with pytest.raises(UsageError, match="another tokenizer"):
+        text(path, derived=data.derived)
+    with pytest.raises(UsageError, match=r"tokenizer\.json"):
+        text(path, tokenizer=path)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@needs("transformers")
+def test_gpt2s_tokens_are_those_of_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    name, content = "distilbert/distilgpt2", bytes(tokens(text(eval_fraction=0).train))
+    data = text(written(tmp_path / "a.txt", content), eval_fraction=0, tokenizer=name)
+    assert tokens(data.train) == AutoTokenizer.from_pretrained(name)(content.decode())["input_ids"]
+
+
+def test_the_default_needs_no_files():
+    data = text()
+    assert (
+        data.num_classes == 256
+        and len(data.train) > 1000
+        and b"exception" in bytes(tokens(data.eval)).lower()
+    )
+    assert np.isclose(len(data.eval) / len(data.train), 1 / 9, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", backends())
+def test_a_language_model_learns_a_file(backend, tmp_path):
+    path = written(tmp_path / "a.txt", STORY.encode("utf-16"))
+    small = ("model.width=16", "model.depth=1", "data.seq_len=16", "schedule.warmup_steps=0")
+    run = Run(
+        tmp_path / "run", "experiment=text", f"backend={backend}", f"data.path={path}", *small
+    )
+    run.train("train.steps=60", "optimizer.lr=0.01")
+    assert run.result["metrics"]["eval/loss"] < math.log(len(set(STORY.encode())))

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from trainkeel.data import ArraySource, fingerprint_files
+from trainkeel.data import fingerprint as fingerprinting
+from trainkeel.data.batches import Layout, eval_batches, train_batches
+from trainkeel.data.order import Shuffled
+from trainkeel.errors import RunError
+
+
+def real_rows(ranks_items):
+    """Each global batch, put together from the ranks' parts."""
+    return [
+        [x for batch, _ in parts for x in batch["inputs"][batch["mask"] > 0].tolist()]
+        for parts in zip(*ranks_items, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("length", [1, 2, 17, 1024, 20_000])
+def test_every_epoch_is_a_permutation_of_its_own(length):
+    epochs = Shuffled(length, 3).indices(0, 2 * length).reshape(2, length)
+    assert (np.sort(epochs) == np.arange(length)).all()
+    if length > 2:
+        assert (epochs[0] != epochs[1]).any()
+        assert (epochs[0] != Shuffled(length, 4).indices(0, length)).any()
+
+
+def test_batches_depend_on_neither_the_ranks_nor_where_reading_began():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        length, size, ranks, multiple = rng.integers(1, [60, 20, 6, 4]).tolist()
+        source = ArraySource({"inputs": np.arange(length)})
+        layouts = [Layout(size, rank, ranks, multiple) for rank in range(ranks)]
+        whole = real_rows([train_batches(source, Layout(size), range(1, 9), 0, 7)])
+        later = real_rows(train_batches(source, own, range(4, 9), 3 * size, 7) for own in layouts)
+        assert later == whole[3:] and {len(batch) for batch in whole} == {size}
+        evaluated = real_rows(eval_batches(source, own) for own in layouts)
+        assert [x for batch in evaluated for x in batch] == list(range(length))
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("label", [0, 1, 3]),
+        ("label", [0, 1, -1]),
+        ("label", [0, 1, 1.5]),
+        ("label", [0, 1, np.nan]),
+        ("targets", [[0, 1], [2, 2], [1, 3]]),
+    ],
+)
+def test_a_label_outside_the_classes_names_its_example(key, values):
+    source = ArraySource({key: np.array(values)})
+    assert len(list(eval_batches(source, Layout(2), max_examples=2, num_classes=3))) == 1
+    with pytest.raises(RunError, match=r"example 2: .* 3 classes allow 0 to 2"):
+        list(eval_batches(source, Layout(2), num_classes=3))
+
+
+def test_files_are_hashed_again_only_when_they_change(tmp_path, monkeypatch):
+    hashed, checksum = [], fingerprinting.checksum
+    monkeypatch.setattr(fingerprinting, "checksum", lambda p: hashed.append(p) or checksum(p))
+    (path := tmp_path / "a").write_text("one")
+    first = fingerprint_files([path])
+    assert fingerprint_files([path]) == first and len(hashed) == 1
+    path.write_text("other")
+    assert fingerprint_files([path]) != first
+    path.write_text("one")
+    assert fingerprint_files([path]) == first

@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+
+from tests.cluster.threads import on_ranks
+from tests.data.sources import Counting, custom, example, indexed
+from tests.harness import PLAIN, Run, backends, tiny
+from trainkeel.cluster import Peers
+from trainkeel.data.stream import Stream
+from trainkeel.errors import UsageError
+from trainkeel.faults import Fault
+from trainkeel.safety import CheckpointedEvaluator, Evaluator
+from trainkeel.stats import Concat
+
+
+def first_values(batch):
+    return {"seen": Concat(batch["inputs"][:, 0], batch["mask"])}
+
+
+def expected(count):
+    return [row["inputs"][0] for row in indexed(count)]
+
+
+@pytest.mark.parametrize("sizes", [37, 1, 40, [30, 7, 0], [0, 0, 5], [3, 3, 2], [0, 200, 1]])
+@pytest.mark.parametrize("batch_size", [2, 8])
+def test_evaluation_counts_each_example_once_and_again_the_next_time(sizes, batch_size):
+    def twice(peers):
+        evaluator, stream = Evaluator(peers, batch_size=batch_size), Counting(sizes, peers.rank)
+        return [evaluator.evaluate(first_values, stream, weights) for weights in "ab"]
+
+    for results in on_ranks(3, twice):
+        for result in results:
+            assert result["examples"] == np.sum(sizes)
+            assert sorted(result["seen"]) == sorted(expected(np.sum(sizes)))
+
+
+@pytest.mark.parametrize("sizes", [50, [20, 20, 20]])
+def test_max_examples_holds_over_all_ranks(sizes):
+    def evaluate(peers):
+        evaluator = Evaluator(peers, batch_size=6, max_examples=14)
+        return evaluator.evaluate(first_values, Counting(sizes, peers.rank), "w")["examples"]
+
+    assert on_ranks(3, evaluate) == [14] * 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "ranks", "redone"),
+    [
+        (60, 60, 3, 36),
+        ([50, 10], [50, 10], 2, 38),
+        ([60, 0], [60, 0], 2, 48),
+        ([50, 10], [60], 1, 60),
+    ],
+)
+def test_a_failed_evaluation_continues_unless_it_is_divided_anew(
+    before, after, ranks, redone, tmp_path
+):
+    counted = []
+
+    def evaluate(peers, sizes, fail_at):
+        calls = []
+
+        def step(batch):
+            calls.append(batch)
+            assert len(calls) != fail_at
+            counted.append(batch["mask"].sum())
+            return first_values(batch)
+
+        evaluator = CheckpointedEvaluator(peers, tmp_path, batch_size=8, save_every=3)
+        return evaluator.evaluate(step, Counting(sizes, peers.rank), "w")
+
+    assert all(isinstance(e, AssertionError) for e in on_ranks(2, lambda p: evaluate(p, before, 5)))
+    counted.clear()
+    for result in on_ranks(ranks, lambda peers: evaluate(peers, after, None)):
+        assert sorted(result["seen"]) == sorted(expected(60))
+    assert sum(counted) == redone
+
+
+def test_a_stream_that_refills_one_buffer_is_read_right():
+    class Thrifty(Counting):
+        def __iter__(self):
+            buffer = np.empty(6, np.float32)
+            for row in super().__iter__():
+                buffer[:] = row["inputs"]
+                yield buffer, row["label"]
+
+    result = Evaluator(Peers()).evaluate(first_values, Thrifty(9), "w")
+    assert result["seen"].tolist() == expected(9)
+
+
+def test_a_state_that_lags_is_reported(caplog):
+    class Lagging(Counting):
+        def __iter__(self):
+            while self.given < self.size:
+                yield example(self.given)
+                self.given += 1
+
+    Stream(Counting(30), "train", Peers())
+    assert not caplog.text
+    Stream(Lagging(30), "train", Peers())
+    assert "resume won't be exact" in caplog.text
+
+
+def test_streams_that_cannot_work_are_refused():
+    class Opaque(Counting):
+        def state_dict(self):
+            return {"given": 0, "file": object()}
+
+    with pytest.raises(UsageError, match="eval set is empty"):
+        Stream(Counting(0), "eval", Peers())
+    for source, message in [(iter(indexed(3)), "state_dict"), (Opaque(3), "can't be saved")]:
+        with pytest.raises(Exception, match=message):
+            Stream(source, "eval", Peers())
+
+
+@pytest.mark.slow
+def test_a_shared_stream_resumes_exactly_and_on_any_number_of_ranks(shared_run, tmp_path):
+    job = (*PLAIN, *custom("Counting", 32 * 33 + 5, 200))
+    reference, run = shared_run(*job), Run(tmp_path / "run", *job)
+    assert (reference.result["status"], reference.result["step"]) == ("finished", 34)
+    assert reference.result["metrics"]["eval/examples"] == 200
+    run.train(fault=Fault("SIGTERM", "step", 13), code=75)
+    wider = run.copy(tmp_path / "wider")
+    assert (
+        "Resuming from step" in run.train(fault=Fault("SIGTERM", "evaluation", 5), code=75).output
+    )
+    assert "Continuing the evaluation" in run.train().output
+    run.assert_equals(reference)
+    wider.train("cluster.processes=2", "train.monitor=eval/accuracy", "run.allow_changes=[train]")
+    assert (wider.result["step"], wider.result["metrics"]["eval/examples"]) == (34, 200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "plain",
+        *(pytest.param(*b.values, marks=[*b.marks, pytest.mark.exhaustive]) for b in backends()),
+    ],
+)
+def test_ranks_with_their_own_streams_end_together_and_resume_exactly(
+    backend, shared_run, tmp_path
+):
+    job = (*tiny(backend), *custom("Counting", "[900,403]", "[0,70]"), "cluster.processes=2")
+    reference, run = shared_run(*job), Run(tmp_path / "run", *job)
+    assert (reference.result["status"], reference.result["step"]) == ("finished", 26)
+    assert reference.result["metrics"]["eval/examples"] == 70
+    run.train(fault=Fault("SIGKILL", "step", 24, rank=1), code=1)
+    files = run.files()
+    assert (
+        "can't be divided anew"
+        in run.train(
+            "cluster.processes=1", "data.eval.size=[70]", "run.allow_changes=[data]", code=2
+        ).output
+    )
+    assert run.files() == files
+    assert "Resuming from step" in run.train().output
+    run.assert_equals(reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sizes", "more", "message"),
+    [
+        (99, ["train.epochs=1"], "A stream has no epochs"),
+        (99, ["data.workers=2"], "can't read a stream"),
+        ("[99,0]", ["cluster.processes=2"], "empty on rank 1"),
+        ("[99,99]", ["cluster.processes=2", "data_readiness=none"], "data_readiness=strict"),
+    ],
+)
+def test_settings_that_a_stream_cannot_keep_are_refused(sizes, more, message, tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, *custom("Counting", sizes, 9), *more)
+    assert message in run.train(code=2).output
