@@ -47,7 +47,8 @@ class TrainFeed:
             faults.trip("read", step)
             if (item := next(items, None)) is None:
                 if stream.divided or self._peers.rank == 0:
-                    log.warning(f"The train stream has no batch for step {step}, so it ends there.")
+                    whose = "This rank's" if stream.divided else "The"
+                    log.warning(f"{whose} train stream has examples only up to step {step - 1}.")
                 return
             yield item
 

@@ -127,11 +127,11 @@ class Stream:
         except TypeError as error:
             raise UsageError(f"The {self._name} stream's state can't be saved: {error}.") from None
 
-    def _try_out(self) -> tuple[str | None, Batch | None]:
+    def _try_out(self) -> tuple[str | None, Batch]:
         """A digest of the first examples, and the very first."""
         examples, where = self._open(None)
         if not (first := _take(examples, 1, 0)):
-            return None, None
+            return None, {}
         example, state = stack(first, [0]), where()
         following = _digest(examples)
         if _digest(self._open(state)[0]) != following:

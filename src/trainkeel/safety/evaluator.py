@@ -187,7 +187,8 @@ class CheckpointedEvaluator(Evaluator):
             log.info(f"Reusing the finished evaluation of {name}.")
         else:
             log.info(f"Continuing the evaluation of {name} after batch {saved['batches']}.")
-        return Tally(**saved | {"stats": merging.unpack(saved["stats"])})
+        saved["stats"] = merging.unpack(saved["stats"])
+        return Tally(**saved)
 
     def _save(self, tally: Tally, folder: EvalFolder, feed: EvalFeed) -> None:
         position = feed.position_to_save(tally.position)

@@ -157,7 +157,8 @@ class DataReadiness(NoReadiness):
         else:
             mine = Status(error=describe(end) if end else None, waited=int(waited))
         mine = mine._replace(stop=self._stop.is_set())
-        tally = peers.tally(f"data for {what}", list(mine), max(self.timeout, peers.timeout))
+        said: list[Any] = list(mine)
+        tally = peers.tally(f"data for {what}", said, max(self.timeout, peers.timeout))
         statuses = [(Status(*fields), runs) for fields, runs in tally]
 
         def ranks(wanted: Any) -> list[int]:

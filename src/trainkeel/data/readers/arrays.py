@@ -52,7 +52,8 @@ def arrays(
 
 def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Path]]:
     """The arrays by name, and the file of each."""
-    found, file, key = {}, path, ""
+    found: dict[str, np.ndarray] = {}
+    file, key = path, ""
     try:
         if path.is_dir():
             saved = (p for p in entries(path) if p.suffix == ".npy")
