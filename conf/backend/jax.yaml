@@ -6,5 +6,5 @@ backend:
   _target_: trainkeel.backends.jax.runtime.JaxRuntime
   framework: jax # chooses among the models, tasks and optimizers
   compile_cache: true # keep compiled code in the user's cache; or false, or a folder
-  steps_per_call: 16 # the most in one dispatch, for a state under 16 MB on one device
+  steps_per_call: 16 # the most in one dispatch, for a small model with no convolution on one device
   tpu_pod: false # let JAX find the other hosts of a Cloud TPU slice

@@ -56,7 +56,7 @@ def test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit(backend, shared_
 
 
 def test_a_kill_mid_step_and_a_flipped_bit_change_no_bit(backend, shared_run, tmp_path):
-    reference = shared_run(*tiny(backend), *CNN)
+    reference = shared_run(*tiny(backend))  # an MLP, so JAX runs several steps in a dispatch
     run = Run(tmp_path / "run", *reference.overrides)
     run.train(code=KILLED, fault=Fault("SIGKILL", "step", 35))
     *_, before, newest = run.checkpoints

@@ -17,6 +17,13 @@ LARGEST_CHUNK_BYTES = 4 * 2**20
 Step = Callable[[State, Batch, Any], tuple[State, Stats]]
 
 
+def gains_from_chunks(state: State) -> bool:
+    """A kernel of three or more axes means a convolution, which a CPU runs far slower in a loop."""
+    leaves = jax.tree.leaves(state)
+    small = sum(leaf.nbytes for leaf in leaves) <= LARGEST_STATE_BYTES
+    return small and all(leaf.ndim <= 2 for leaf in leaves)
+
+
 class Chunks:
     """Holds steps back until there are enough, or `settle` is called.
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import PositiveInt
 
 from trainkeel.arrays import fetch
-from trainkeel.backends.jax.chunks import LARGEST_STATE_BYTES, Chunks
+from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
 from trainkeel.backends.jax.distributed import connect, join, register_stats
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
@@ -81,8 +81,7 @@ class JaxRuntime(Runtime):
         state = jax.jit(init, **placed)(self._clock(0))
         if self._fsdp and self.mesh.size > 1 and self.peers.rank == 0:
             _warn_if_little_is_sharded(state, self.mesh.size)
-        small = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) <= LARGEST_STATE_BYTES
-        if small and self._steps_per_call > 1:
+        if self._steps_per_call > 1 and gains_from_chunks(state):
             self._chunks = Chunks(train_step, self._steps_per_call)
         return state
 
