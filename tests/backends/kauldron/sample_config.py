@@ -15,7 +15,7 @@ def get_config(variant=""):
     cfg.model = parts.Net()
     if variant == "nnx":
         cfg.model = parts.NnxNet()
-        cfg.train_ds = parts.grain(200, 16, shuffle=True, num_epochs=None, num_workers=1)
+        cfg.train_ds = parts.grain(200, 16, shuffle=True, num_epochs=None)
     keys = {"logits": "preds.logits", "labels": "batch.label"}
     cfg.train_losses = {"xent": kd.losses.SoftmaxCrossEntropyWithIntLabels(**keys)}
     cfg.train_metrics = {"accuracy": kd.metrics.Accuracy(**keys)}

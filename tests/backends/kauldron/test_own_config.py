@@ -48,7 +48,7 @@ def test_a_killed_run_ends_as_stock_kauldron_does(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_two_processes_with_nnx_and_grain_workers_restart_to_the_same_bits(tmp_path):
+def test_two_processes_with_nnx_and_grain_restart_to_the_same_bits(tmp_path):
     job = (SAMPLE[0], f"{SAMPLE[1]}:nnx", *SHORT, "cluster.processes=2", "cluster.sharding=fsdp")
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job, "cluster.restarts=1")
     whole.train()
