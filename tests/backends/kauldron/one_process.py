@@ -248,3 +248,19 @@ def test_overrides_reach_references_and_misspelt_ones_are_refused():
             config_file.override(cfg, key, 5)
     with pytest.raises(UsageError, match=r"Can't set cfg\.seed"):
         config_file.override(cfg, "seed", "three")
+
+
+def test_the_drop_ins_resolve_in_a_config_as_the_docs_show(tmp_path):
+    with kd.konfig.imports():
+        from trainkeel.backends import kauldron as keel
+
+    cfg = config_file.load("tests/backends/kauldron/sample_config.py")
+    cfg.workdir, own = str(tmp_path), cfg.evals["eval"]
+    cfg.train_ds = keel.SafePipeline(pipeline=cfg.train_ds)
+    cfg.writer = keel.SafeMetricWriter()
+    cfg.checkpointer = keel.ChecksummedCheckpointer(save_interval_steps=1000)
+    cfg.evals = {"eval": keel.CheckpointedEvaluator(run=own.run, ds=own.ds)}
+    trainer = kd.konfig.resolve(cfg)
+    assert (trainer.train_ds.batch_size, trainer.train_ds.pipeline.seed) == (16, 3)
+    assert isinstance(trainer.evals["eval"].writer, SafeMetricWriter)
+    assert trainer.checkpointer.latest_step is None

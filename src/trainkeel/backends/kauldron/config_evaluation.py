@@ -43,7 +43,8 @@ class ConfigEvaluation(Evaluation):
 
     def run(self, state: State, step: int) -> tuple[dict[str, Any], dict[str, str | None]]:
         """Those that are due. At the end of a run and in eval.py, all."""
-        session, metrics = self._session, {}
+        session = self._session
+        metrics: dict[str, Any] = {}
         midway = session.job.kind == "train" and step < (session.config.train.steps or 0)
         train_state = session.runtime.train_state(state, step)  # type: ignore[attr-defined]
         self.summaries = {}
@@ -58,12 +59,12 @@ class ConfigEvaluation(Evaluation):
 
     def check_monitor(self, state: State) -> None:
         """By name, where the evaluator says what it measures."""
-        train, known = self._session.config.train, {}
+        train, known = self._session.config.train, []
         for prefix, evaluator in self._evaluators.items():
             if not isinstance(evaluator, CheckpointedEvaluator):
                 return
             names = ["loss", *(f"losses/{name}" for name in evaluator.losses), *evaluator.metrics]
-            known |= {prefix + name: _better(prefix + name) for name in names}
+            known += [prefix + name for name in names]
         if not any(f"{train.monitor}/".startswith(f"{name}/") for name in known):
             hint = did_you_mean(train.monitor, known)
             raise UsageError(f"train.monitor={train.monitor} isn't a metric of this config. {hint}")
@@ -86,7 +87,8 @@ class ConfigEvaluation(Evaluation):
 
     def _adopt(self, evaluator: kd.evals.EvaluatorBase) -> kd.evals.EvaluatorBase:
         session, config, kind = self._session, self._session.config.evaluator, type(evaluator)
-        name, changes = f"evals.{evaluator.name}", {"writer": self._collector}
+        name = f"evals.{evaluator.name}"
+        changes: dict[str, Any] = {"writer": self._collector}
         if type(evaluator.writer) is not type(session.trainer.writer):
             session.say(f"the writer of {name} gives way to the metric_writer and logger groups.")
         if "evaluator.every" in session.given:

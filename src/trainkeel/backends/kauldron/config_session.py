@@ -135,8 +135,8 @@ def adopt(session: Session) -> ConfigSession:
         notes.append("it differs from the one that trained this run.")
     config["backend"]["record"] = record
     job = dataclasses.replace(session.job, config=config)
-    parts = vars(session) | {"job": job, "config": type(session.config).model_validate(config)}
-    adopted = ConfigSession(**parts, trainer=trainer, given=given)
+    session = dataclasses.replace(session, job=job, config=session.config.model_validate(config))
+    adopted = ConfigSession(**vars(session), trainer=trainer, given=given)
     adopted.check_same_config()
     for note in notes:
         adopted.say(note)

@@ -69,8 +69,8 @@ class ConfigTraining(driver.KauldronTraining):
         return collector(self.session)
 
     def trainer(self, **parts: Any) -> kd.train.Trainer:
-        checked = {"checkify_error_categories": frozenset()}  # `update` raises these
-        return self.session.trainer.replace(stop_after_steps=None, **checked, **parts)
+        parts["checkify_error_categories"] = frozenset()  # `update` raises these
+        return self.session.trainer.replace(stop_after_steps=None, **parts)
 
     def train_state(self) -> kd.train.TrainState:
         return self.runtime.train_state(self.state, self.progress.step)

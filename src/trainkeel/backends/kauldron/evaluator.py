@@ -216,8 +216,8 @@ class _Pass:
             self._files = None
             return
         mark = collective_call(self.peers, label, lambda: self.cursor.mark(not finished).pack())
-        progress = {"batches": self.batches, "examples": self.examples, "finished": finished}
-        progress |= {"aux": aux, "marks": self.peers.exchange(label, mark)}
+        counts = {"batches": self.batches, "examples": self.examples, "finished": finished}
+        progress = {**counts, "aux": aux, "marks": self.peers.exchange(label, mark)}
         rank_zero_call(self.peers, label, lambda: files.save(progress))
 
     def _key(self, first_batch: Any) -> str:
