@@ -51,7 +51,8 @@ class Chunks:
             self._clock = clock
         for name, array in batch.items():
             self._rows[name][len(self._held)] = array
-        self._held.append(stats := {})
+        stats: Stats = {}
+        self._held.append(stats)
         if len(self._held) == len(self._rows["mask"]) or not self._compiled:
             state = self._dispatch(state)
         return state, stats
