@@ -39,6 +39,9 @@ class Descent:
         self.setup = setup
         self.params = [p for p in model.parameters() if p.requires_grad]
         self.optimizer = optimizer or setup.optimizer(self.params)
+        self._update = self.optimizer.step
+        if optimizer is None:  # one of the user's own may have hooks, or several groups
+            self._update = getattr(self.optimizer, "quick_step", self._update)
         self.updates = 0
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._ranks = sync.Ranks(model, self.params) if world_size() > 1 else None
@@ -58,7 +61,7 @@ class Descent:
         factor = float(self.setup.schedule(self.updates))
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-        self.optimizer.step()
+        self._update()
         self.updates += 1
         return stats
 

@@ -32,7 +32,7 @@ class TorchRuntime(Runtime):
         self.peers = connect()
         self.compiles = bool(settings.train.compile)
         self._seed, self._device = settings.seed, device()
-        self._on_cuda = self._device.type == "cuda"
+        self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
         self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
 
@@ -45,7 +45,7 @@ class TorchRuntime(Runtime):
         rng = self._reseed(step, self.peers.rank)
         state, stats = self._task.train_step(state, self._send(batch), rng)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
-        return state, _snapshot(stats)
+        return state, {name: _snapshot(value) for name, value in stats.items()}
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
@@ -114,12 +114,14 @@ class TorchRuntime(Runtime):
         seed = xxhash.xxh3_64_intdigest(f"{self._seed} {step} {rank}".encode())
         if self._on_cuda:  # torch.manual_seed takes as long as a small step
             torch.cuda.default_generators[self._device.index].manual_seed(seed)
-        elif self._device.type != "cpu":
+        elif not self._on_cpu:
             torch.manual_seed(seed)
         return torch.default_generator.manual_seed(seed)
 
     def _send(self, batch: Batch) -> Batch:
         tensors = {name: _tensor(array) for name, array in batch.items()}
+        if self._on_cpu:
+            return tensors
         if self._copy_stream is None:
             return {name: tensor.to(self._device) for name, tensor in tensors.items()}
         with torch.cuda.stream(self._copy_stream):  # overlaps with the step before
@@ -132,18 +134,17 @@ class TorchRuntime(Runtime):
         return tensors
 
 
-def _snapshot(stats: Stats) -> Stats:
+def _snapshot(value: Any) -> Any:
     """Stats are read many steps later, by when a parameter or a buffer has changed in place."""
-    for value in stats.values():
-        for stat in value if isinstance(value, list) else [value]:
-            for name, field in vars(stat).items() if isinstance(stat, Stat | Summary) else ():
-                if isinstance(field, torch.Tensor):
-                    setattr(
-                        stat,
-                        name,
-                        field.detach().clone() if isinstance(stat, Stat) else field.detach(),
-                    )
-    return stats
+    if isinstance(value, list):
+        return [_snapshot(part) for part in value]
+    if isinstance(value, Stat):
+        for name, field in vars(value).items():
+            if isinstance(field, torch.Tensor):
+                setattr(value, name, field.detach().clone())
+    elif isinstance(value, Summary) and isinstance(value.value, torch.Tensor):
+        value.value = value.value.detach()
+    return value
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
