@@ -6,6 +6,7 @@ checkpoint. Orbax's v1 API can't do this: it runs a device collective to compare
 """
 
 import functools
+import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -73,6 +74,8 @@ class OrbaxStore:
     @functools.cached_property
     def _checkpointer(self) -> Any:
         ocp, rank = _orbax(), jax.process_index()
+        # Orbax warns at each save that there is no OCDBT store to merge.
+        logging.getLogger("absl").addFilter(lambda record: "merge of OCDBT" not in str(record.msg))
         alone = ocp.options.MultiprocessingOptions(rank, {rank}, f"rank{rank}")
         arrays = ocp.type_handlers.ArrayHandler(
             primary_host=rank, use_replica_parallel=self._replica_parallel
