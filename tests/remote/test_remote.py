@@ -1,10 +1,11 @@
 """`run.remote`, with a folder as the remote. tests/services has the same on a real S3 server."""
 
+import json
 import shutil
 
 import pytest
 
-from tests.harness import PLAIN, Run, flip_a_bit, ranks
+from tests.harness import PLAIN, Run, flip_a_bit, python, ranks
 from trainkeel.faults import Fault
 
 pytestmark = pytest.mark.slow
@@ -84,3 +85,49 @@ def test_ranks_need_no_shared_disk(remote, shared_run, tmp_path):
     assert nodes[0].attempts[1]["from_step"] >= 15
     remote.assert_equals(shared_run(*PLAIN, "cluster.processes=2"))
     assert remote.log(rank=1).count("Got SIGTERM") == 1
+
+
+def test_one_rank_that_cant_upload_ends_the_run(run, remote):
+    (remote.dir / "logs/rank1.log.tmp").mkdir(parents=True)  # where its first upload would go
+    with run.start("cluster.processes=2", "run.remote_timeout=1") as job:
+        job.wait(1, deadline=60)
+    assert run.result["error"]["rank"] == 1
+    assert "the last upload" in run.result["error"]["message"]
+    assert remote.result["status"] == "running"
+
+
+def test_a_machine_that_comes_back_keeps_the_others_log(run, remote, shared_run, tmp_path):
+    run.train(code=75, fault=Fault("SIGTERM", "step", 15))
+    Run(tmp_path / "other", *run.overrides).train(code=75, fault=Fault("SIGTERM", "step", 25))
+    run.train()
+    remote.assert_equals(shared_run(*PLAIN))
+    assert remote.log().count("Got SIGTERM") == 2
+
+
+def test_eval_py_never_takes_one_runs_weights_for_anothers(run, remote, tmp_path):
+    def from_the_remote():
+        env = {"TRAINKEEL_CACHE": str(tmp_path / "cache")}
+        python("eval.py", f"run.remote={remote.dir}", f"output={tmp_path}/out.json", env=env)
+        return json.loads((tmp_path / "out.json").read_text())["metrics"]["eval/loss"]
+
+    run.train("train.steps=20")
+    assert from_the_remote() == run.curve("eval/loss")[20]
+    shutil.rmtree(remote.dir)
+    second = Run(tmp_path / "second", *run.overrides, "seed=1")
+    second.train("train.steps=20")
+    assert from_the_remote() == second.curve("eval/loss")[20] != run.curve("eval/loss")[20]
+
+    second.train("run.allow_changes=[train.steps]")
+    assert "different runs" in run.eval().output
+    assert max(run.checkpoints) == 20
+
+
+def test_eval_py_reads_the_exports_of_a_run_without_checkpoints(run, remote, tmp_path):
+    run.train("checkpointer.store=null")
+    found = Run(tmp_path / "elsewhere").evaluated(f"run.remote={remote.dir}")
+    assert found["metrics"]["eval/loss"] == run.curve("eval/loss")[40]
+
+
+def test_a_run_folder_isnt_its_own_remote(run):
+    assert "folder itself" in run.train(f"run.remote={run.dir}/", code=2).output
+    assert not run.dir.exists()

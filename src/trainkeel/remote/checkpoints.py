@@ -13,6 +13,7 @@ from functools import partial
 from trainkeel import faults
 from trainkeel.cluster.collective import collective_call
 from trainkeel.remote.location import Location
+from trainkeel.remote.records import check_same_run
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run import manifest
 from trainkeel.run.checkpoints import Checkpoints
@@ -29,6 +30,8 @@ class FetchingCheckpoints(Checkpoints):
     def __init__(self, local: Checkpoints, remote: Location, keeper: bool) -> None:
         super().__init__(local.root.parent, local.store, local.peers, local.keep)
         self.remote, self.keeper = remote, keeper
+        if keeper:
+            check_same_run(remote, local.root.parent)
         self.on_remote = remote.steps() if keeper else []
 
     def known_steps(self) -> list[int]:

@@ -34,6 +34,9 @@ class Location:
                 "credentials in the environment."
             ) from None
 
+    def is_folder(self, folder: Path) -> bool:
+        return "file" in self._fs.protocol and Path(self._root).resolve() == folder.resolve()
+
     def files(self, folder: str) -> list[str]:
         """Everything under `folder`, named from the run's root."""
         found = self._fs.find(self._path(folder))

@@ -3,6 +3,7 @@
 from typing import IO
 
 from trainkeel.cluster.collective import collective_call, rank_zero_call
+from trainkeel.errors import UsageError
 from trainkeel.remote.checkpoints import MirroredCheckpoints
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import Pusher, pull
@@ -17,6 +18,8 @@ class Mirror:
     def __init__(self, session: Session, url: str) -> None:
         self._session, self._peers = session, session.peers
         self._remote = Location(url)
+        if self._remote.is_folder(session.path):  # uploads would replace files being appended to
+            raise UsageError(f"run.remote={url} is the run folder itself. Choose another place.")
         records = Pusher(self._remote, session.path, self._peers.rank)
         self._uploader = Uploader(url, records, session.config.run.remote_timeout)
         self._checkpoints: MirroredCheckpoints | None = None
@@ -53,5 +56,6 @@ class Mirror:
 
     def finish(self, status: str) -> None:
         self._session.activity.enter("save", float("inf"))  # the uploader has its own limit
-        finish = self._uploader.finish
-        collective_call(self._peers, "the last upload", lambda: finish(status=status))
+        # No collective call: rank 0's upload may be waiting for that of a rank which gives up.
+        self._uploader.finish(status=status)
+        self._peers.barrier("the last upload", float("inf"))

@@ -2,16 +2,21 @@
 
 import json
 import logging
+import shutil
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from trainkeel.errors import UsageError
 from trainkeel.remote.location import Location
-from trainkeel.run.files import to_json
+from trainkeel.run import manifest
+from trainkeel.run.files import to_json, write_atomically
+from trainkeel.run.folder import read_result
 
 log = logging.getLogger(__name__)
 
-FILES = ("data.json", "config.yaml", "metrics.jsonl", "best.safetensors", "model.safetensors")
+EXPORTS = ("best.safetensors", "model.safetensors")
+FILES = ("data.json", "config.yaml", "metrics.jsonl", *EXPORTS)
 FOLDERS = ("evals", "attempts")
 
 
@@ -26,11 +31,7 @@ def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
             if remote.read(name) if "." in name else remote.files(name):
                 raise UsageError(f"{remote.url} holds a {name} of no run. Choose another remote.")
         return
-    if local and local.get("id") != theirs.get("id"):
-        raise UsageError(
-            f"{remote.url} and {folder} hold different runs. Use an empty run.dir to continue the "
-            "remote one, or another run.remote for the local one."
-        )
+    check_same_run(remote, folder)
     evals, attempts = map(remote.files, FOLDERS)
     if local and all((folder / name).exists() for name in attempts if name.endswith(".json")):
         return
@@ -38,6 +39,29 @@ def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
     # result.json marks the folder as a run's, and the attempts mark the copy as complete.
     for name in ("result.json", *filter(remote.exists, FILES), *evals, *attempts):
         remote.download(name, folder / name)
+
+
+def check_same_run(remote: Location, folder: Path) -> None:
+    ours, theirs = read_result(folder), remote.result()
+    if ours and theirs and ours.get("id") != theirs.get("id"):
+        raise UsageError(
+            f"{remote.url} and {folder} hold different runs. Use an empty run.dir for the remote "
+            "one, or another run.remote for the local one."
+        )
+
+
+def refresh(remote: Location, copy: Path) -> None:
+    """Updates eval.py's copy of a run. The URL may since have been given to another run."""
+    earlier = read_result(copy)
+    if earlier and earlier.get("id") != remote.result().get("id"):
+        shutil.rmtree(copy)
+    for path in list(copy.glob(f"checkpoints/*/{manifest.NAME}")):
+        if path.read_bytes() != remote.read(path.relative_to(copy).as_posix()):
+            shutil.rmtree(path.parent)
+    # A run with checkpointer=none is evaluated from its exports.
+    exports = () if remote.steps() else filter(remote.exists, EXPORTS)
+    for name in ("result.json", "config.yaml", "data.json", *exports):
+        remote.download(name, copy / name)
 
 
 class Pusher:
@@ -50,9 +74,13 @@ class Pusher:
         self.checkpoint: int | None = None  # the newest that the remote has
 
     def fetch_log(self) -> None:
-        """So that this attempt adds to it."""
-        if not (self._folder / self._log).exists() and self._remote.exists(self._log):
-            self._remote.download(self._log, self._folder / self._log)
+        """So that this attempt adds to it. Each side may have lines that the other lacks."""
+        path = self._folder / self._log
+        ours, theirs = path.read_bytes() if path.exists() else b"", self._remote.read(self._log)
+        if theirs and not ours.startswith(theirs):
+            pairs = zip(ours.splitlines(True), theirs.splitlines(True), strict=False)
+            shared = sum(len(line) for line, _ in takewhile(lambda p: p[0] == p[1], pairs))
+            write_atomically(path, theirs + ours[shared:])
 
     def push(self, **result_fields: Any) -> None:
         if self._rank == 0 and not self._sent:
