@@ -34,6 +34,20 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(tmp_path, args, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("script", "args"),
+    [
+        ("train.py", ["-m", "seed=0,1", "run.remote=file://me:hid/den@/a"]),
+        ("train.py", ["-m", "run.remote=a,file://me:hid/den@/b"]),
+        ("eval.py", ["run.remote=file://me:hid/den@/a"]),
+    ],
+)
+def test_a_password_in_the_remote_is_neither_printed_nor_saved(tmp_path, script, args):
+    (line,) = python(ROOT / script, *args, code=2, cwd=tmp_path).output.splitlines()
+    assert "holds a password" in line and "hid/den" not in line
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_sweep_is_refused_under_an_outside_launcher(tmp_path):
     env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     assert "without torchrun" in Sweep(tmp_path, "seed=0,1").run(code=2, env=env).output

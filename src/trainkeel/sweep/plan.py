@@ -4,6 +4,7 @@ import secrets
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
@@ -12,6 +13,7 @@ from trainkeel.cluster.placement import find_placement
 from trainkeel.config.compose import quote
 from trainkeel.config.jobs import default_name, local_path
 from trainkeel.errors import UsageError
+from trainkeel.remote import refuse_credentials
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import pool
 
@@ -48,6 +50,7 @@ def plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
         )
     params = config.hydra.sweeper.get("params") or {}
     overrides = [*(f"{key}={value}" for key, value in params.items()), *config.hydra.overrides.task]
+    _check_remotes(config, overrides)
     last = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
     varied = frozenset(key for key, override in last.items() if override.is_sweep_override())
     return Sweep(kind, program, _folder(kind, config), varied, _direction(config))
@@ -61,6 +64,14 @@ def hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
     if "joblib" in config.hydra.launcher._target_:
         overrides.append(pool.override())
     return overrides
+
+
+def _check_remotes(config: DictConfig, overrides: list[str]) -> None:
+    """Each job checks its own, but by then Hydra has printed it and saved it in multirun.yaml."""
+    unresolved: Any = OmegaConf.to_container(config)
+    typed = [arg for arg in overrides if arg.lstrip("+").startswith("run.remote=")]
+    for text in (*typed, unresolved.get("run", {}).get("remote")):
+        refuse_credentials(str(text))
 
 
 def _folder(kind: str, config: DictConfig) -> Path:
