@@ -181,3 +181,10 @@ def test_the_page_of_a_large_sweep_stays_small(tmp_path):
     rows, page = report(tmp_path)
     assert len(rows) == 100 and "train/loss" in page.images()
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
+
+
+def test_seeds_stay_together_when_a_sweep_went_on_with_another_time_limit(tmp_path):
+    for seed, limit in enumerate([60, None]):
+        make_run(tmp_path / str(seed), seed, {"seed": seed, "train": {"time_limit": limit}})
+    row = report(tmp_path)[0]["0"]
+    assert (row["seeds"], row["best_mean"]) == ("2", "0.5")

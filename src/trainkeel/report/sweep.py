@@ -12,9 +12,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.report.runs import Run
+from trainkeel.sweep.names import CIRCUMSTANCES
 
-# Where a run is kept and shown, which often differs for each and decides nothing.
-IGNORED = ("run.dir", "run.remote", "run.allow_changes", "logger", "hydra")
+# Where a run is kept and how it is looked after, which may differ for each and decides nothing.
+IGNORED = ("run.dir", "hydra", *CIRCUMSTANCES)
 
 
 @dataclass
