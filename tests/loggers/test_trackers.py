@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.harness import ROOT, TINY, Run, needs, python, started
+from tests.harness import PLAIN, ROOT, TINY, Run, needs, python, started
 from tests.loggers import readers
 from tests.loggers.wandb_server import API_KEY, serving
 from trainkeel.faults import Fault
@@ -104,6 +104,17 @@ def test_the_wandb_server_gets_each_step_once(tmp_path, server):
     everything = b"".join(server.bodies)
     assert b"hf_token" in everything
     assert not any(text in everything for text in (b"hidden_1", b"hidden_2", API_KEY.encode()))
+
+
+def test_a_failure_reaches_wandb_and_doubles_nothing(tmp_path, server):
+    run = Run(tmp_path / "run", *PLAIN, "logger=wandb", "logger.wandb.timeout=100")
+    # The plain writer waits for wandb to start, so that the failure finds it open.
+    env, waiting = server.environment(tmp_path), "metric_writer=plain"
+    run.train(waiting, fault=Fault("raise", "evaluation", 2), env=env, code=1)
+    assert b'"exitcode":1' in b"".join(server.bodies)
+    run.train(waiting, env=env)
+    sent = readers.wandb_numbers(server.rows)
+    assert {key: sent[key] for key in run.curves} == run.curves
 
 
 def test_wandb_goes_offline_when_its_server_is_down(tmp_path, server):
