@@ -1,7 +1,6 @@
 """Everything that can be found wrong with a config before a framework is imported."""
 
 import importlib.util
-import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from trainkeel.config.schema import Config
 from trainkeel.errors import UsageError, did_you_mean
+from trainkeel.remote import refuse_credentials
 
 C = TypeVar("C", bound=Config)
 
@@ -20,11 +20,7 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
         raise UsageError(_explain(error, config, schema)) from None
     for key, node in nodes(config):
         _check_node(key, node, checked.backend.framework)
-    if re.search(r"://[^/]*:[^/]*@|\?", checked.run.remote or ""):
-        raise UsageError(
-            "run.remote holds a password or a query, which would be saved with the config. "
-            "Give credentials in the environment instead."
-        )
+    refuse_credentials(checked.run.remote)
     train = checked.train
     if train.steps is None and train.epochs is None:
         raise UsageError("Set train.steps or train.epochs.")
