@@ -23,7 +23,7 @@ class Uploader:
         """`patience` is how long `finish` waits for a store that keeps failing."""
         self.records = records
         self._url, self._patience = url, patience
-        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._failing: tuple[float, Exception] | None = None  # since when, and how
         self._error: Exception | None = None
 
@@ -31,7 +31,7 @@ class Uploader:
         self._work.put(partial(self.retry, self.records.push))
         threading.Thread(target=self._serve, name="upload", daemon=True).start()
 
-    def submit(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Callable[[], object]) -> None:
         self._work.put(work)
 
     def finish(self, **result_fields: Any) -> None:
