@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,7 @@ class Job:
     sweep: str | None = None  # the folder of the sweep that it belongs to
     named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
     microbatches: int | None = None  # under `auto`, once memory has run out
+    created: float = field(default_factory=time.time)  # train.time_limit counts from here
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
     scratch: str | None = None  # where workers leave notes for their launcher
     launcher_pid: int | None = None

@@ -16,6 +16,18 @@ class Records:
         if self._attempt:
             self._attempt.update(**fields)
 
+    def note_start(self, progress: Progress, planned_steps: int) -> None:
+        fields = {"checkpoint": progress.step or None, "planned_steps": planned_steps}
+        if (
+            self._attempt
+            and progress.evaluation_owed
+            and self._folder.result["step"] == progress.step
+        ):
+            self._folder.update(**fields)  # it may already hold that evaluation, which is newer
+        else:
+            self.note_progress(progress, **fields)
+        self.note_time(from_step=progress.step)
+
     def note_checkpoint(self, step: int) -> None:
         if self._attempt:
             self._folder.update(checkpoint=step, step=max(step, self._folder.result["step"]))

@@ -8,6 +8,7 @@ from typing import Any
 from trainkeel.errors import RunError, UsageError
 from trainkeel.progress import Progress
 from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.folder import read_result
 from trainkeel.run.weights import matching_weights
 from trainkeel.runtime import Runtime
 from trainkeel.session import Session
@@ -25,9 +26,9 @@ class Start:
 
 def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start:
     """Reads only. `result` is result.json as the last attempt left it."""
-    committed = result.get("checkpoint")
+    committed, finished = result.get("checkpoint"), result.get("status") == "finished"
     if checkpoints is None:
-        if committed or result.get("status") == "finished":
+        if committed or finished:
             raise UsageError(
                 "With checkpointer=none this run would start again, and lose what it has. "
                 "Use a new run.dir, with run.init_from to keep the weights."
@@ -38,8 +39,13 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start
         if committed and committed > step and committed not in damaged:
             log.warning(f"Checkpoint {committed} was committed, but it or its manifest has gone.")
         return Start(Progress.unpack(checkpoints.read_progress(step)), damaged)
-    if damaged or committed or result.get("status") == "finished":
-        found = "".join(f"\n  {checkpoints.path(s)}: {what}" for s, what in damaged.items())
+    found = "".join(f"\n  {checkpoints.path(s)}: {what}" for s, what in damaged.items())
+    if finished:  # and it stays so
+        raise UsageError(
+            f"This run has no whole checkpoint to go on from.{found}\n"
+            "Use a new run.dir, with run.init_from to keep the weights."
+        )
+    if damaged or committed:
         return Start(
             problem=f"no checkpoint of this run is whole: all are damaged or missing.{found}\n"
             "Put one back from a copy, or start again in a new run.dir."
@@ -62,13 +68,17 @@ def starting_state(
     return state
 
 
-def check_shapes(saved: dict[str, tuple[int, ...]], runtime: Runtime, state: State) -> None:
+def check_shapes(
+    saved: dict[str, tuple[int, ...]],
+    runtime: Runtime,
+    state: State,
+    mend: str = "start a new run with run.init_from",
+) -> None:
     shapes = _shapes(runtime, state)
     if odd := [name for name in sorted({*saved, *shapes}) if saved.get(name) != shapes.get(name)]:
         raise UsageError(
             f"The saved weights don't fit this model: {odd[0]} was {saved.get(odd[0], 'absent')}, "
-            f"and is now {shapes.get(odd[0], 'absent')}. To keep those that fit, start a new run "
-            "with run.init_from."
+            f"and is now {shapes.get(odd[0], 'absent')}. To keep those that fit, {mend}."
         )
 
 
@@ -79,12 +89,15 @@ def _shapes(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
 def _init_from(session: Session, source: Path, state: State) -> State:
     runtime = session.runtime
     file = source / "model.safetensors" if source.is_dir() else source
-    checkpoints = session.build_checkpoints(source) if not file.exists() else None
-    if checkpoints and checkpoints.steps():  # a run that hasn't finished
+    # A run that was extended and hasn't finished again has newer weights than its export.
+    unfinished = source.is_dir() and read_result(source).get("status") != "finished"
+    checkpoints = session.build_checkpoints(source) if unfinished else None
+    if checkpoints and checkpoints.steps():
         step, damaged = checkpoints.newest_whole()
         if step is None or damaged:
             raise RunError(f"run.init_from: checkpoints in {source} are damaged: {damaged}")
-        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state)
+        mend = "let that run finish, or name its best.safetensors"
+        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, mend)
         log.info(f"Starting from the weights in {checkpoints.path(step)}.")
         return state | checkpoints.restore(step, {"model": state["model"]})
     weights = matching_weights(file, _shapes(runtime, state))

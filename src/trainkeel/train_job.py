@@ -7,7 +7,7 @@ from typing import Any
 
 from trainkeel import loop
 from trainkeel.cluster.collective import assert_same, rank_zero_call
-from trainkeel.config.build import build
+from trainkeel.config.build import build, factory
 from trainkeel.data.reading import inspect_data
 from trainkeel.data.source import Data
 from trainkeel.data.subset import FirstExamples
@@ -62,11 +62,14 @@ def prepare(
 
     task = build("task", config.task, setup=setup)
     loggers = [build(f"logger.{name}", node) for name, node in config.logger.items()]
+    for key in ("metric_writer", "stats", "data_readiness"):
+        factory(key, getattr(config, key))  # built later, but their arguments are checked now
     evaluation = evaluating(session, data, spec.num_classes) if config.evaluator.target else None
     checkpoints = session.build_checkpoints(session.path)
     checkpoints = mirror.mirrored(checkpoints) if mirror and checkpoints else checkpoints
     start = find_start(checkpoints, result)
     progress = start.progress
+    progress.evaluation_owed &= evaluation is not None
     assert_same(peers, "the step to resume from", progress.step)
     if progress.step > steps:
         raise UsageError(
@@ -78,14 +81,15 @@ def prepare(
         evaluation.check_monitor(state)
 
     records = _begin(session, folder, record, mirror)
+    session.on_failure.callback(records.note_time, status="failed")
     if start.problem:
         raise RunError(start.problem)
     if checkpoints:
         checkpoints.set_aside(start.damaged)
         checkpoints.on_commit = records.note_checkpoint
-    records.note_progress(progress, checkpoint=progress.step or None, planned_steps=steps)
+        session.activity.is_writing = lambda: checkpoints.writing
     session.activity.step = progress.step
-    records.note_time(from_step=progress.step)
+    records.note_start(progress, steps)
 
     path = session.path / "metrics.jsonl"
     writer = build("metric_writer", config.metric_writer, peers=peers, loggers=loggers, path=path)
@@ -127,7 +131,6 @@ def close(run: Training, status: str) -> None:
 def _salvage(run: Training) -> None:
     """A save that is under way holds good state, so it gets a moment to commit."""
     run.bar.close()
-    run.records.note_time(status="failed")
     if run.checkpoints:
         with suppress(Exception):
             run.checkpoints.wait(timeout=30.0 if run.peers.size == 1 else 1.0)
@@ -187,9 +190,8 @@ def _begin(session: Session, folder: RunFolder, record: dict, mirror: Mirror | N
 
 def _announce(session: Session, count: int, step: int, changes: list[str], attempted: bool) -> None:
     runtime, size = session.runtime, session.peers.size
-    where = f"{runtime.devices * size} x {runtime.device_kind}" + f" in {size} processes" * (
-        size > 1
-    )
+    where = f"{runtime.devices * size} x {runtime.device_kind}"
+    where += f" in {size} processes" if size > 1 else ""
     log.info(f"Run folder: {session.path}\n{count:,} parameters, on {where}")
     for change in changes:
         log.info(f"Allowed change: {change}")

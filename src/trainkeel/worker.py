@@ -64,7 +64,9 @@ class Worker:
             status = jobs[self.job.kind](session)
             if status == "preempted":
                 command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
-                log.info(f"To continue:\n  {shlex.join(command)}")
+                outside = session.peers.size > self.config.cluster.processes
+                how = f", under the same launcher ({session.peers.size} processes)" * outside
+                log.info(f"To continue{how}:\n  {shlex.join(command)}")
             self.watchdog.leave()
             session.runtime.close()
         except BaseException as error:
@@ -81,7 +83,8 @@ class Worker:
         config, cluster = self.config, self.config.cluster
         _prepare_environment(self.placement)
         if config.train.time_limit:
-            timer = threading.Timer(config.train.time_limit, self.stop.set)
+            left = self.job.created + config.train.time_limit - time.time()
+            timer = threading.Timer(left, self.stop.set)
             timer.daemon = True
             timer.start()
         node = config.backend.model_dump(by_alias=True, exclude={"framework"})

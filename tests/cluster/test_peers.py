@@ -142,6 +142,10 @@ def test_out_of_memory_is_recognised_through_its_causes(cause):
     assert is_oom_error(outer)
 
 
+def test_a_storage_error_is_not_out_of_memory():
+    assert not is_oom_error(ValueError("RESOURCE_EXHAUSTED: Failed to open [os_error_code='24']"))
+
+
 def test_each_launchers_variables_give_the_placement():
     srun = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
     srun |= {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_STEP_NODELIST": "gpu[07,09-10],big1"}

@@ -22,6 +22,7 @@ TABLE = {
     "SIGKILL": (("SIGKILL", "step", 25), None, "step", "killed by SIGKILL"),
     "SIGSTOP": (("SIGSTOP", "step", 25), "cluster.heartbeat_timeout", None, "no heartbeat"),
     "stuck": (("hang", "step", 25), "cluster.stall_timeout", "step", "no progress"),
+    "stuck save": (("hang", "save", 20), "cluster.stall_timeout", "save", "no progress"),
     "endless": (("hang", "read", 25), "data_readiness.timeout", "read", "didn't read step 25"),
     "SIGTERM": (("SIGTERM", "step", 15), None, None, None),
 }

@@ -298,3 +298,24 @@ def test_a_terminal_gets_a_progress_bar(run):
     shown = os.read(ours, 10**5).decode()
     os.close(ours), os.close(theirs)
     assert "40/40 [" in shown and "step/s, loss" in shown
+
+
+def test_a_refused_extension_leaves_a_finished_run_finished(run):
+    run.train("schedule=constant")
+    more = ("schedule=constant", "train.steps=50")
+    before = run.files()
+    assert "close_timeout" in run.train(*more, "metric_writer.close_timeout=1m", code=2).output
+    assert run.files() == before
+    shutil.rmtree(run.dir / "checkpoints")
+    before = run.files()
+    assert "no whole checkpoint" in run.train(*more, code=2).output
+    assert run.files() == before
+
+
+def test_an_extension_without_an_evaluator_and_weights_taken_from_it(run, tmp_path):
+    run.train("schedule=constant")
+    run.overrides = [arg for arg in run.overrides if "save_every" not in arg]
+    more = ("schedule=constant", "train.steps=60", "evaluator=none")
+    run.train(*more, code=75, fault=Fault("SIGTERM", "step", 45))
+    output = Run(tmp_path / "next", *PLAIN).train(f"run.init_from={run.dir}").output
+    assert f"weights in {run.dir}/checkpoints/45" in output

@@ -138,6 +138,7 @@ def test_progress_is_reused_only_for_the_same_evaluation(tmp_path):
     assert batches_computed(name="test") == 11
     assert batches_computed(identity="another threshold") == 11
     assert batches_computed(source=SOURCE[:50]) == 10
+    assert batches_computed(source=SOURCE[::-1]) == 11
     assert batches_computed(batch_size=6) == 9
     assert batches_computed() == 5
     assert batches_computed() == 0

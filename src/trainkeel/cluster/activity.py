@@ -3,6 +3,7 @@
 import mmap
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 _NOTE_BYTES = 48
@@ -16,6 +17,7 @@ class Activity:
         self.step = 0
         self.grace = long_grace
         self.ticks = 0  # equal on ranks that have come equally far
+        self.is_writing: Callable[[], bool] = lambda: False  # a checkpoint, in another thread
         self.since = time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)
         self._note = None

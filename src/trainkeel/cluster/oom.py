@@ -10,7 +10,8 @@ _SIGNS = re.compile(
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
     # What cuDNN says when it can't get a workspace.
     r"|cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"
-    r"|RESOURCE_EXHAUSTED|Out of memory (allocating|while trying)"
+    # Orbax's storage uses XLA's code too, for a full disk or too many open files.
+    r"|RESOURCE_EXHAUSTED(?![\s\S]*os_error_code)|Out of memory (allocating|while trying)"
 )
 
 

@@ -40,6 +40,7 @@ class Beat(NamedTuple):
     step: int = 0
     ticks: int = 0
     excused: bool = True  # within the time that its phase is allowed
+    writing: bool = False
 
 
 class Watchdog:
@@ -107,7 +108,8 @@ class Watchdog:
             while not self._stopped.is_set():
                 serial += 1
                 excused = self._overdue() <= 0
-                beat = Beat(serial, activity.phase, activity.step, activity.ticks, excused)
+                where = activity.phase, activity.step, activity.ticks
+                beat = Beat(serial, *where, excused, activity.is_writing())
                 peers.store.set(f"watchdog/beat/{peers.rank}", wire.encode(list(beat)))
                 if posted := peers.store.get("watchdog/fault"):
                     self.fail(Failure(*wire.decode(posted)))
@@ -157,7 +159,8 @@ class Watchdog:
         if self._overdue() < (1.0 if self._peers.rank == 0 else 2.0):
             return None
         beats = [self._beat(rank) for rank in range(self._peers.size)]
-        rank = min(range(len(beats)), key=lambda r: (beats[r].ticks, not beats[r].excused))
+        order = [(beat.ticks, not beat.excused, not beat.writing) for beat in beats]
+        rank = order.index(min(order))
         if beats[rank].excused:  # it is compiling or reading, and we are waiting for it
             self._awake_since = time.monotonic()
             return None

@@ -72,6 +72,7 @@ def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     for group in _choices(hydra):
         saved.pop(group, None)
     saved.cluster.update(processes=1, restarts=0)  # the run's own count may not suit this machine
+    saved.train.time_limit = None
     if saved.get("evaluator") and saved.evaluator._target_ is None:
         saved.evaluator._target_ = "trainkeel.safety.Evaluator"
     config = resolve(OmegaConf.merge(saved, OmegaConf.to_container(composed)))  # type: ignore[arg-type]

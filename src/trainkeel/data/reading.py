@@ -1,14 +1,19 @@
 """Reading examples from any source into one dict of NumPy arrays."""
 
+import logging
+import random
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainkeel import wire
 from trainkeel.arrays import to_numpy
 from trainkeel.data.source import Batch, Data, DataSpec
 from trainkeel.errors import RunError, UsageError, describe
-from trainkeel.wire import is_numeric
+
+log = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
@@ -77,12 +82,25 @@ def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) 
 def inspect_data(data: Data) -> DataSpec:
     """Takes the shapes from the first training example."""
     if hasattr(data.train, "__getitem__"):
+        before = _global_random_states()
         batch = read(data.train, [0], [[0]] if hasattr(data.train, "augment") else None)
+        if any(_global_random_states()[name] != state for name, state in before.items()):
+            log.warning(
+                "The train set draws from a global random generator, so runs won't repeat or "
+                "resume exactly. Move that into its augment(example, rng) method."
+            )
     else:
         batch = data.train.example  # of a Stream
     shapes = {key: array.shape[1:] for key, array in batch.items()}
     dtypes = {key: array.dtype.name for key, array in batch.items()}
     return DataSpec(shapes, dtypes, data.num_classes, data.class_names)
+
+
+def _global_random_states() -> dict[str, str]:
+    states = {"python": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy()
+    return {name: wire.digest(state) for name, state in states.items()}
 
 
 def _attributed(index: int, function: Any, *args: Any) -> Any:
@@ -101,7 +119,7 @@ def as_arrays(example: Any) -> dict[str, np.ndarray]:
         raise UsageError(f"expected a dict or (inputs, label), not a {type(example).__name__}")
     arrays = {key: to_numpy(value) for key, value in example.items()}
     for key, array in arrays.items():
-        if not is_numeric(array.dtype):
+        if not wire.is_numeric(array.dtype):
             raise UsageError(f"{key!r} isn't numeric. Convert it in the source, or leave it out")
     return arrays
 

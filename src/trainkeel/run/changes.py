@@ -47,7 +47,9 @@ def check_changes(
     refused = [key for key in changes if key in FIXED or not _under(key, allowed)]
     if not refused:
         return list(changes.values())
-    if any(key in FIXED for key in refused):
+    if "backend._target_" in refused:
+        mend = "A run stays on its backend. Use a new run.dir."
+    elif any(key in FIXED for key in refused):
         mend = "Use a new run.dir, with run.init_from to keep the weights."
     else:
         flag = shlex.quote(f"run.allow_changes=[{','.join(changes)}]")

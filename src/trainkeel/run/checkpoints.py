@@ -36,6 +36,7 @@ class Checkpoints:
         self.store, self.peers, self.keep = store, peers, keep
         self.keeper = peers.rank == 0  # whether this rank looks after the folder
         self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
+        self.writing = False  # this rank's own files
         self._channel = peers.fork()
         self._saving: Future[None] | None = None
 
@@ -137,12 +138,15 @@ class Checkpoints:
         peers, folder, label = self._channel, self.path(step), f"saving checkpoint {step}"
 
         def describe_own() -> manifest.Files:
+            self.writing = True
             paths = written()
             if peers.rank == 0:
                 paths.append(folder / PROGRESS)
                 paths[-1].write_bytes(progress)
             faults.trip("save", step)
-            return manifest.describe_files(folder, paths)
+            described = manifest.describe_files(folder, paths)
+            self.writing = False
+            return described
 
         own = collective_call(peers, label, describe_own)
         files = peers.fold(label, own, lambda a, b: a | b, share=False)

@@ -15,6 +15,7 @@ from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.opening import open_source
+from trainkeel.data.reading import read
 from trainkeel.data.source import Batch, Source
 from trainkeel.data.stream import Stream
 from trainkeel.errors import Stopped
@@ -86,6 +87,9 @@ class Evaluator:
         """
         if not isinstance(weights, str):
             weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
+        if hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source):
+            ends = read(source, [0, len(source) - 1])  # tells sets of equal length apart
+            identity = [identity, None if hasattr(source, "fingerprint") else ends]
         return merging.report(self.run(eval_step, source, weights, name, step, identity))
 
     def run(
