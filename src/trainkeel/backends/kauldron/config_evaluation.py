@@ -116,6 +116,8 @@ class ConfigEvaluation(Evaluation):
                 **{f.name: getattr(evaluator, f.name) for f in fields} | changes
             )
         else:
+            if evaluator.save_every != config.save_every:
+                session.say(f"{name}.save_every gives way to evaluator.save_every.")
             adopted = dataclasses.replace(evaluator, **changes)
         adopted.check()
         if adopted.keep_remainder:

@@ -1,11 +1,14 @@
 """The checkpointed evaluator, as a Kauldron evaluator."""
 
 import dataclasses
+import inspect
 import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +26,7 @@ from trainkeel.backends.kauldron.pipeline import unwrapped
 from trainkeel.backends.kauldron.progress_files import ProgressFiles
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.errors import Stopped, UsageError
+from trainkeel.run.files import checksum
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.evaluator import Surroundings
 
@@ -35,8 +39,7 @@ MOST_BATCHES_UNMERGED = 4  # a summary's state can be as large as its batch
 class CheckpointedEvaluator(kd.evals.Evaluator):
     """Counts each example once, continues after a kill, and keeps its result.
 
-    Progress is keyed by the step, the weights, the settings and the first batch, so it is never
-    stale.
+    Progress is keyed by the step, the weights, the settings, their code and the first batch.
     """
 
     save_every: int | None = 50  # batches; None saves nothing
@@ -69,7 +72,8 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
 
     @cached_property
     def mends_remainder(self) -> bool:
-        mends = self.keep_remainder and remainders.loses_remainder(unwrapped(self.ds))
+        ds = unwrapped(self.ds)
+        mends = self.keep_remainder and remainders.loses_remainder(ds, self.num_batches)
         if mends and jax.process_index() == 0:
             log.info(
                 f"Evaluator {self.name} keeps a last, short batch, which its pipeline would drop "
@@ -83,6 +87,11 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
         ds, names = unwrapped(self.ds), ("losses", "metrics", "summaries", "model", "model_method")
         parts = [type(self), self.num_batches, self.keep_remainder, self.base_cfg.seed, type(ds)]
         parts += [getattr(self, name) for name in names]
+        ours = {field.name for field in dataclasses.fields(CheckpointedEvaluator)}
+        added = (f.name for f in dataclasses.fields(self) if f.repr and f.name not in ours)
+        parts += [getattr(self, name) for name in added]  # by a subclass
+        measures = jax.tree.leaves([self.losses, self.metrics, self.summaries])
+        parts += [_length(ds), _code([self, self.model, *measures])]
         for value in (getattr(ds, field.name) for field in dataclasses.fields(ds) if field.repr):
             is_data = isinstance(value, Sized) and not isinstance(value, str) and len(value) > 100
             parts.append(len(value) if is_data else value)
@@ -225,6 +234,23 @@ class _Pass:
         weights = digest_weights(_own_shards([self.state.params, self.state.collections]))
         mine = wire.digest([self.step, self.evaluator.settings, weights, digest_batch(first_batch)])
         return wire.digest(self.peers.exchange(f"the key of {self.name}", mine))
+
+
+def _length(ds: kd.data.Pipeline) -> int | None:
+    """In examples, where the pipeline knows it."""
+    if isinstance(ds, kd.data.InMemoryPipeline):
+        return ds.num_examples
+    source = getattr(ds, "data_source", None)
+    return len(source) if isinstance(source, Sized) else None
+
+
+def _code(objects: list[Any]) -> list[str]:
+    """Checksums of the files that define their classes."""
+    files = set()
+    for kind in {kind for each in objects for kind in type(each).__mro__}:
+        with suppress(TypeError, OSError):  # built in, or made in a notebook
+            files.add(Path(inspect.getfile(kind)))
+    return sorted(checksum(path) for path in files if path.is_file())
 
 
 def _own_shards(tree: Any) -> Iterator[tuple[str, np.ndarray]]:

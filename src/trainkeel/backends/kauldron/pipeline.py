@@ -10,6 +10,7 @@ from kauldron import kd
 from trainkeel import wire
 from trainkeel.backends.jax.distributed import connect
 from trainkeel.backends.kauldron.cursor import Cursor
+from trainkeel.errors import UsageError
 from trainkeel.safety.readiness import DataReadiness
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,11 @@ class SafePipeline(kd.data.Pipeline):
     timeout: float = 7200.0  # seconds to wait for another process's batch
 
     def __post_init__(self) -> None:
+        if self.batch_size not in (None, self.pipeline.batch_size):
+            raise UsageError(
+                f"batch_size={self.batch_size} has no effect on a SafePipeline. Set it on the "
+                "pipeline inside, as in train_ds.pipeline.batch_size."
+            )
         object.__setattr__(self, "batch_size", self.pipeline.batch_size)
 
     @property

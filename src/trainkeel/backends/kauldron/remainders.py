@@ -17,10 +17,13 @@ from kauldron import kd
 from trainkeel.cluster.peers import Peers
 
 
-def loses_remainder(pipeline: Any) -> bool:
+def loses_remainder(pipeline: Any, num_batches: int | None = None) -> bool:
     """Whether it would drop or pad a last, short batch."""
     if type(pipeline) is kd.data.InMemoryPipeline:
-        return pipeline.num_epochs == 1 and pipeline.num_examples % pipeline.batch_size > 0
+        whole, left = divmod(pipeline.num_examples, pipeline.batch_size)
+        # `_slices` doesn't shuffle, so a sample that ends earlier must be the pipeline's own.
+        reaches_it = num_batches is None or num_batches > whole
+        return pipeline.num_epochs == 1 and left > 0 and reaches_it
     return getattr(pipeline, "batch_drop_remainder", False) not in (False, "keep")
 
 
