@@ -1,7 +1,7 @@
 """Evaluation that counts each example once, and optionally survives being killed."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,7 +87,7 @@ class Evaluator:
         """
         if not isinstance(weights, str):
             weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
-        if hasattr(source, "__getitem__") and hasattr(source, "__len__") and len(source):
+        if isinstance(source, Sized) and hasattr(source, "__getitem__") and len(source):
             ends = read(source, [0, len(source) - 1])  # tells sets of equal length apart
             identity = [identity, None if hasattr(source, "fingerprint") else ends]
         return merging.report(self.run(eval_step, source, weights, name, step, identity))

@@ -174,6 +174,18 @@ def test_num_batches_cache_discard_opt_and_init_transform(trained, evaluator):
     assert ours.ds.reads == [1, 2, 3]
 
 
+def test_a_result_isnt_reused_once_the_data_has_grown(trained, evaluator):
+    for size in (32, 35):  # the first batch is the same
+        rows = {name: column[:size] for name, column in parts.arrays(40).items()}
+        ds = kd.data.InMemoryPipeline(loader=rows.copy, batch_size=16, num_epochs=1)
+        assert outcome(evaluator(ds).evaluate(trained[1], 12))[1] == list(range(size))
+
+
+def test_a_batch_size_set_on_the_wrapper_is_refused():
+    with pytest.raises(UsageError, match=r"pipeline\.batch_size"):
+        SafePipeline(pipeline=parts.grain(32, 16), batch_size=8)
+
+
 def test_checkify_errors_and_data_that_is_empty_or_endless_are_raised(trained, evaluator):
     state = trained[1]
     broken = state.replace(params=jax.tree.map(lambda a: a + np.inf, state.params))
