@@ -42,7 +42,7 @@ def test_batches_that_differ_across_ranks_are_explained_only_with_readiness(two)
 
 
 def test_a_straggler_shows_only_with_allgather(two):
-    job = (*blobs(delay=0.3), "train.steps=14")
+    job = (*blobs(delay=0.3), "train.steps=35")
     off, on = two("off", *job, "stats=local"), two("on", *job)
     assert "is a straggler" not in off.train().output
     assert "Rank 1 is a straggler" in on.train().output

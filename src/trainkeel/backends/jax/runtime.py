@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,12 @@ class JaxRuntime(Runtime):
         self.peers = connect()
         self.devices, self.device_kind = jax.local_device_count(), jax.devices()[0].device_kind
         self.compiles = settings.train.compile is not False
+        self._check_nans = settings.train.check_nans
         self._seed, self._fsdp = settings.seed, settings.cluster.sharding == "fsdp"
         self.mesh = Mesh(np.array(self._ordered_devices()), ("data",))
         self._replicated = NamedSharding(self.mesh, PartitionSpec())
         self._by_row = NamedSharding(self.mesh, PartitionSpec("data"))
-        in_one_call = self.compiles and self.mesh.size == 1 and not settings.train.check_nans
+        in_one_call = self.compiles and self.mesh.size == 1 and not self._check_nans
         self._steps_per_call = steps_per_call if in_one_call else 1
         self._chunks: Chunks | None = None
         self._in_flight: deque[Any] = deque()
@@ -76,6 +78,10 @@ class JaxRuntime(Runtime):
             return self._place_stats(task.eval_step(model, self._place_rows(batch)))
 
         self._train_step = jax.jit(train_step, donate_argnums=0) if self.compiles else train_step
+        if self._check_nans:
+            # No donation, since JAX finds the operation by running the step again. And a context,
+            # since the global flag stops working once any library has left a context of its own.
+            self._train_step = partial(_hunting_nans, jax.jit(train_step))
         self._eval_step = jax.jit(eval_step) if self.compiles else eval_step
         placed = {} if self._fsdp else {"out_shardings": self._replicated}
         state = jax.jit(init, **placed)(self._clock(0))
@@ -187,6 +193,11 @@ def named(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
 
 
+def _hunting_nans(step: Callable, *args: Any) -> Any:
+    with jax.debug_nans(True):
+        return step(*args)
+
+
 def _key(clock: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.key(clock[0]), clock[1])
 
@@ -211,8 +222,6 @@ def _configure(settings: Config, compile_cache: bool | str) -> None:
     if settings.train.deterministic:  # XLA reads this when the backend starts, not at import
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
-    if settings.train.check_nans:
-        jax.config.update("jax_debug_nans", True)
     if compile_cache and not jax.config.jax_compilation_cache_dir:
         folder = cache_dir() / "jax" if compile_cache is True else Path(compile_cache).expanduser()
         jax.config.update("jax_compilation_cache_dir", str(folder))
