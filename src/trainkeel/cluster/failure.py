@@ -16,6 +16,7 @@ class Failure:
     step: int = 0
     exit_code: int = FAILED
     out_of_memory: bool = False
+    frozen: bool = False  # the rank can't be expected to answer
 
     @classmethod
     def of(cls, error: BaseException, rank: int, activity: Activity) -> "Failure":

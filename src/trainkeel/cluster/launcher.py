@@ -100,15 +100,21 @@ def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: li
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         elif len(ended) == len(workers):
             return Outcome(max(ended.values()))
-        if len(ended) == len(workers) or time.monotonic() > deadline:
-            if (scratch / "failure.json").exists():
-                failure = Failure(**json.loads((scratch / "failure.json").read_text()))
+        failure = _reported(scratch) if bad else None
+        frozen = {failure.rank} if failure and failure.frozen else set()  # it will never follow
+        if workers.keys() <= ended.keys() | frozen or time.monotonic() > deadline:
+            if failure:
                 return Outcome(failure.exit_code, failure)
             rank, code = next(iter(bad.items()))
             if 0 not in workers and code in (FAILED, BAD_INPUT, -signal.SIGABRT):
                 return Outcome(max(code, FAILED))  # rank 0's launcher has the cause
             return _died(rank, code, scratch)
         time.sleep(0.02)
+
+
+def _reported(scratch: Path) -> Failure | None:
+    path = scratch / "failure.json"
+    return Failure(**json.loads(path.read_text())) if path.exists() else None
 
 
 def _died(rank: int, code: int, scratch: Path) -> Outcome:

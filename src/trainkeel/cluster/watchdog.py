@@ -141,8 +141,8 @@ class Watchdog:
         )
         neighbour = (peers.rank + 1) % peers.size
         if neighbour > 0 and now - self._reached_store > self._heartbeat_timeout / 2:
-            return Failure(0, activity.phase, message, activity.step)
-        return Failure(neighbour, self._neighbour.phase, message, self._neighbour.step)
+            return Failure(0, activity.phase, message, activity.step, frozen=True)
+        return Failure(neighbour, self._neighbour.phase, message, self._neighbour.step, frozen=True)
 
     def _overdue(self) -> float:
         since = max(self._activity.since, self._awake_since)
@@ -184,7 +184,9 @@ class Watchdog:
             if peers.rank == 0:
                 verdict[0] = failure
                 peers.store.set("watchdog/ack/0", b"1")
-                others = [rank for rank in range(1, peers.size) if not _is_gone(failure, rank)]
+                others = [
+                    r for r in range(1, peers.size) if not (failure.frozen and r == failure.rank)
+                ]
                 for rank in self._silent("ack", others, ACK_SECONDS)[:1]:
                     beat = self._beat(rank)
                     located = replace(failure, phase=beat.phase, step=beat.step)
@@ -209,10 +211,6 @@ class Watchdog:
             return failure
         message = f"its process has gone. Rank {failure.rank} saw: {failure.message}"
         return replace(located or failure, rank=rank, message=message)
-
-
-def _is_gone(failure: Failure, rank: int) -> bool:
-    return failure.rank == rank and failure.message.startswith("no heartbeat")
 
 
 def _main_modules() -> list[str]:
