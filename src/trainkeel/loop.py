@@ -1,7 +1,7 @@
 """The training loop. Every rank runs it, and takes each branch at the same step."""
 
 from trainkeel.errors import Stopped
-from trainkeel.training import Training
+from trainkeel.training import Training, due
 
 
 def train(run: Training) -> str:
@@ -47,7 +47,3 @@ def finish(run: Training) -> None:
     if run.progress.evaluation_owed:
         run.evaluate()
     run.export("model.safetensors")
-
-
-def due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0

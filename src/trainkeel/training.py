@@ -32,6 +32,10 @@ log = logging.getLogger(__name__)
 MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
 
 
+def due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
 @dataclass
 class Training:
     session: Session
@@ -68,8 +72,7 @@ class Training:
         return patience is not None and self.progress.evaluations_since_best >= patience
 
     def evaluation_due(self, step: int) -> bool:
-        every = self.config.evaluator.every
-        return every is not None and step % every == 0
+        return due(step, self.config.evaluator.every)
 
     def batches(self) -> Iterator[Item]:
         if self.out_of_patience:

@@ -1,4 +1,6 @@
 import pickle
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ from trainkeel.cluster import (
     peers,
     propagate_error,
     rank_zero_call,
+    signals,
 )
+from trainkeel.cluster.collective import share_out
 from trainkeel.cluster.placement import Placement, find_placement
 
 
@@ -36,8 +40,43 @@ def test_an_exchange_is_in_rank_order_cheap_and_tidy(size, monkeypatch):
     assert shelf.data == {}
 
 
-def test_agreement_is_as_small_for_many_ranks_as_for_two():
-    assert on_ranks(32, lambda p: p.tally("x", "same"))[5] == [("same", [[0, 32]])]
+def test_a_tally_counts_every_rank_but_names_only_a_few():
+    even, odd = on_ranks(32, lambda p: p.tally("x", p.rank % 2))[5]
+    assert (even, odd) == ((0, 16, [*range(0, 16, 2)]), (1, 16, [*range(1, 16, 2)]))
+    errors = on_ranks(32, lambda p: propagate_error(p, "x", "bad" if p.rank % 2 else None))
+    assert one_message(errors) == "x failed on ranks 1, 3, 5, 7, 9, 11, 13, 15 and 8 more: bad"
+    errors = on_ranks(32, lambda p: propagate_error(p, "x", f"own {p.rank}"))
+    assert one_message(errors).splitlines() == [f"x failed on rank {r}: own {r}" for r in range(8)]
+
+
+@pytest.mark.parametrize("size", [1, 2, 6, 32])
+def test_rank_zero_deals_out_and_collects(size):
+    def deal(p):
+        share = share_out(p, "x", lambda: list(range(40)))
+        return share, p.collect("y", p.rank)
+
+    shelf = Shelf()
+    shares, collected = zip(*on_ranks(size, deal, shelf=shelf), strict=True)
+    assert shares == tuple([*range(rank, 40, size)] for rank in range(size))
+    assert collected == ([*range(size)], *([rank] for rank in range(1, size)))
+    assert shelf.data == {}
+
+
+@pytest.mark.parametrize(("cost", "gap"), [(0.001, 4), (0.25, 40)])
+def test_ranks_confer_less_often_where_it_is_dear(monkeypatch, cost, gap):
+    now, polls = [0.0], []
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def fold(label, mine, combine):
+        now[0] += cost
+        polls.append(step)
+        return combine(mine, [*mine[:3], 9.0])  # the other rank came early, and waited long
+
+    agreement = signals.Agreement(SimpleNamespace(size=2, fold=fold), threading.Event())
+    for step in range(300):  # noqa: B007
+        now[0] += 0.125
+        agreement.poll()
+    assert polls[-1] - polls[-2] in (gap - 1, gap)
 
 
 @pytest.mark.parametrize("absent", [0, 1, 2, 8])

@@ -5,20 +5,22 @@ from typing import Any, TypeVar
 
 from trainkeel import wire
 from trainkeel.arrays import is_array, to_numpy
-from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks, ranks_in
+from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.errors import describe
 
 T = TypeVar("T")
+
+MOST_VALUES_SHOWN = 8  # when every rank has its own
 
 
 def propagate_error(peers: Peers, label: str, error: str | None) -> None:
     """Raises on every rank if any rank passes an error text."""
     if error is not None and not isinstance(error, str):
         error = f"passed a {type(error).__name__} instead of an error text or None"
-    tally = _checked(peers).tally(label, error)
-    if failures := [(text, ranks_in(runs)) for text, runs in tally if text is not None]:
-        lines = [f"{label} failed on {name_ranks(ranks)}: {text}" for text, ranks in failures]
-        blamed = sorted(rank for _, ranks in failures for rank in ranks)
+    groups = _checked(peers).tally(label, error, most=MOST_VALUES_SHOWN)
+    if failures := [group for group in groups if group.value is not None]:
+        lines = [f"{label} failed on {name_ranks(g.ranks, g.size)}: {g.value}" for g in failures]
+        blamed = sorted(rank for group in failures for rank in group.ranks)
         raise CollectiveError("\n".join(lines), blamed)
 
 
@@ -43,18 +45,26 @@ def rank_zero_call(peers: Peers, label: str, function: Callable[[], T]) -> T:
     return wire.decode(peers.fold(label, data, lambda first, _: first))
 
 
+def share_out(peers: Peers, label: str, function: Callable[[], list[T]]) -> list[T]:
+    """Runs `function` on rank 0, and gives each rank its share of the items, all plain data."""
+    items = collective_call(peers, label, lambda: [] if peers.rank else function())
+    hands = range(0 if peers.rank else peers.size)
+    return peers.scatter(label, [items[rank :: peers.size] for rank in hands])
+
+
 def assert_same(peers: Peers, label: str, value: Any) -> None:
     """Raises on every rank, naming who differs and in which key, unless all hold equal values."""
     digests = collective_call(peers, label, lambda: dict(_digests(value, "")))
-    if len(peers.tally(label, wire.digest(digests))) == 1:
+    if len(peers.tally(label, wire.digest(digests), most=2)) == 1:
         return
-    groups = [(keys, ranks_in(runs)) for keys, runs in peers.tally(label, digests)]
-    usual, majority = max(groups, key=lambda group: len(group[1]))
+    groups = peers.tally(label, digests, most=MOST_VALUES_SHOWN)
+    usual, _, majority = max(groups, key=lambda group: group.size)
     lines, blamed = [], []
-    for theirs, ranks in groups:
+    for theirs, size, ranks in groups:
         if keys := [k for k in sorted({*usual, *theirs}) if usual.get(k) != theirs.get(k)]:
             where = f" in {', '.join(keys[:8])}" if any(keys) else ""
-            lines.append(f"{label} differs{where}: {name_ranks(ranks)} from rank {majority[0]}")
+            who = f"{name_ranks(ranks, size)} from rank {majority[0]}"
+            lines.append(f"{label} differs{where}: {who}")
             blamed += ranks
     raise CollectiveError("\n".join(lines), sorted(blamed))
 

@@ -10,16 +10,16 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from trainkeel import wire
 from trainkeel.errors import RunError, describe
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Runs = list[list[int]]  # ranks as [first, past the last] pairs, so that agreement stays small
 
 FAN_OUT = 4
+MOST_RANKS_NAMED = 8  # so that no message grows with the job
 LATE_AFTER = 0.5  # seconds until a waiting rank says that it has arrived
 WARN_EVERY = 30.0
 
@@ -38,12 +38,20 @@ class Store(Protocol):
 
 
 class CollectiveError(RunError):
-    """A failure shared by all ranks. `ranks` are the ones at fault, where that is known."""
+    """A failure shared by all ranks. `ranks` are the lowest of those at fault, if known."""
 
     def __init__(self, message: str, ranks: Iterable[int] = (), phase: str | None = None) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.phase = phase
+
+
+class Group(NamedTuple):
+    """The ranks that gave one value."""
+
+    value: Any
+    size: int
+    ranks: list[int]  # the lowest few
 
 
 class Peers:
@@ -90,17 +98,44 @@ class Peers:
         return channel
 
     def exchange(self, label: str, value: T, timeout: float | None = None) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Every rank's value on every rank, in rank order. Its cost is quadratic in ranks."""
         return self.fold(label, [value], list.__add__, timeout)
+
+    def collect(self, label: str, value: T) -> list[T]:
+        """Every rank's value on rank 0, in rank order. The others get only their own."""
+        return self.fold(label, [value], list.__add__, share=False)
+
+    def scatter(self, label: str, shares: Sequence[T]) -> T:
+        """Rank 0's `shares[rank]`, which must be plain data."""
+        if self.size == 1:
+            return shares[0]
+        self.barrier(label)
+        call = _Call(self, f"{self._name}/{next(self._rounds)}", label, self.timeout)
+        if self.rank > 0:
+            shares = wire.decode(call.receive(f"down/{self.rank}"))
+        for child, end in _children(self.rank, self._end):
+            branch = list(shares[child - self.rank : end - self.rank])
+            self.store.set(f"{call.at}/down/{child}", wire.encode(branch))
+        call.clean_up()
+        return shares[0]
 
     def barrier(self, label: str, timeout: float | None = None) -> None:
         self.fold(label, None, lambda a, b: None, timeout)
 
-    def tally(self, label: str, value: T, timeout: float | None = None) -> list[tuple[T, Runs]]:
-        """Each distinct value with the ranks that gave it, ordered by their lowest rank."""
-        me = self.members[self.rank]
-        groups = self.fold(label, {wire.encode(value): [[me, me + 1]]}, _join_tallies, timeout)
-        return [(wire.decode(data), runs) for data, runs in groups.items()]
+    def tally(
+        self, label: str, value: Any, timeout: float | None = None, most: int | None = None
+    ) -> list[Group]:
+        """The distinct values, or the first `most` of them, in order of their lowest rank."""
+
+        def join(left: dict[bytes, Any], right: dict[bytes, Any]) -> dict[bytes, Any]:
+            for data, (size, ranks) in right.items():
+                before, lower = left.get(data, (0, []))
+                left[data] = before + size, (lower + ranks)[:MOST_RANKS_NAMED]
+            return dict(itertools.islice(left.items(), most))
+
+        mine = {wire.encode(value): (1, [self.members[self.rank]])}
+        groups = self.fold(label, mine, join, timeout)
+        return [Group(wire.decode(data), *who) for data, who in groups.items()]
 
     def fold(
         self,
@@ -205,13 +240,13 @@ class _Call:
         while data is None:
             waited = time.monotonic() - self.began
             if waited > self.timeout:
-                absent = self._absent(0, self.peers.size)
+                absent = self._absent()
                 who = name_ranks(absent) if absent else "the other ranks gave up, or"
                 message = f"{who} didn't reach {self.label!r} within {self.timeout:g} s"
                 raise CollectiveError(message, absent)
             if waited > warn_at:
                 warn_at *= 2
-                if absent := self._absent(0, self.peers.size):
+                if absent := self._absent():
                     log.warning(f"waited {waited:.0f} s for {name_ranks(absent)} at {self.label!r}")
             time.sleep(min(waited / 50, 0.25))
             data = store.get(f"{self.at}/{key}")
@@ -221,35 +256,30 @@ class _Call:
         for key in set(self.used):
             self.peers.store.delete(f"{self.at}/{key}")
 
-    def _absent(self, node: int, end: int) -> list[int]:
+    def _absent(self) -> list[int]:
+        return list(itertools.islice(self._absent_from(0, self.peers.size), MOST_RANKS_NAMED))
+
+    def _absent_from(self, node: int, end: int) -> Iterator[int]:
         """Descends only into branches that haven't reported."""
         store = self.peers.store
         if store.get(f"{self.at}/up/{node}") is not None:
-            return []
+            return
         if store.get(f"{self.at}/here/{node}") is None:
-            return [self.peers.members[node]]
-        return [rank for branch in _children(node, end) for rank in self._absent(*branch)]
+            yield self.peers.members[node]
+            return
+        for branch in _children(node, end):
+            yield from self._absent_from(*branch)
 
 
-def ranks_in(runs: Runs) -> list[int]:
-    return [rank for first, end in runs for rank in range(first, end)]
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+def name_ranks(ranks: Sequence[int], among: int = 0) -> str:
+    """`among` is how many there are in all, where `ranks` are only the lowest."""
+    named = ranks[:MOST_RANKS_NAMED]
+    more = max(among, len(ranks)) - len(named)
+    rest = f" and {more} more" if more else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, named))}{rest}"
 
 
 def _children(node: int, end: int) -> list[tuple[int, int]]:
     """A branch is a contiguous range of ranks, so combining branches in turn keeps rank order."""
     width = max(1, -(-(end - node - 1) // FAN_OUT))
     return [(first, min(first + width, end)) for first in range(node + 1, end, width)]
-
-
-def _join_tallies(left: dict[bytes, Runs], right: dict[bytes, Runs]) -> dict[bytes, Runs]:
-    for value, runs in right.items():
-        joined = left.setdefault(value, [])
-        if joined and joined[-1][1] == runs[0][0]:
-            joined[-1][1] = runs.pop(0)[1]
-        joined.extend(runs)
-    return left

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 POLL_SECONDS = 0.5
+MOST_SHARE_OF_TIME = 0.05
 MOST_STEPS_BETWEEN_POLLS = 50
 
 
@@ -52,13 +53,14 @@ class Decision(NamedTuple):
 class Agreement:
     """Turns what any one rank wants into a decision that all take at the same call.
 
-    Ranks confer about twice a second, and each time settle after how many calls they next will.
+    Ranks confer about twice a second, or less often in a job so large that this would slow it. Each
+    time, they settle after how many calls they next will.
     """
 
     def __init__(self, peers: Peers, stop: threading.Event) -> None:
         self._peers, self._stop = peers, stop
         self._gap = self._left = 1
-        self._polled = time.monotonic()
+        self._polled, self._waited = time.monotonic(), 0.0
 
     def poll(self, save: bool = False) -> Decision:
         if self._peers.size == 1:
@@ -66,9 +68,16 @@ class Agreement:
         self._left -= 1
         if self._left:
             return Decision()
-        mine: list = [self._stop.is_set(), save, (time.monotonic() - self._polled) / self._gap]
-        stop, save, pace = self._peers.fold("stop or save", mine, lambda a, b: [*map(max, a, b)])
-        fitting = int(POLL_SECONDS / max(pace, 1e-6))
+        began = time.monotonic()
+        mine: list = [self._stop.is_set(), save, (began - self._polled) / self._gap, self._waited]
+        stop, save, pace, cost = self._peers.fold("stop or save", mine, _combine)
+        fitting = int(max(POLL_SECONDS, cost / MOST_SHARE_OF_TIME) / max(pace, 1e-6))
         self._gap = self._left = max(1, min(fitting, 2 * self._gap, MOST_STEPS_BETWEEN_POLLS))
         self._polled = time.monotonic()
+        self._waited = self._polled - began
         return Decision(bool(stop), bool(save))
+
+
+def _combine(a: list, b: list) -> list:
+    """The shortest wait is the cost of conferring: the other ranks also waited for that one."""
+    return [*map(max, a[:3], b[:3]), min(a[3], b[3])]

@@ -155,8 +155,9 @@ class Watchdog:
 
     def _stalled_together(self) -> Failure | None:
         """Blames the rank that is furthest behind, once a rank stuck alone has had its say."""
-        # Rank 0 judges. The others wait longer, in case rank 0 is itself waiting for data.
-        if self._overdue() < (1.0 if self._peers.rank == 0 else 2.0):
+        # Rank 0 judges, unless it is itself waiting for data. The others take turns after it,
+        # since each reads every heartbeat.
+        if self._overdue() < 1.0 + self._peers.rank * max(1.0, self._peers.size / 1000):
             return None
         beats = [self._beat(rank) for rank in range(self._peers.size)]
         order = [(beat.ticks, not beat.excused, not beat.writing) for beat in beats]

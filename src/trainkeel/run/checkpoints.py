@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainkeel import faults, wire
-from trainkeel.cluster.collective import collective_call, rank_zero_call
+from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import CollectiveError, Peers
 from trainkeel.errors import RunError
 from trainkeel.run import manifest
@@ -54,19 +55,10 @@ class Checkpoints:
         return self.steps()
 
     def damage(self, step: int) -> str | None:
-        """What is wrong with a committed checkpoint. Each rank checks a share of the files."""
-
-        def check() -> str | None:
-            try:
-                files = list(manifest.read(self.path(step), step).items())
-                manifest.verify(self.path(step), dict(files[self.peers.rank :: self.peers.size]))
-            except (manifest.Damaged, FileNotFoundError) as problem:
-                return str(problem)
-            return None
-
-        label = f"verifying checkpoint {step}"
-        found = collective_call(self.peers, label, check)
-        return self.peers.fold(label, found, lambda a, b: a or b)
+        """What is wrong with a committed checkpoint."""
+        folder = self.path(step)
+        read, verify = partial(manifest.read, folder, step), partial(manifest.verify, folder)
+        return find_damage(self.peers, step, read, verify)
 
     def newest_whole(self) -> tuple[int | None, dict[int, str]]:
         """The same step on all ranks, and what is wrong with each newer one. Changes nothing."""
@@ -172,6 +164,27 @@ class Checkpoints:
                 self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))
         for path in self.root.parent.glob(".pruned-*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def find_damage(
+    peers: Peers,
+    step: int,
+    read: Callable[[], manifest.Files],
+    verify: Callable[[manifest.Files], None],
+) -> str | None:
+    """Rank 0 reads the manifest, and each rank verifies a share of its files."""
+    label, problems = f"verifying checkpoint {step}", []
+
+    def noting_damage(function: Callable[[], Any]) -> Any:
+        try:
+            return function()
+        except (manifest.Damaged, FileNotFoundError) as problem:
+            problems.append(str(problem))
+            return []
+
+    share = share_out(peers, label, lambda: noting_damage(lambda: list(read().items())))
+    collective_call(peers, label, lambda: noting_damage(lambda: verify(dict(share))))
+    return peers.fold(label, next(iter(problems), None), lambda a, b: a or b)
 
 
 def _await_files(folder: Path, files: manifest.Files) -> None:

@@ -1,7 +1,7 @@
 """Evaluation that counts each example once, and optionally survives being killed."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,9 +87,6 @@ class Evaluator:
         """
         if not isinstance(weights, str):
             weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
-        if isinstance(source, Sized) and hasattr(source, "__getitem__") and len(source):
-            ends = read(source, [0, len(source) - 1])  # tells sets of equal length apart
-            identity = [identity, None if hasattr(source, "fingerprint") else ends]
         return merging.report(self.run(eval_step, source, weights, name, step, identity))
 
     def run(
@@ -106,7 +103,8 @@ class Evaluator:
             self._streams[id(source)] = opened
         feed = EvalFeed(opened, self.layout, self.max_examples, self.surroundings.num_classes)
         settings = [self.layout.batch_size, self.max_examples]
-        key = wire.digest([name, weights, feed.identity(), settings, identity])
+        ends = rank_zero_call(self.peers, f"reading the {name} set", lambda: _ends(opened))
+        key = wire.digest([name, weights, feed.identity(), ends, settings, identity])
         root = self.folder if self.peers.rank == 0 else None
         with closing(EvalFolder(root, name, step, key)) as folder:
             tally = self._begin(folder, name)
@@ -198,6 +196,13 @@ class CheckpointedEvaluator(Evaluator):
         position = feed.position_to_save(tally.position)
         progress = vars(tally) | {"position": position, "stats": merging.pack(tally.stats)}
         rank_zero_call(self.peers, "saving the evaluation", lambda: folder.save_progress(progress))
+
+
+def _ends(source: Any) -> str | None:
+    """Tells apart sets of equal length that have no fingerprint."""
+    if isinstance(source, Stream) or hasattr(source, "fingerprint"):
+        return None
+    return wire.digest(read(source, [0, len(source) - 1]))
 
 
 def _without(stats: Stats, names: Iterable[str]) -> Stats:

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from trainkeel.arrays import is_array
-from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks, ranks_in
+from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item
 from trainkeel.data.prefetch import Prefetch
 from trainkeel.errors import Stopped, UsageError, describe
@@ -26,7 +26,7 @@ class Status(NamedTuple):
 
     ready: int = 0  # batches in hand that have this signature
     signature: dict[str, tuple] | None = None
-    error: str | None = None
+    failed: bool = False
     ended: bool = False
     waited: int = 0  # seconds
     stop: bool = False
@@ -134,9 +134,7 @@ class DataReadiness(NoReadiness):
             elif waited > warn_at:
                 warn_at *= 2
                 if peers.rank == 0:
-                    log.warning(
-                        f"Waited {waited:.0f} s for {name_ranks(slow)} to read {unit} {at}."
-                    )
+                    log.warning(f"Waited {waited:.0f} s for {slow} to read {unit} {at}.")
 
     def _agree(
         self,
@@ -146,7 +144,7 @@ class DataReadiness(NoReadiness):
         end: Exception | None,
         waited: float,
         fill: bool = False,
-    ) -> tuple[int, list[int]]:
+    ) -> tuple[int, str]:
         """How many batches every rank holds, and if none, which ranks are slow."""
         if held:
             signature = _signature(held[0])
@@ -155,30 +153,31 @@ class DataReadiness(NoReadiness):
         elif isinstance(end, StopIteration):
             mine = Status(ended=True)
         else:
-            mine = Status(error=describe(end) if end else None, waited=int(waited))
+            mine = Status(failed=end is not None, waited=int(waited))
         mine = mine._replace(stop=self._stop.is_set())
         said: list[Any] = list(mine)
-        tally = peers.tally(f"data for {what}", said, max(self.timeout, peers.timeout))
-        statuses = [(Status(*fields), runs) for fields, runs in tally]
+        groups = peers.tally(f"data for {what}", said, max(self.timeout, peers.timeout))
+        statuses = [(Status(*group.value), group) for group in groups]
 
         def ranks(wanted: Any) -> list[int]:
-            return sorted(r for status, runs in statuses if wanted(status) for r in ranks_in(runs))
+            return sorted(r for status, group in statuses if wanted(status) for r in group.ranks)
 
-        if failed := ranks(lambda s: s.error):
-            problem = next(s.error for s, _ in statuses if s.error)
+        if failed := ranks(lambda s: s.failed):
+            own = describe(end) if end and mine.failed else None
+            problem = peers.fold(f"the error in {what}", own, lambda a, b: a or b)
             message = f"rank {failed[0]} couldn't read {what}: {problem}"
             raise CollectiveError(message, failed, "read") from (None if held else end)
         if (all if fill else any)(s.ended for s, _ in statuses):
             raise StopIteration
-        statuses = [(status, runs) for status, runs in statuses if not status.ended]
+        statuses = [(status, group) for status, group in statuses if not status.ended]
         if slow := ranks(lambda s: not s.ready):
+            who = name_ranks(slow, sum(group.size for s, group in statuses if not s.ready))
             if any(s.stop for s, _ in statuses):
                 raise Stopped
             if max(s.waited for s, _ in statuses) >= self.timeout:
                 limit = f"{self.timeout:g} s (data_readiness.timeout)"
-                message = f"{name_ranks(slow)} didn't read {what} within {limit}"
-                raise CollectiveError(message, slow, "read")
-            return 0, slow
+                raise CollectiveError(f"{who} didn't read {what} within {limit}", slow, "read")
+            return 0, who
         usual = statuses[0][0].signature
         if odd := ranks(lambda s: s.signature != usual):
             other = next(s.signature for s, _ in statuses if s.signature != usual)
@@ -188,7 +187,7 @@ class DataReadiness(NoReadiness):
                 f"{_difference(usual, other)}"
             )
             raise CollectiveError(message, odd, "read")
-        return min(s.ready for s, _ in statuses), []
+        return min(s.ready for s, _ in statuses), ""
 
 
 def _drain(prefetch: Prefetch[T]) -> Iterator[T]:

@@ -19,10 +19,11 @@ from kauldron import kd
 from trainkeel.backends.jax.distributed import connect
 from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import private
-from trainkeel.cluster.collective import collective_call, rank_zero_call
+from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import Peers
 from trainkeel.errors import RunError
 from trainkeel.run import manifest
+from trainkeel.run.checkpoints import find_damage
 
 log = logging.getLogger(__name__)
 
@@ -79,33 +80,32 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
     def _seal(self, step: int, peers: Peers) -> None:
         folder, label = self._path(step), f"saving checkpoint {step}"
         collective_call(peers, label, super().wait_until_finished)
-        names = rank_zero_call(peers, label, lambda: sorted(_files(folder)))
-        share = names[peers.rank :: peers.size]
+        share = share_out(peers, label, lambda: sorted(_files(folder)))
         own = collective_call(peers, label, lambda: {n: _describe(folder / n) for n in share})
-        content = manifest.render(step, peers.fold(label, own, lambda a, b: a | b))
-        if names:  # or else the rules for keeping checkpoints have already removed it
-            rank_zero_call(peers, label, lambda: (folder / manifest.NAME).write_bytes(content))
+        files = peers.fold(label, own, lambda a, b: a | b, share=False)
+
+        def write() -> None:
+            if files:  # or else the rules for keeping checkpoints have already removed it
+                (folder / manifest.NAME).write_bytes(manifest.render(step, files))
+
+        rank_zero_call(peers, label, write)
 
     def _problem(self, step: int) -> str | None:
-        folder, peers = self._path(step), connect()
+        folder = self._path(step)
 
-        def check() -> str | None:
+        def read() -> manifest.Files:
             if not (folder / manifest.NAME).exists():
                 log.warning(f"{folder} has no checksums, so it is used unchecked.")
-                return None
-            try:
-                files = manifest.parse((folder / manifest.NAME).read_bytes(), step, folder)
-            except manifest.Damaged as problem:
-                return str(problem)
-            for name, expected in list(files.items())[peers.rank :: peers.size]:
+                return {}
+            return manifest.parse((folder / manifest.NAME).read_bytes(), step, folder)
+
+        def verify(files: manifest.Files) -> None:
+            for name, expected in files.items():
                 if not (folder / name).exists() or _describe(folder / name) != expected:
-                    return f"{name} is missing or has changed"
-            return None
+                    raise manifest.Damaged(f"{name} is missing or has changed")
 
         if step not in self._damage:
-            label = f"verifying checkpoint {step}"
-            found = collective_call(peers, label, check)
-            self._damage[step] = peers.fold(label, found, lambda a, b: a or b)
+            self._damage[step] = find_damage(connect(), step, read, verify)
             if self._damage[step]:
                 log.warning(f"{folder} is damaged ({self._damage[step]}).")
         return self._damage[step]

@@ -22,9 +22,9 @@ from trainkeel.config.check import flatten
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
 from trainkeel.errors import RunError, UsageError
-from trainkeel.loop import due
 from trainkeel.schedules import Constant
 from trainkeel.session import Session
+from trainkeel.training import due
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class PipelineFeed:
             yield Item(batch, self._cursor.mark(due(step, self._session.config.checkpointer.every)))
 
     def position_to_save(self) -> Any:
-        return self._peers.exchange("the position in train_ds", self.position.pack())
+        return self._peers.collect("the position in train_ds", self.position.pack())
 
 
 def adopt(session: Session) -> ConfigSession:

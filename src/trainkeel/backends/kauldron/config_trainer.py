@@ -14,10 +14,10 @@ from trainkeel.backends.kauldron import driver
 from trainkeel.backends.kauldron.collector import Collector
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation, collector
 from trainkeel.backends.kauldron.config_session import ConfigSession, TrainerSetup, adopt
-from trainkeel.loop import due
 from trainkeel.session import Session
 from trainkeel.stats import Loss, Stats, Summary
 from trainkeel.task import State
+from trainkeel.training import due
 
 
 def train(session: Session) -> str:

@@ -149,31 +149,31 @@ class _Pass:
         label = f"opening the data of {self.name}"
         self.cursor = collective_call(self.peers, label, lambda: Cursor(self.evaluator.batches()))
 
-    def _read(self) -> tuple[Any, list[int]] | None:
-        """This rank's batch, which may be None, and each rank's rows. None when all have ended."""
+    def _read(self) -> tuple[Any, remainders.Rows] | None:
+        """This rank's batch, which may be None, and all ranks' rows. None when all have ended."""
         if self.batches == self.evaluator.num_batches:
             return None
         self.around.activity.enter("evaluation", self.evaluator.timeout)
         label = f"reading {self.name} batch {self.batches + 1}"
         batch = collective_call(self.peers, label, lambda: next(self.cursor, None))
-        sizes = self.peers.exchange(label, remainders.count_rows(batch))
-        return (batch, sizes) if any(sizes) else None
+        rows = remainders.count_rows(batch, self.peers, label)
+        return (batch, rows) if rows.total else None
 
-    def _count(self, batch: Any, sizes: list[int]) -> None:
+    def _count(self, batch: Any, rows: remainders.Rows) -> None:
         activity, usual = self.around.activity, self.evaluator.ds.batch_size
-        compiles = self.batches == 0 or sum(sizes) != usual
+        compiles = self.batches == 0 or rows.total != usual
         activity.enter("evaluation", activity.long_grace if compiles else 0.0)
         if self.batches == 0:
             faults.trip("evaluation", 1)
-        self._pending += self._steps(batch, sizes)
-        self.batches, self.examples = self.batches + 1, self.examples + sum(sizes)
+        self._pending += self._steps(batch, rows)
+        self.batches, self.examples = self.batches + 1, self.examples + rows.total
         if compiles or len(self._pending) >= MOST_BATCHES_UNMERGED:
             self._merge()
 
-    def _steps(self, batch: Any, sizes: list[int]) -> Iterator[Any]:
+    def _steps(self, batch: Any, rows: remainders.Rows) -> Iterator[Any]:
         evaluator, sharding = self.evaluator, self.evaluator.base_cfg.sharding.batch
         number = kd.sharding.device_put(self.batches, kd.sharding.REPLICATED)
-        for piece in remainders.place(batch, sizes, evaluator.ds.batch_size, sharding, self.peers):
+        for piece in remainders.place(batch, rows, evaluator.ds.batch_size, sharding, self.peers):
             yield evaluator.step(step_nr=number, state=self.state, batch=piece)
 
     def _merge(self) -> None:
@@ -189,12 +189,18 @@ class _Pass:
         workdir = epath.Path(self.evaluator.base_cfg.workdir)
         self._files = ProgressFiles(workdir / "evals" / self.name / f"{self.step}-{key[:12]}", key)
         self._like = self.merged | self.merged
-        saved = rank_zero_call(self.peers, f"reading the progress of {self.name}", self._files.load)
-        if saved is None:
+        files, label, marks = self._files, f"reading the progress of {self.name}", []
+
+        def load() -> dict[str, Any] | None:
+            saved = files.load()
+            marks.extend(saved.pop("marks") if saved else [])
+            return saved
+
+        if (saved := rank_zero_call(self.peers, label, load)) is None:
             return False
         if saved["finished"]:
             log.info(f"Reusing the finished evaluation of {self.name}.")
-        elif self._seek(saved["marks"][self.peers.rank]):
+        elif self._seek(self.peers.scatter(label, marks)):
             log.info(f"Continuing the evaluation of {self.name} after batch {saved['batches']}.")
         else:
             log.warning(f"The data of {self.name} has changed, so its evaluation starts again.")
@@ -210,7 +216,7 @@ class _Pass:
         self.around.activity.enter("evaluation", self.evaluator.timeout)
         label = f"finding the place in {self.name}"
         same = collective_call(self.peers, label, lambda: self.cursor.seek(mark))
-        return all(self.peers.exchange(label, same))
+        return self.peers.fold(label, same, lambda a, b: a and b)
 
     def _save(self, finished: bool) -> None:
         self._merge()
@@ -226,14 +232,15 @@ class _Pass:
             return
         mark = collective_call(self.peers, label, lambda: self.cursor.mark(not finished).pack())
         counts = {"batches": self.batches, "examples": self.examples, "finished": finished}
-        progress = {**counts, "aux": aux, "marks": self.peers.exchange(label, mark)}
+        progress = {**counts, "aux": aux, "marks": self.peers.collect(label, mark)}
         rank_zero_call(self.peers, label, lambda: files.save(progress))
 
     def _key(self, first_batch: Any) -> str:
         """Each rank hashes only the shards that it holds."""
         weights = digest_weights(_own_shards([self.state.params, self.state.collections]))
         mine = wire.digest([self.step, self.evaluator.settings, weights, digest_batch(first_batch)])
-        return wire.digest(self.peers.exchange(f"the key of {self.name}", mine))
+        everyone = self.peers.collect(label := f"the key of {self.name}", mine)
+        return rank_zero_call(self.peers, label, lambda: wire.digest(everyone))
 
 
 def _length(ds: kd.data.Pipeline) -> int | None:

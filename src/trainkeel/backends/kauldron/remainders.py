@@ -7,7 +7,7 @@ pooled, and evaluated in pieces that fit the devices.
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -39,17 +39,26 @@ def _slices(pipeline: kd.data.InMemoryPipeline) -> Iterator[Any]:
         yield _rows(pipeline.examples, start, start + size)
 
 
-def count_rows(batch: Any) -> int:
-    return 0 if batch is None else max((*np.shape(a), 1)[0] for a in jax.tree.leaves(batch))
+class Rows(NamedTuple):
+    """Of one batch, over all ranks."""
+
+    total: int
+    alike: bool  # whether each rank has as many
+
+
+def count_rows(batch: Any, peers: Peers, label: str) -> Rows:
+    own = 0 if batch is None else max((*np.shape(a), 1)[0] for a in jax.tree.leaves(batch))
+    groups = peers.tally(label, own)
+    return Rows(sum(group.value * group.size for group in groups), len(groups) == 1)
 
 
 def place(
-    batch: Any, sizes: list[int], batch_size: int | None, sharding: NamedSharding, peers: Peers
+    batch: Any, rows: Rows, batch_size: int | None, sharding: NamedSharding, peers: Peers
 ) -> Iterator[Any]:
-    """Global batches that hold each row once. `sizes` are all ranks' rows; `batch` may be None."""
+    """Global batches that hold each row once. `batch` is this rank's, and may be None."""
     axes = jax.tree.leaves(tuple(sharding.spec)[:1])
-    parts, total = math.prod(sharding.mesh.shape[axis] for axis in axes), sum(sizes)
-    if len(set(sizes)) == 1 and total % parts == 0:
+    parts, total = math.prod(sharding.mesh.shape[axis] for axis in axes), rows.total
+    if rows.alike and total % parts == 0:
         yield kd.sharding.device_put(batch, sharding)
         return
     shares = peers.exchange("an eval set's last rows", jax.tree.map(np.asarray, batch))
