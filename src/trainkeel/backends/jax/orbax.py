@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 from trainkeel.backends.jax.runtime import named
+from trainkeel.backends.jax.snapshot import snapshot
 from trainkeel.errors import UsageError
 
 
@@ -25,11 +26,19 @@ class OrbaxStore:
     def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
         ocp, rank = _orbax(), jax.process_index()
         own = folder.with_name(f"rank{rank}")
-        self._checkpointer.save(
-            own, args=ocp.args.PyTreeSave(_stored(jax.block_until_ready(state)))
-        )
+        unsent = [_stored(jax.block_until_ready(state))]
+
+        def send() -> None:
+            while unsent:
+                self._checkpointer.save(own, args=ocp.args.PyTreeSave(unsent.pop()))
+
+        if jax.default_backend() == "cpu":
+            unsent[0] = snapshot(unsent[0])  # and all of Orbax's work is left to the background
+        else:
+            send()  # returns once the arrays are on the host
 
         def join() -> list[Path]:
+            send()
             self._checkpointer.wait_until_finished()
             moved = []
             for path in [path for path in own.rglob("*") if path.is_file()]:

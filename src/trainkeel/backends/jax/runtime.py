@@ -21,7 +21,7 @@ from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
 from trainkeel.backends.jax.distributed import connect, join, register_stats
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
-from trainkeel.data.fingerprint import cache_dir
+from trainkeel.data.cache import cache_dir
 from trainkeel.data.source import Batch
 from trainkeel.runtime import Runtime
 from trainkeel.stats import Stat, Stats
@@ -58,7 +58,7 @@ class JaxRuntime(Runtime):
         self._chunks: Chunks | None = None
         self._in_flight: deque[Any] = deque()
         self._gather = jax.jit(lambda array: array, out_shardings=self._replicated)
-        self._finite = jax.jit(_finite, out_shardings=self._replicated)
+        self._finite_sums = jax.jit(_finite_sums, out_shardings=self._replicated)
         if self.peers.size > 1 and self.device_kind == "cpu":
             with _quiet_stdout():  # gloo announces itself there, in the first collective
                 self._gather(self._send({"x": np.zeros(self.devices)})["x"]).block_until_ready()
@@ -109,8 +109,10 @@ class JaxRuntime(Runtime):
 
     def non_finite(self, state: State) -> list[str]:
         arrays = {k: v for k, v in named(state).items() if jnp.issubdtype(v.dtype, jnp.inexact)}
-        finite = fetch(self._finite(list(arrays.values())), self.peers, "finite")
-        return [name for name, ok in zip(arrays, finite, strict=True) if not ok]
+        # A sum is several times quicker than `all`. It can overflow, hence the second look.
+        sums = fetch(self._finite_sums(list(arrays.values())), self.peers, "finite")
+        suspects = (name for name, finite in zip(arrays, sums, strict=True) if not finite)
+        return [name for name in suspects if not jnp.isfinite(arrays[name]).all()]
 
     def parameters(self, state: State) -> dict[str, Any]:
         return named(state["model"])
@@ -202,8 +204,8 @@ def _key(clock: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.key(clock[0]), clock[1])
 
 
-def _finite(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.array([jnp.isfinite(array).all() for array in arrays], bool)
+def _finite_sums(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isfinite(array.sum()) for array in arrays], bool)
 
 
 @contextmanager
