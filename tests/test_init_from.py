@@ -43,6 +43,8 @@ def test_an_unfinished_run_gives_its_newest_checkpoint(tmp_path, shared_run, bac
     (source.dir / "model.safetensors").unlink()
     before = snapshot(source)
     run = Run(tmp_path / "run", *source.overrides, *STILL)
+    refused = run.train(f"run.init_from={source.dir}", "checkpointer=none", code=2)
+    assert "can't read its checkpoints" in refused.output
     run.train(f"run.init_from={source.dir}")
     np.testing.assert_equal(weights(run), weights(whole))
     assert snapshot(source) == before

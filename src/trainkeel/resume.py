@@ -61,7 +61,7 @@ def starting_state(
     if checkpoints and progress.step:
         check_shapes(progress.shapes, runtime, state)
         return checkpoints.restore(progress.step, state)
-    progress.shapes = _shapes(runtime, state)
+    progress.shapes = shapes_of(runtime, state)
     if source := session.config.run.init_from:
         state = _init_from(session, Path(source).expanduser(), state)
         state = getattr(task, "after_init_from", lambda same: same)(state)
@@ -74,7 +74,7 @@ def check_shapes(
     state: State,
     mend: str = "start a new run with run.init_from",
 ) -> None:
-    shapes = _shapes(runtime, state)
+    shapes = shapes_of(runtime, state)
     if odd := [name for name in sorted({*saved, *shapes}) if saved.get(name) != shapes.get(name)]:
         raise UsageError(
             f"The saved weights don't fit this model: {odd[0]} was {saved.get(odd[0], 'absent')}, "
@@ -82,7 +82,7 @@ def check_shapes(
         )
 
 
-def _shapes(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
+def shapes_of(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
     return {name: tuple(array.shape) for name, array in runtime.parameters(state).items()}
 
 
@@ -92,6 +92,11 @@ def _init_from(session: Session, source: Path, state: State) -> State:
     # A run that was extended and hasn't finished again has newer weights than its export.
     unfinished = source.is_dir() and read_result(source).get("status") != "finished"
     checkpoints = session.build_checkpoints(source) if unfinished else None
+    if unfinished and not checkpoints and any(source.glob("checkpoints/*")):
+        raise UsageError(
+            f"run.init_from: {source} hasn't finished, and checkpointer=none can't read its "
+            "checkpoints. Leave checkpointer=none out, or name a .safetensors file."
+        )
     if checkpoints and checkpoints.steps():
         step, damaged = checkpoints.newest_whole()
         if step is None or damaged:
@@ -100,6 +105,6 @@ def _init_from(session: Session, source: Path, state: State) -> State:
         check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, mend)
         log.info(f"Starting from the weights in {checkpoints.path(step)}.")
         return state | checkpoints.restore(step, {"model": state["model"]})
-    weights = matching_weights(file, _shapes(runtime, state))
+    weights = matching_weights(file, shapes_of(runtime, state))
     log.info(f"Starting from {len(weights)} arrays in {file}.")
     return runtime.load_weights(state, weights)

@@ -59,6 +59,10 @@ class Attempt:
     def output(self) -> str:
         return (self.folder / "output.txt").read_text(errors="replace").strip()
 
+    def refusal(self) -> str:
+        """The message, where the code is BAD_INPUT."""
+        return self.output().rpartition("Error: ")[2]
+
     def last_words(self) -> str:
         return "\n".join(["Its last output:", *self.output().splitlines()[-12:]])
 
@@ -71,12 +75,13 @@ class Run:
     def __init__(self, folder: Path, plan: Plan, limit: float | None = None) -> None:
         self.folder, self.path, self.plan, self._limit = folder, folder / "run", plan, limit
         self.attempts: list[Attempt] = []
+        self.traced = True
 
     @contextmanager
     def started(self, fault: faults.Fault | None = None, **cluster: Any) -> Iterator[Attempt]:
         folder = self.folder / f"attempt{len(self.attempts) + 1}"
         folder.mkdir(parents=True)
-        env = os.environ | self.plan.environment() | {trace.VARIABLE: str(folder)}
+        env = os.environ | self.plan.environment() | {trace.VARIABLE: str(folder) * self.traced}
         env |= self.plan.job_in(self.path, **cluster).environment()
         env.pop(faults.VARIABLE, None)
         if fault:
@@ -142,7 +147,7 @@ class Runs:
             run = self.new("reference", plan)
             attempt = run.train()
             if attempt.code == BAD_INPUT:
-                raise UsageError(attempt.output().rpartition("Error: ")[2])
+                raise UsageError(attempt.refusal())
             if attempt.code != FINISHED:
                 where = f" in {plan.processes} processes" * (plan.processes > 1)
                 self._broken[plan] = Failed(f"it fails{where} with no fault", attempt.last_words())

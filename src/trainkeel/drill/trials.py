@@ -92,12 +92,16 @@ def _chain(runs: Runs, plan: Callable[[], Plan], trials: list[str]) -> Iterator[
 
 
 def _repeat(runs: Runs, plan: Plan) -> str:
-    reference, run = runs.reference(plan), runs.new("repeat", plan)
-    run.train().expect(FINISHED)
-    compare.check_attempt(run, reference, from_step=0)
-    compare.check_end(run, reference)
-    run.discard()
-    return f"two runs of {plan.steps} steps are the same"
+    """A trace waits for each step. Without one, steps are queued or joined, as in a real run."""
+    reference = runs.reference(plan)
+    for traced in (True, False):
+        run = runs.new("repeat", plan)
+        run.traced = traced
+        run.train().expect(FINISHED)
+        compare.check_attempt(run, reference, from_step=0)
+        compare.check_end(run, reference)
+        run.discard()
+    return f"three runs of {plan.steps} steps are the same"
 
 
 def _shareable(runs: Runs, plan: Plan) -> Plan:
@@ -132,7 +136,7 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     shutil.rmtree(run.path / "evals", ignore_errors=True)  # or its progress would be reused
     attempt = run.train(processes=other)
     if attempt.code == BAD_INPUT:
-        raise Refused(attempt.output().rpartition("Error: ")[2])
+        raise Refused(attempt.refusal())
     attempt.expect(FINISHED)
     if not step or run.from_step() != step:
         raise Failed(f"it started from step {run.from_step()}, not {step}", attempt.last_words())
