@@ -10,6 +10,11 @@ def check_labelled(data: DataSpec) -> None:
     data.require("inputs", "label", hint="For text, use task=language_model model=transformer.")
     if data.num_classes is None:
         raise UsageError("Classification needs the number of classes: set data.num_classes.")
+    if data.num_classes < 2:
+        raise UsageError(
+            f"Classification needs two classes or more, but the data has only "
+            f"{data.class_names or 'one'}. Check data.path, and the labels or class folders."
+        )
 
 
 def check_tokens(data: DataSpec) -> None:

@@ -2,17 +2,20 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.build import build
 from trainkeel.config.schema import EvalConfig
-from trainkeel.data.reading import inspect_data
+from trainkeel.data.reading import inspect_data, read
+from trainkeel.data.source import Data, DataSpec
+from trainkeel.data.stream import Stream
 from trainkeel.errors import RunError, Stopped, UsageError
 from trainkeel.evaluation import Evaluation
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
 from trainkeel.remote.location import Location
-from trainkeel.resume import check_shapes
+from trainkeel.resume import check_shapes, shapes_of
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.files import write_json
 from trainkeel.run.folder import read_result, read_setup
@@ -38,12 +41,11 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
         raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
     spec, data = spec_from(record), session.build_data(record["derived"])
     found = inspect_data(data)
-    if found.shapes != spec.shapes:
-        raise UsageError(
-            f"The run's examples have shapes {spec.shapes}; these have {found.shapes}."
-        )
+    _check_examples(spec, found, data)
     sets = data_record(data, found)["sets"]
     assert_same(peers, "the data", sets)
+    if (trained := record["sets"]["train"])["fingerprint"] and sets["train"] != trained:
+        _check_paths(saved["data"], session.job.config["data"])
     if session.job.config["data"] == saved["data"] and sets != record["sets"]:
         log.warning("The data's contents have changed since this run was trained.")
 
@@ -59,6 +61,37 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
         write_json(output, {"step": step, "metrics": metrics})
     log.info(f"Step {step} of {session.path}:\n{table(metrics)}")
     return "finished"
+
+
+def _check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
+    if found.shapes != trained.shapes:
+        raise UsageError(
+            f"The run's examples have shapes {trained.shapes}; these have {found.shapes}."
+        )
+    before, now = trained.dtypes.get("inputs"), found.dtypes.get("inputs")
+    if (before == "uint8") != (now == "uint8"):
+        raise UsageError(
+            f"The run's inputs are {before}; these are {now}. Only uint8 is scaled as pixels, so "
+            f"save them as {before}, on the scale of the training set."
+        )
+    for name, source in data.eval_sets.items():  # only a warning, as augment may change the type
+        inputs = (source.example if isinstance(source, Stream) else read(source, [0])).get("inputs")
+        if inputs is not None and (before == "uint8") != (inputs.dtype == "uint8"):
+            log.warning(
+                f"The run's inputs are {before}, and the {name} set's are {inputs.dtype}. Only "
+                "uint8 is scaled as pixels: check that both are on one scale."
+            )
+
+
+def _check_paths(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    """For a training set that isn't the run's. A reader would evaluate a part of it, or none."""
+    if "eval_path" not in now or now.get("path") in (saved.get("path"), now["eval_path"]):
+        return
+    if now["eval_path"] in (None, saved.get("eval_path")):
+        raise UsageError(
+            f"data.path={now.get('path')} isn't what this run was trained on. To evaluate on it, "
+            "give it as data.eval_path. Where the training data is gone, give it as both."
+        )
 
 
 def _load(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
@@ -124,7 +157,6 @@ def _load_export(session: Session, config: EvalConfig, state: State) -> tuple[St
     path = session.path / ("best.safetensors" if best else "model.safetensors")
     if not path.exists() or config.checkpoint not in ("best", "last", step):
         raise UsageError(f"{session.path} kept no weights for checkpoint={config.checkpoint}.")
-    shapes = {name: tuple(a.shape) for name, a in session.runtime.parameters(state).items()}
-    weights = matching_weights(path, shapes)
+    weights = matching_weights(path, shapes_of(session.runtime, state))
     check_shapes({name: array.shape for name, array in weights.items()}, session.runtime, state)
     return session.runtime.load_weights(state, weights), step

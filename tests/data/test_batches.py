@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 
-from trainkeel.data import ArraySource, fingerprint_files
+from trainkeel.data import ArraySource, Data, fingerprint_files
 from trainkeel.data import fingerprint as fingerprinting
 from trainkeel.data.batches import Layout, eval_batches, train_batches
+from trainkeel.data.feed import EvalFeed
 from trainkeel.data.order import Shuffled
+from trainkeel.data.reading import inspect_data
+from trainkeel.data.subset import FirstExamples
 from trainkeel.errors import RunError
 
 
@@ -45,6 +48,7 @@ def test_batches_depend_on_neither_the_ranks_nor_where_reading_began():
         ("label", [0, 1, -1]),
         ("label", [0, 1, 1.5]),
         ("label", [0, 1, np.nan]),
+        ("label", [[0, 1], [2, 2], [1, 3]]),
         ("targets", [[0, 1], [2, 2], [1, 3]]),
     ],
 )
@@ -53,6 +57,37 @@ def test_a_label_outside_the_classes_names_its_example(key, values):
     assert len(list(eval_batches(source, Layout(2), max_examples=2, num_classes=3))) == 1
     with pytest.raises(RunError, match=r"example 2: .* 3 classes allow 0 to 2"):
         list(eval_batches(source, Layout(2), num_classes=3))
+
+
+class Compose:
+    def __call__(self, *inputs, **more):
+        raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("augment", "added"),
+    [
+        *((own, 0) for own in (False, True, None, Compose(), abs, lambda image, p=0.5: 1 / 0)),
+        (lambda row, generator: {"inputs": row["inputs"] + 1}, 1),
+        (lambda row, rng=None: {"inputs": row["inputs"] + 1}, 1),
+    ],
+)
+def test_only_an_augment_that_takes_a_generator_is_called(augment, added):
+    source = ArraySource({"inputs": np.zeros(4)})
+    source.augment = augment
+    inspect_data(Data(source, None))
+    assert real_rows([train_batches(source, Layout(2), range(1), 0, 0)]) == [[added] * 2]
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_the_start_of_a_sorted_set_gets_a_warning(in_order, caplog):
+    labels = np.arange(100) % 4
+    source = ArraySource({"label": np.sort(labels) if in_order else labels})
+    EvalFeed(source, Layout(8), 100, 4)
+    assert not caplog.text
+    EvalFeed(source, Layout(8), 30, 4)
+    FirstExamples(source, 8)
+    assert caplog.text.count("sorted by class") == 2 * in_order
 
 
 def test_files_are_hashed_again_only_when_they_change(tmp_path, monkeypatch):

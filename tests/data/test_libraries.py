@@ -100,6 +100,18 @@ def test_hugging_face_columns_are_renamed_only_where_there_is_no_doubt():
     assert set(read(two, [0])) == {"image", "age", "label"}
     with pytest.raises(RunError, match="'file' isn't numeric"):
         read(adapt(Data(beans.remove_columns("image"), None)).train, [0])
+    glue = beans.remove_columns("image").add_column("idx", [0, 1, 2])
+    with pytest.raises(UsageError, match="only the number 'idx'"):
+        adapt(Data(glue, None))
+
+
+@pytest.mark.slow
+@needs("datasets")
+def test_an_evaluation_tells_hugging_face_sets_of_one_length_apart():
+    def identity(rows):
+        return EvalFeed(sources.hugging_face(6).select(rows), Layout(2), None, 3).identity()
+
+    assert identity([0, 2]) == identity([0, 2]) != identity([0, 3])
 
 
 @pytest.mark.slow

@@ -100,6 +100,27 @@ def test_a_state_that_lags_is_reported(caplog):
     assert "resume won't be exact" in caplog.text
 
 
+def test_streams_that_differ_are_not_taken_for_parts_in_silence(caplog):
+    class Unseeded(Counting):
+        def __iter__(self):
+            return map(example, np.random.default_rng().permutation(self.size).tolist())
+
+    def opened(make, **declared):
+        def on_rank(peers):
+            vars(source := make(peers.rank)).update(declared)
+            return Stream(source, "eval", peers).divided
+
+        return [str(result) for result in on_ranks(2, on_rank)]
+
+    def parts(rank):
+        return Counting([20, 20], rank)
+
+    assert opened(parts, per_rank=True) == ["True"] * 2 and not caplog.text
+    assert opened(parts) == ["True"] * 2 and "taken to be divided" in caplog.text
+    assert all("per_rank is false" in error for error in opened(parts, per_rank=False))
+    assert all("each time it is opened" in error for error in opened(lambda _: Unseeded(50)))
+
+
 def test_streams_that_cannot_work_are_refused():
     class Opaque(Counting):
         def state_dict(self):

@@ -134,6 +134,32 @@ def test_fine_tuning_starts_at_the_published_loss_and_transformers_loads_the_exp
     assert curve[3] < published - 0.1
 
 
+VOCABULARIES = """
+import sys, tokenizers, transformers
+from starter.torch.pretrained import causal_lm
+from trainkeel import UsageError
+folder = sys.argv[1]
+config = transformers.GPT2Config(vocab_size=320, n_embd=4, n_layer=1, n_head=1)
+transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+causal_lm(folder, (8,), 256)
+words = tokenizers.models.WordLevel({str(i): i for i in range(300)}, "0")
+tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
+for size in 256, 300, 320:
+    try:
+        causal_lm(folder, (8,), size)
+    except UsageError as error:
+        print("refused", size, error)
+"""
+
+
+@pytest.mark.exhaustive
+@marked(FINETUNE)
+def test_a_pretrained_model_takes_only_its_own_vocabulary(tmp_path):
+    output = python("-c", VOCABULARIES, tmp_path).output
+    assert "Is data.tokenizer the model's own?" in output
+    assert output.count("refused") == 1 and "refused 256" in output
+
+
 @pytest.mark.exhaustive
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(

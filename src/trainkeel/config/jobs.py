@@ -17,7 +17,10 @@ from trainkeel.config.schema import Config, EvalConfig
 from trainkeel.errors import UsageError
 from trainkeel.job import Job
 
-PATH_KEYS = ("run.dir", "run.init_from", "data.path", "output", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = (
+    *("run.dir", "run.init_from", "data.path", "data.eval_path", "output"),
+    *("hydra.run.dir", "hydra.sweep.dir"),
+)
 
 
 def arguments(kind: str, args: list[str], conf: Path) -> list[str]:

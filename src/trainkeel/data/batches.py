@@ -8,7 +8,7 @@ import numpy as np
 
 from trainkeel import faults
 from trainkeel.data.order import Shuffled
-from trainkeel.data.reading import Request, check_labels, read
+from trainkeel.data.reading import Request, augments, check_labels, read
 from trainkeel.data.source import Batch, Source
 from trainkeel.data.workers import InWorkers
 
@@ -79,7 +79,7 @@ def eval_batches(
 def _shuffled(
     source: Source, layout: Layout, count: int, position: int, seed: int
 ) -> Iterator[Request]:
-    order, augmented = Shuffled(len(source), seed), hasattr(source, "augment")
+    order, augmented = Shuffled(len(source), seed), augments(source)
     for _ in range(count):
         first, stop = layout.share(position, position + layout.batch_size)
         # A rank with no share still needs one example, as the pattern for its padding.

@@ -8,6 +8,8 @@ from trainkeel import faults
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout, eval_batches, train_batches
 from trainkeel.data.fingerprint import identify
+from trainkeel.data.libraries import version_of
+from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
 from trainkeel.errors import UsageError
@@ -20,8 +22,8 @@ class TrainFeed:
         """`saved` is what `position_to_save` gave, or 0 at the start of a run."""
         self._data, self._layout, self._seed, self._peers = data, layout, seed, peers
         self._stream = stream = data.train if isinstance(data.train, Stream) else None
-        if stream and stream.empty_ranks:
-            raise UsageError(f"The train stream is empty on rank {stream.empty_ranks[0]}.")
+        if stream and stream.first_empty_rank is not None:
+            raise UsageError(f"The train stream is empty on rank {stream.first_empty_rank}.")
         if stream and stream.divided and layout.batch_size < peers.size:
             raise UsageError("Each rank has its own stream: raise train.batch_size to one a rank.")
         if not (stream or isinstance(saved, int)):
@@ -38,7 +40,7 @@ class TrainFeed:
         )
 
     def position_to_save(self) -> Any:
-        """Plain data, the same on every rank. All ranks must call this."""
+        """Plain data, for rank 0 to save. All ranks must call this."""
         return self._stream.position_to_save(self.position) if self._stream else self.position
 
     def _streamed(self, stream: Stream, steps: range, position: Any) -> Iterator[Item]:
@@ -63,10 +65,13 @@ class EvalFeed:
         self._stream = stream = source if isinstance(source, Stream) else None
         self._layout = layout
         self.filler = stream.filler(layout) if stream else None
+        if max_examples and num_classes and not stream and layout.rank == 0:
+            warn_if_sorted(source, max_examples, "evaluator.max_examples")
 
     def identity(self) -> Any:
-        stream = self._stream
-        return [stream.identity, stream.beginning] if stream else identify(self._source)
+        if stream := self._stream:
+            return [stream.identity, stream.beginning, stream.parts]
+        return identify(self._source) | version_of(self._source)
 
     def items(self, position: Any = 0) -> Iterator[Item]:
         if self._stream:

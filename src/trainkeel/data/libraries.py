@@ -29,6 +29,12 @@ def adapt(data: Data) -> Data:
     return data
 
 
+def version_of(source: Any) -> dict[str, str]:
+    """Hugging Face's own hash. It can change though the data doesn't, so no resume rests on it."""
+    version = getattr(source, "_fingerprint", None) if _features(source) else None
+    return {"version": version} if version else {}
+
+
 def _features(source: Any) -> dict[str, Any] | None:
     return source.features if hasattr(source, "rename_column") else None
 
@@ -44,12 +50,18 @@ def _hugging_face(name: str, source: Any) -> Any:
     others = [column for column in features if column != label]
     text = [column for column in others if getattr(features[column], "dtype", None) in _TEXT]
     numeric = [column for column in others if column not in text]
+    lone = label in features and len(numeric) == 1 and numeric != ["inputs"]
+    if lone and text and type(features[numeric[0]]).__name__ == "Value":  # such as GLUE's idx
+        raise UsageError(
+            f"Besides its label and the text in {text}, the {name} set has only the number "
+            f"{numeric[0]!r}. Use map() to make a column 'inputs', such as the text's tokens."
+        )
     if text and numeric:
         log.info(f"Leaving the text columns {text} out of the {name} set.")
         source = source.remove_columns(text)
     if label != "label":
         source = source.rename_column(label, "label")
-    if label in features and len(numeric) == 1 and numeric != ["inputs"]:
+    if lone:
         source = source.rename_column(numeric[0], "inputs")
     # By default, rows come as lists of Python numbers, which is slow.
     return source if formatted or is_stream(source) else source.with_format("numpy")

@@ -1,5 +1,6 @@
 """Reading examples from any source into one dict of NumPy arrays."""
 
+import inspect
 import logging
 import random
 import sys
@@ -15,6 +16,8 @@ from trainkeel.errors import RunError, UsageError, describe
 
 log = logging.getLogger(__name__)
 
+_SAMPLED = 16
+
 
 class Request(NamedTuple):
     """One rank's part of one batch."""
@@ -28,6 +31,16 @@ class Request(NamedTuple):
 class ExampleError(RunError):
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(f"example {index}: {problem}")
+
+
+def augments(source: Any) -> bool:
+    """Whether it has `augment(example, rng)`. Many a Dataset has a flag or transform so named."""
+    try:
+        _, rng, *_ = inspect.signature(source.augment).parameters.values()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    positional = rng.kind in (rng.POSITIONAL_ONLY, rng.POSITIONAL_OR_KEYWORD)
+    return positional and (rng.default is rng.empty or rng.name == "rng")
 
 
 def read(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None = None) -> Batch:
@@ -61,13 +74,17 @@ def stack(examples: Sequence[Any], indices: Sequence[int]) -> Batch:
 
 def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) -> None:
     """JAX would clamp a label that is out of range, and train on."""
-    key, labels = "label", batch.get("label")
-    if labels is None or labels.ndim != 1:
-        key, labels = "target", batch.get("targets")
-        if labels is None or labels.dtype.kind not in "iu":
-            return
     if num_classes is None:
         return
+    if "label" in batch and batch["label"].ndim == 1:
+        _check_range("label", batch["label"], indices, num_classes)
+        return
+    for key in ("label", "targets"):
+        if key in batch and batch[key].dtype.kind in "iu":  # floats may be soft labels
+            _check_range(key.removesuffix("s"), batch[key], indices, num_classes)
+
+
+def _check_range(key: str, labels: np.ndarray, indices: Sequence[int], num_classes: int) -> None:
     if labels.dtype.kind in "iub" and labels.min() >= 0 and labels.max() < num_classes:
         return
     bad = ~((labels >= 0) & (labels < num_classes) & (labels % 1 == 0))
@@ -79,11 +96,29 @@ def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) 
         )
 
 
+def warn_if_sorted(source: Any, count: int, key: str) -> None:
+    """For a config key that uses only the first `count` examples. Judged by a sample."""
+    if count >= len(source) or len(source) < _SAMPLED:
+        return
+    spread = np.linspace(0, len(source) - 1, _SAMPLED).astype(int).tolist()
+    labels = read(source, [count - 1, *spread]).get("label")
+    if labels is None or labels.ndim != 1 or labels[0] == labels[-1]:
+        return
+    rises = np.diff(labels[1:].astype(np.float64))
+    if rises.any() and (rises.min() >= 0 or rises.max() <= 0):
+        log.warning(
+            f"{key} takes the first {count:,} examples of a set that seems sorted by class, and so "
+            "misses classes. Shuffle the set, or use all of it."
+        )
+
+
 def inspect_data(data: Data) -> DataSpec:
     """Takes the shapes from the first training example."""
     if hasattr(data.train, "__getitem__"):
         before = _global_random_states()
-        batch = read(data.train, [0], [[0]] if hasattr(data.train, "augment") else None)
+        if callable(getattr(data.train, "augment", None)) and not augments(data.train):
+            log.info("The train set's augment doesn't take (example, rng), so it is left alone.")
+        batch = read(data.train, [0], [[0]] if augments(data.train) else None)
         if any(_global_random_states()[name] != state for name, state in before.items()):
             log.warning(
                 "The train set draws from a global random generator, so runs won't repeat or "

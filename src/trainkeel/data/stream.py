@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainkeel import wire
-from trainkeel.cluster.collective import collective_call
+from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout
 from trainkeel.data.reading import ExampleError, as_arrays, check_labels, stack
@@ -32,14 +32,17 @@ class Stream:
         self._start: bytes | None = None
         head, example = collective_call(peers, f"opening the {name} stream", self._try_out)
         own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
-        heads, prints = zip(*peers.exchange("comparing streams", (head, own)), strict=True)
-        self.divided = peers.size > 1 and getattr(source, "per_rank", len(set(heads)) > 1)
-        self.empty_ranks = [rank for rank, first in enumerate(heads) if first is None]
-        if len(self.empty_ranks) == peers.size:
+        found = peers.fold("comparing streams", [(head, own)], list.__add__, share=False)
+        differ, self.beginning, fingerprint, self.first_empty_rank = rank_zero_call(
+            peers, "comparing streams", lambda: _compared(found)
+        )
+        if head is None and not differ:
             raise UsageError(f"The {name} set is empty. Check the data config.")
+        self.divided = peers.size > 1 and getattr(source, "per_rank", differ)
+        self.parts = peers.size if self.divided else 1
+        if differ:
+            self._check_division(head)
         self.example: Batch = peers.fold("a stream's example", example, lambda a, b: a or b)
-        self.beginning = list(heads if self.divided else heads[:1])
-        fingerprint = own if len(set(prints)) == 1 else wire.digest(prints)
         self.identity = {"examples": "streamed", "fingerprint": fingerprint}
         if hasattr(source, "host_stats"):
             self.host_stats = source.host_stats
@@ -82,21 +85,44 @@ class Stream:
         return Item(layout.pad(self.example, 0), ENDED) if self.divided else None
 
     def position_to_save(self, position: Any) -> list[Any]:
-        """All ranks must call this."""
-        return self._peers.exchange("stream positions", position) if self.divided else [position]
+        """All ranks must call this. Only rank 0, which saves it, gets every part."""
+        if not self.divided:
+            return [position]
+        return self._peers.fold("stream positions", [position], list.__add__, share=False)
 
     def position_from(self, saved: Any) -> Any:
         if saved == 0:
             return 0
         if not isinstance(saved, list):
             raise UsageError(f"The {self._name} set wasn't a stream before. Use a new run.dir.")
-        if len(saved) != len(self.beginning):
+        if len(saved) != self.parts:
             raise UsageError(
                 f"The {self._name} stream was saved in {len(saved)} parts, and is now in "
-                f"{len(self.beginning)}. A stream that the ranks divide can't be divided anew: "
+                f"{self.parts}. A stream that the ranks divide can't be divided anew: "
                 "continue with the number of processes that the run had, or use a new run.dir."
             )
         return saved[self._peers.rank if self.divided else 0]
+
+    def _check_division(self, head: str | None) -> None:
+        """Whole streams in different orders would pass for parts, and count once for each rank."""
+        problem = f"The {self._name} stream begins differently on each rank"
+        if not self.divided:
+            raise UsageError(f"{problem}, though per_rank is false. Give its shuffle a fixed seed.")
+        if hasattr(self._source, "per_rank"):
+            return
+        mend = "If your code divides it, set its per_rank = True. If not, give it a fixed seed."
+        again = collective_call(self._peers, f"reopening the {self._name} stream", self._head)
+        if self._peers.fold("streams that change", again != head, max):
+            raise UsageError(f"{problem}, and each time it is opened. {mend}")
+        if self._peers.rank == 0:
+            log.warning(f"{problem}, so it is taken to be divided among them. {mend}")
+
+    def _head(self) -> str | None:
+        examples, _ = self._open(None)
+        first = _take(examples, 1, 0)
+        head = wire.digest([stack(first, [0]), _digest(examples)]) if first else None
+        self._rewind()
+        return head
 
     def _part(self, total: int) -> int:
         return len(range(self._peers.rank, total, self._peers.size))
@@ -142,6 +168,15 @@ class Stream:
             )
         self._rewind()
         return wire.digest([example, following]), example
+
+
+def _compared(found: list[tuple[str | None, str | None]]) -> list[Any]:
+    """Whether the ranks' heads differ, one digest of them, one fingerprint, and an empty rank."""
+    heads, prints = zip(*found, strict=True)
+    differ = len(set(heads)) > 1
+    beginning = [wire.digest(heads) if differ else heads[0]]
+    fingerprint = prints[0] if len(set(prints)) == 1 else wire.digest(prints)
+    return [differ, beginning, fingerprint, heads.index(None) if None in heads else None]
 
 
 def _state_methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.stream import Stream
 from trainkeel.errors import UsageError
 
@@ -14,6 +15,7 @@ class FirstExamples:
             if source.divided:
                 raise UsageError("The ranks' streams have no one first batch. Use one process.")
             source = source.first(count)
+        warn_if_sorted(source, count, "train.overfit")
         self._source, self._count = source, min(count, len(source))
 
     def __len__(self) -> int:

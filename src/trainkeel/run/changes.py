@@ -70,7 +70,8 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         keys.pop("train.epochs", None)
     sets = data["sets"]
     if all(found["fingerprint"] for found in sets.values()):
-        keys.pop("data.path", None)  # the contents are known, so the files may move
+        for key in ("data.path", "data.eval_path"):  # the contents are known, so the files may move
+            keys.pop(key, None)
     keys["data.contents"] = ", ".join(
         f"{name} {found['examples']} examples {found['fingerprint'] or ''}".strip()
         for name, found in sorted(sets.items())

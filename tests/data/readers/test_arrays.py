@@ -80,6 +80,13 @@ def test_bad_arrays_are_named(changes, message, tmp_path):
         arrays(saved(tmp_path, **changes))
 
 
+def test_whole_labels_of_several_axes_are_checked(tmp_path):
+    maps = {"train_labels": np.stack([Y * 0, Y], 1), "eval_labels": np.full((20, 2), 2.5)}
+    arrays(path := saved(tmp_path, **maps), num_classes=3)
+    with pytest.raises(UsageError, match=r"train_labels\[2, 1\] is 2"):
+        arrays(path, num_classes=2)
+
+
 @pytest.mark.parametrize(("kind", "name"), [("npz", "data.npz"), ("folder", "eval_inputs.npy")])
 def test_a_file_cut_short_is_named(kind, name, tmp_path):
     path = saved(tmp_path, kind)
@@ -131,6 +138,8 @@ def test_a_run_has_further_eval_sets_and_lends_its_classes_to_other_data(tmp_pat
     np.savez(tmp_path / "other.npz", eval_inputs=X[Y == 2], eval_labels=words[Y == 2])
     other = run.evaluated(f"data.path={tmp_path}/other.npz")["metrics"]
     assert other["eval/loss"] == run.result["metrics"]["eval/only_c/loss"]
+    np.savez(tmp_path / "other.npz", eval_inputs=np.ones((60, 4), np.uint8), eval_labels=words)
+    assert "Only uint8" in run.eval(f"data.path={tmp_path}/other.npz", code=2).output
     saved(tmp_path / "data", **named, **only_c, train_inputs=X + 1)
     assert "data.contents" in run.train(code=2).output
 

@@ -82,6 +82,43 @@ def test_train_and_val_folders_share_the_training_classes(tmp_path):
         image_folder(str(tmp_path / "train" / "cat"))
 
 
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("Training", "Test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("pets/train", "pets/val"),
+        ("TrainSet", "validation_set"),
+    ],
+)
+def test_sets_are_found_under_other_names_and_wrappers(train, held_out, tmp_path):
+    pets(tmp_path / train, 2)
+    pets(tmp_path / held_out, 1)
+    data = image_folder(str(tmp_path))
+    assert (data.class_names, len(data.train), len(data.eval)) == (["cat", "dog"], 4, 2)
+
+
+def test_classes_are_found_under_a_wrapper_and_logged(tmp_path, caplog):
+    caplog.set_level("INFO")
+    names = ["ant", "bullet_train", "cat", "dog", "test_tube"]
+    pets(tmp_path / "all" / "unzipped", 2, names)
+    pets(tmp_path / "other" / "dog", 1, ["puppies"])
+    data = image_folder(str(tmp_path / "all"), str(tmp_path / "other"))
+    assert (data.class_names, data.eval.labels.tolist()) == (names, [3])
+    assert "Classes: ant, bullet_train" in caplog.text
+
+
+def test_sets_are_not_taken_for_classes_in_silence(tmp_path, caplog):
+    for name in ("a/Lernen", "a/Probe", "b/train_1", "b/train_2", "b/test"):
+        pets(tmp_path / name, 1)
+    image_folder(str(tmp_path / "a"), eval_fraction=0)
+    assert "Are they sets?" in caplog.text
+    with pytest.raises(UsageError, match=r"has the sets.*data\.eval_path"):
+        image_folder(str(tmp_path / "b"))
+    with pytest.raises(UsageError, match="a folder of images for each class"):
+        image_folder(pets(tmp_path / "c", 1, ["train", "test"]))
+
+
 def test_the_split_is_recorded_and_a_moved_image_changes_the_fingerprint(tmp_path):
     data = image_folder(path := pets(tmp_path), flip=True)
     assert [tmp_path / name for name in data.derived["split"]["held_out"]] == data.eval.files

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -45,6 +46,9 @@ SAVED = {
     "spaces": CLEAN.replace(",", " , "),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "repeating index": "".join(
+        f"{i % 2 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())
+    ),
     "joined": CLEAN.replace("4,", "petal length,mass,label\n4,"),
     "decomposed": CLEAN.replace("é", "e\u0301", 1),
 }
@@ -88,6 +92,14 @@ def test_parquet_gives_the_same_as_csv(tmp_path):
         (CLEAN.replace("980", "980,5"), "row 3, has 4 cells"),
         (CLEAN.replace("980,", '980,"'), "row 3.*quote"),
         ("x,label\n" + '1,"a\n' + "2,b\n" * 3, "row 2.*quote"),
+        ('x,label,note\n1,a,ok\n2,b,"big\n3,a,ok\n4,b,ok\n\n', "row 3.*quote"),
+        ('x,label,note\n1,a,"big\n2,b\n3,a,"ok"\n', "row 2.*quote"),
+        ('x,label,note\n1,a,"big\n\n2,b,ok\n3,a,5"\n', "row 2.*quote"),
+        ('x,note,label\n1,"big,a\n2,ok,b\n3,"ok",a\n', "row 2.*quote"),
+        ('x,label\n1,a\n2,"cut sh', "row 3.*quote"),
+        ("x,label\n1,042\n2,42\n", "row 3, column 'label': is '42' the same class as '042'"),
+        ('x,label\n1,1\n2,"1,000"\n', "row 3, column 'label': is '1,000' the same class as '1'"),
+        ("x,label\n1,0\n2,null\n3,1\n", "row 3, column 'label': 'null' stands for no label"),
         (GERMAN.replace("980", "9.8"), "row 3, column 'mass' has '9.8'.*one decimal mark"),
         ("x;label\n5;a\n1,234;b\n", "row 3, column 'x'.*data.decimal"),
         (CLEAN.replace("label", "lable"), "Did you mean lable"),
@@ -117,6 +129,26 @@ def test_numbered_classes_go_by_value_however_they_are_spelt(tmp_path):
     assert data.class_names == ["-1", "2", "10"]
     assert data.train.arrays["label"].tolist() == [2, 1, 0, 1]
     assert data.train.arrays["inputs"].ravel().tolist() == [1, -1, 1, -1]
+
+
+def test_cells_may_span_lines(tmp_path):
+    rows = '1, "12 High St, ""B""\nLeeds, UK" ,a,ok\n2,5" tall,b,"one\n\ntwo"'
+    inputs, labels = raw(written(tmp_path, "x,at,label,note\n" + rows), ignore=["at", "note"])
+    assert (inputs.ravel().tolist(), labels) == ([1, 2], ["a", "b"])
+
+
+def test_zeros_that_merge_no_classes_are_dropped(tmp_path):
+    labels = raw(written(tmp_path, "x,label\n1,01\n2,01.0\n3,0\n4,0.000\n5,10\n6,+10.00\n"))[1]
+    assert labels == ["1", "1", "0", "0", "10", "10"]
+
+
+def test_doubtful_classes_and_inputs_are_used_with_a_warning(tmp_path, caplog):
+    caplog.set_level("INFO")
+    rows = "".join(f"{i % 3},{i * 7},{i},{i * i},{['null', 'weak'][i % 2]}\n" for i in range(8))
+    path = written(tmp_path, "Unnamed: 0.1,Id,no,x,label\n" + rows)
+    assert raw(path)[1] == ["null", "weak"] * 4
+    assert re.findall("'(.*)' seems to number", caplog.text) == ["Unnamed: 0.1", "Id", "no"]
+    assert "'null' is a class" in caplog.text and "Classes: null, weak." in caplog.text
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
@@ -154,3 +186,6 @@ def test_eval_py_reads_another_file_with_the_runs_columns_classes_and_scale(tmp_
     other = "".join(";".join(line.split(",")[::-1]) + ";note\n" for line in lines)
     path = written(tmp_path, other.replace("x;", "X;"), "other.csv")
     assert run.evaluated(f"data.eval_path={path}")["metrics"] == run.result["metrics"]
+    assert "give it as data.eval_path" in run.eval(f"data.path={path}", code=2).output
+    moved = written(tmp_path, flowers(), "moved.csv")
+    assert run.evaluated(f"data.path={moved}")["metrics"] == run.result["metrics"]

@@ -67,6 +67,12 @@ def test_what_is_not_plainly_text_is_named_and_not_cached(content, message, tmp_
     assert [path.suffix for path in (cache / "tokens").iterdir()] == [".lock"]
 
 
+@pytest.mark.parametrize("words", ["„groß“", "«\xa0café\xa0»", "“CAFÉ…” é"])
+def test_windows_text_that_is_partly_utf8_by_chance_is_read(words, tmp_path):
+    path = written(tmp_path / "a.txt", words.encode("cp1252"))
+    assert bytes(tokens(text(path, eval_fraction=0).train)) == words.encode()
+
+
 def test_an_encoding_can_be_named(tmp_path):
     path = written(tmp_path / "a.txt", "слово".encode("cp1251"))
     assert bytes(tokens(text(path, eval_fraction=0, encoding="cp1251").train)) == "слово".encode()

@@ -15,7 +15,7 @@ from trainkeel.errors import UsageError, describe
 
 MOST_NPZ_BYTES = 4 * 2**30  # unpacked, since every rank holds it all
 MOST_CLASSES = 1_000_000
-_ROWS_AT_A_TIME = 2**18
+_LABELS_AT_A_TIME = 2**18
 _ENDINGS = ("_inputs", "_labels")
 _DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
@@ -127,20 +127,22 @@ def _numbered(
         if unknown := [name for name in names.tolist() if name not in numbers]:
             raise UsageError(f"{where} has the label {unknown[0]!r}, which training doesn't have.")
         labels = np.array([numbers[name] for name in names], np.int64)[rows]
-    checked = num_classes is not None and labels.ndim == 1
-    if checked and (row := _first_outside(labels, 0, num_classes)) is not None:
+    checked = num_classes is not None and (labels.ndim == 1 or labels.dtype.kind in "iu")
+    if checked and (at := _first_outside(labels, 0, num_classes)) is not None:
         raise UsageError(
-            f"{where}[{row}] is {labels[row]}, but {num_classes} classes allow whole numbers from "
-            "0. Mend the label, or set data.num_classes."
+            f"{where}{list(at)} is {labels[at]}, but {num_classes} classes allow whole numbers "
+            "from 0. Mend the label, or set data.num_classes."
         )
     return labels
 
 
-def _first_outside(labels: np.ndarray, low: Any, high: Any) -> int | None:
+def _first_outside(labels: np.ndarray, low: Any, high: Any) -> tuple[int, ...] | None:
     """A piece at a time, so that memory doesn't grow with the data."""
-    for start in range(0, len(labels), _ROWS_AT_A_TIME):
-        part = labels[start : start + _ROWS_AT_A_TIME].astype(np.float64)
+    rows = _LABELS_AT_A_TIME // max(1, labels[:1].size) + 1
+    for start in range(0, len(labels), rows):
+        part = labels[start : start + rows].astype(np.float64)
         good = (part >= low) & (part < high) & (part == np.floor(part))
         if not good.all():
-            return start + int(np.argmin(good))
+            row, *within = np.argwhere(~good)[0].tolist()
+            return start + row, *within
     return None

@@ -15,8 +15,9 @@ _OTHER = {".": ",", ",": "."}
 _WHOLE = {mark: rf"(\d+|[1-9]\d{{0,2}}([{other} ]\d{{3}})+)" for mark, other in _OTHER.items()}
 _NUMBER = {m: rf"^[-+]?({whole}([{m}]\d*)?|[{m}]\d+)(e[-+]?\d+)?$" for m, whole in _WHOLE.items()}
 _SPELLINGS = {"[\xa0\u202f\u2009'\u2019]": " ", "\u2212": "-", "^true$": "1", "^false$": "0"}
-_MISSING = {"", "nan", "#n/a", "null"}
-_MISSING_AMONG_NUMBERS = {"na", "n/a", "none", "?", "-"}
+_MISSING = {"", "nan", "#n/a"}
+MAYBE_MISSING = {"null", "na", "n/a", "?", "-"}  # among words, these may be classes
+_MISSING_AMONG_NUMBERS = {"none", *MAYBE_MISSING}
 
 
 def numbers(sheet: Sheet, names: list[str], decimal: str | None) -> np.ndarray:
@@ -43,11 +44,13 @@ def numbers(sheet: Sheet, names: list[str], decimal: str | None) -> np.ndarray:
 def labels(sheet: Sheet, name: str, ignore_case: bool | None) -> tuple[list[str], np.ndarray]:
     """The distinct labels, and which of them each row has."""
     encoded = _text(sheet, name).combine_chunks().dictionary_encode()
-    found = [_canonical(label) for label in encoded.dictionary.to_pylist()]
+    written = encoded.dictionary.to_pylist()
+    found = [_canonical(label) for label in written]
     codes = encoded.indices.to_numpy().astype(np.int64)
     words = {label.casefold() for label in found if not _is_whole(label)}
     coded = len(words) < len(set(found)) and words <= _MISSING | _MISSING_AMONG_NUMBERS
     spellings: dict[str, str] = {}
+    numerals: dict[str, str] = {}
     for code, label in enumerate(found):
         folded = label.casefold()
         if folded in _MISSING or (coded and folded in words):
@@ -58,6 +61,12 @@ def labels(sheet: Sheet, name: str, ignore_case: bool | None) -> tuple[list[str]
             raise UsageError(
                 f"{sheet.at(name, int(np.argmax(codes == code)))}: is {label!r} the same class as "
                 f"{spellings[folded]!r}? Set data.ignore_case to true or false."
+            )
+        first = numerals.setdefault(label, written[code])
+        if _is_whole(label) and _telling_zeros(first) != _telling_zeros(written[code]):
+            raise UsageError(
+                f"{sheet.at(name, int(np.argmax(codes == code)))}: is {written[code]!r} the same "
+                f"class as {first!r}? If so, write them alike. If not, rename one."
             )
     return [label.casefold() for label in found] if ignore_case else found, codes
 
@@ -131,6 +140,11 @@ def _canonical(label: str) -> str:
     if whole := re.fullmatch(r"([-+]?[0-9]{1,18})([.,]0+)?", label):
         return str(int(whole[1]))
     return label.lower() if label.lower() in ("true", "false") else label
+
+
+def _telling_zeros(label: str) -> list[str]:
+    """Those that `_canonical` drops, though 042 may be a code and 1,000 a thousand."""
+    return re.findall(r"(?<![\d.,])0+(?=\d)|[1-9]\d{0,2}[.,]000$", label)
 
 
 def _is_whole(label: str) -> bool:

@@ -22,6 +22,11 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 # Western languages scatter their accents. Whole words of such bytes are another script.
 _ANOTHER_SCRIPT = re.compile("[\udcc0-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+# In Windows-1252, an accented letter before a quote, dash or the like can be valid UTF-8 by chance.
+# Left out are the first bytes of Latin, Greek and Cyrillic letters, and of punctuation.
+_BY_CHANCE = re.compile(
+    rb"[\xc7-\xcd\xd2-\xe1\xe3-\xef][\x85\x8b\x91-\x94\x96\x97\x99\x9b\xa0\xab\xad\xae\xbb]+"
+)
 
 
 def read_text(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -68,7 +73,9 @@ def _detect(path: Path) -> str:
     if not invalid:
         return "utf-8"
     for _, piece in _pieces(path, "utf-8"):
-        if "\0" in piece or _DECODED_BEYOND_ASCII.search(piece) or _ANOTHER_SCRIPT.search(piece):
+        decoded = set(_DECODED_BEYOND_ASCII.findall(piece))
+        mixed = not all(_BY_CHANCE.fullmatch(character.encode()) for character in decoded)
+        if "\0" in piece or mixed or _ANOTHER_SCRIPT.search(piece):
             return "utf-8"  # damaged, mixed or unknown, so reading it names the line
     log.warning(f"{path} isn't UTF-8, and is read as Windows-1252. data.encoding sets another.")
     return "cp1252"

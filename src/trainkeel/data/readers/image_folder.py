@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from trainkeel import wire
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.paths import entries, existing, files_under
-from trainkeel.data.readers.split import check_fraction, held_out, split_record
+from trainkeel.data.readers.split import check_fraction, held_out, log_classes, split_record
 from trainkeel.data.source import Data
 from trainkeel.errors import UsageError, describe
 
@@ -25,8 +26,12 @@ log = logging.getLogger(__name__)
 
 ENDINGS = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm"}
 EVAL_FOLDERS = ("eval", "val", "valid", "validation", "test")  # the first found is the eval set
+_SET_NAME = re.compile(  # as in Training, seg_test and valset
+    r"(?<![a-z])(train|eval|val|test)(ing|uation|id|idation)?(set|data|images)?(?![a-z])"
+)
 # Left to itself Pillow tries every format, and hands some to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_CHOOSE = "Set data.path to the one to train on, and data.eval_path to the one to evaluate on."
 
 
 def image_folder(
@@ -42,17 +47,18 @@ def image_folder(
     check_fraction(eval_fraction)
     if not 0 <= shift < size:
         raise UsageError(f"data.shift={shift} must be at least 0, and below data.size={size}.")
-    root, others = _sets(existing("data.path", path))
+    known = (derived or {}).get("class_names") or []
+    root, others = _sets(_unwrapped(existing("data.path", path), known))
     if eval_path:
         others["eval"] = existing("data.eval_path", eval_path)
-    files, found = _scan(root)
-    names = (derived or {}).get("class_names") or sorted(set(found))
+    files, found = _scan(root := _unwrapped(root, known))
+    names = known or _classes(root, found)
     everything = Images(files, _numbered(files, found, names), size, channels)
     held = held_out(everything.labels, 0 if others else eval_fraction)
 
     sets: dict[str, Any] = {"eval": everything.part(held)} if held.any() else {}
     for name, folder in others.items():
-        theirs, found = _scan(folder)
+        theirs, found = _scan(_unwrapped(folder, names))
         sets[name] = Images(theirs, _numbered(theirs, found, names), size, channels)
     train = everything.part(~held)
     if flip or shift:
@@ -148,11 +154,37 @@ def _pixels(image: Image.Image, size: int, channels: int) -> np.ndarray:
     return np.asarray(image).reshape(size, size, channels)
 
 
+def _folders(root: Path) -> list[Path]:
+    return [path for path in entries(root) if path.is_dir()]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix[1:].lower() in ENDINGS
+
+
+def _unwrapped(root: Path, classes: list[str]) -> Path:
+    """Past any lone folder that has folders but no images, as unzipping leaves."""
+    while len(inside := _folders(root)) == 1 and _printable(inside[0].name) not in classes:
+        if inside[0].is_symlink() and root.resolve().is_relative_to(inside[0].resolve()):
+            break  # a loop
+        if not _folders(inside[0]) or any(map(_is_image, entries(inside[0]))):
+            break
+        root = inside[0]
+    return root
+
+
 def _sets(root: Path) -> tuple[Path, dict[str, Path]]:
     """The training folder and the eval folders, where `root` is laid out as train/ and val/."""
-    folders = {path.name.lower(): path for path in entries(root) if path.is_dir()}
+    folders = {path.name.lower(): path for path in _folders(root)}
+    kinds = {name: match[1] for name in folders if (match := _SET_NAME.search(name))}
+    # Among many others, bullet_train and test_tube are classes.
+    are_sets = {"train"} < set(kinds.values()) and 2 * len(kinds) >= len(folders)
+    if are_sets and "train" not in folders:
+        if len(set(kinds.values())) < len(kinds):
+            raise UsageError(f"{root} has the sets {list(kinds)}. {_CHOOSE}")
+        folders = {kinds.get(name, name): path for name, path in folders.items()}
     train = folders.pop("train", None)
-    if not (train and any(path.is_dir() for path in entries(train))):  # else it is a class: trains
+    if not (train and (are_sets or _folders(train))):  # else it is a class: trains
         return root, {}
     found = [name for name in EVAL_FOLDERS if name in folders]
     if unused := sorted(set(folders) - set(found)):
@@ -165,7 +197,7 @@ def _scan(root: Path) -> tuple[list[Path], list[str]]:
     files, classes, skipped = [], [], []
     for entry in entries(root):
         for file in files_under(entry) if entry.is_dir() else [entry]:
-            if file != entry and file.suffix[1:].lower() in ENDINGS:
+            if file != entry and _is_image(file):
                 files.append(file)
                 classes.append(_printable(entry.name))
             else:
@@ -175,6 +207,17 @@ def _scan(root: Path) -> tuple[list[Path], list[str]]:
     if skipped:
         log.info(f"Not images of a class, and left out: {len(skipped):,}, such as {skipped[0]}")
     return files, classes
+
+
+def _classes(root: Path, found: list[str]) -> list[str]:
+    log_classes(names := sorted(set(found)))
+    inner = [{path.name for path in _folders(folder)} for folder in _folders(root)]
+    if len(shared := [some for some in inner if len(some) > 1]) > 1 and shared[0] & shared[1]:
+        log.warning(
+            f"The folders of {root} are taken for classes, but share subfolders such as "
+            f"{min(shared[0] & shared[1])!r}. Are they sets? {_CHOOSE}"
+        )
+    return names
 
 
 def _numbered(files: list[Path], classes: list[str], names: list[str]) -> np.ndarray:

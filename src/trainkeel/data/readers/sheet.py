@@ -116,20 +116,38 @@ def _records(
     path: Path, lines: Iterator[str], delimiter: str, first: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Rows that aren't blank, with their numbers."""
-    row = first - 1
+    row, taken = first - 1, list[str]()
+
+    def noted() -> Iterator[str]:
+        for line in itertools.chain(lines, [""]):  # so that an open quote always takes two lines
+            taken.append(line)
+            yield line
+
     try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True)
         for row, cells in enumerate(reader, first):
+            if len(taken) > 1 and (
+                not _quotes_close("".join(taken), delimiter)
+                or (row > first and _ends_in_rows(cells, delimiter))
+            ):
+                raise UsageError(f"{path}, row {row}, runs on. Is a quote left open?")
+            taken.clear()
             if any(cell.strip() for cell in cells):
-                # An open quote in the last column would swallow the next rows without a sign.
-                more = cells[-1].split("\n")[1:] if row > first else []
-                if more and all(
-                    line.count(delimiter) == len(cells) - 1 for line in more[:-1] or more
-                ):
-                    raise UsageError(f"{path}, row {row}, runs on. Is a quote left open?")
                 yield row, cells
     except csv.Error as error:
         raise UsageError(f"{path}, row {row + 1}: {error}. Is a quote left open?") from None
+
+
+def _quotes_close(record: str, delimiter: str) -> bool:
+    """csv lets an open quote swallow rows, up to the next quote or the file's end."""
+    cell = rf' *+(?:"(?:[^"]|"")*+" *+|(?!")[^{delimiter}\n]*+)'
+    return bool(re.fullmatch(rf"{cell}(?:[{delimiter}]{cell})*+\n?", record))
+
+
+def _ends_in_rows(cells: list[str], delimiter: str) -> bool:
+    """As when a stray quote, such as that of 5", has closed an open one in the last column."""
+    more = [line for line in cells[-1].split("\n")[1:] if line.strip()]
+    return {line.count(delimiter) for line in more[:-1] or more} == {len(cells) - 1}
 
 
 def _find_header(path: Path, lines: list[str], label: str) -> tuple[str, int]:
@@ -171,10 +189,15 @@ def _named(path: Path, names: list[str], columns: list[Any], rows: np.ndarray) -
             named[name] = column
         elif (filled := pc.index(pc.not_equal(column, ""), True).as_py()) < 0:
             continue
-        elif number == 1 and len(column.unique()) == len(column):
+        elif number == 1 and _is_index(column):
             log.info(f"{path}: leaving out the first column, which has no name.")
         else:
             raise UsageError(
                 f"{path}, row {rows[filled]}, has a value in column {number}, which has no name."
             )
     return named
+
+
+def _is_index(column: Any) -> bool:
+    """Names of rows, or their numbers, which repeat in tables that pandas has joined."""
+    return len(column.unique()) == len(column) or pc.all(pc.ascii_is_decimal(column)).as_py()

@@ -18,6 +18,11 @@ def check_fraction(fraction: float) -> None:
         raise UsageError(f"data.eval_fraction={fraction} must be at least 0 and less than 1.")
 
 
+def log_classes(names: list[str]) -> None:
+    more = f", and {len(names) - 20:,} more" * (len(names) > 20)
+    log.info(f"Classes: {', '.join(names[:20])}{more}.")
+
+
 def held_out(labels: np.ndarray, fraction: float) -> np.ndarray:
     """A mask of that fraction of each class, whatever the run's seed. Each keeps an example."""
     # RandomState's stream is frozen, so the split is the same in every NumPy.

@@ -1,14 +1,15 @@
 """`data=table`: a CSV, TSV or Parquet file with a label column. The other columns are inputs."""
 
 import logging
+import re
 from typing import Any, Literal
 
 import numpy as np
 
 from trainkeel.data.readers import cells
 from trainkeel.data.readers.paths import existing
-from trainkeel.data.readers.sheet import Sheet, read_sheet
-from trainkeel.data.readers.split import check_fraction, held_out, split_record
+from trainkeel.data.readers.sheet import Sheet, plain, read_sheet
+from trainkeel.data.readers.split import check_fraction, held_out, log_classes, split_record
 from trainkeel.data.source import ArraySource, Data
 from trainkeel.errors import UsageError
 
@@ -53,6 +54,7 @@ def table(
     held = held_out(labels, 0 if eval_path else eval_fraction)
     train = inputs[~held]
     if "mean" not in learnt:
+        _warn_of_row_numbers(sheet, learnt["columns"], inputs)
         varies = normalize & (np.ptp(train, axis=0) > 0)
         learnt["mean"] = (train.mean(0) * normalize).tolist()
         learnt["scale"] = np.where(varies, train.std(0), 1.0).tolist()
@@ -74,6 +76,17 @@ def _input_columns(sheet: Sheet, target: str, ignore: list[str | int] | str | No
     raise UsageError(f"{sheet.path} has no column to learn from, besides {sorted(left_out)}.")
 
 
+def _warn_of_row_numbers(sheet: Sheet, columns: list[str], inputs: np.ndarray) -> None:
+    """They aren't left out unasked, since a count may be a real input, such as the day."""
+    for name, values in zip(columns, inputs.T, strict=True):
+        counts = len(values) > 5 and (np.diff(values) == 1).all()
+        if counts or re.fullmatch(r"id|idx|index|unnamed:[\d.]+", plain(name)):
+            log.warning(
+                f"{sheet.path}: the input {name!r} seems to number the rows, which gives the "
+                "label away in a sorted file. Leave it out with data.ignore."
+            )
+
+
 def _classes(sheet: Sheet, target: str, found: list[str], codes: np.ndarray) -> list[str]:
     names = cells.in_order(found)
     if len(names) > max(FEW_CLASSES, len(codes) / 2):
@@ -85,6 +98,10 @@ def _classes(sheet: Sheet, target: str, found: list[str], codes: np.ndarray) -> 
     for number in np.flatnonzero(counts == 1)[:3]:  # often a slip of the hand, or a row of totals
         row = int(np.argmax(codes == found.index(names[number])))
         log.warning(f"{sheet.at(target, row)}: no other row has the label {names[number]!r}.")
+    for name in names:
+        if name.casefold() in cells.MAYBE_MISSING:
+            log.warning(f"{sheet.path}: {name!r} is a class. Remove rows that have no label.")
+    log_classes(names)
     return names
 
 
