@@ -25,7 +25,7 @@ class Bench:
     quick: bool
 
     def __post_init__(self) -> None:
-        self.warm_up, self.seconds = (0.0, 0.3) if self.quick else (0.5, 2.0)
+        self.warm_up, self.seconds = (0.0, 0.3) if self.quick else (1.0, 6.0)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

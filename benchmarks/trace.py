@@ -32,9 +32,10 @@ class Trace:
         return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
     def seconds_to_first_step(self, rate: float) -> float:
-        """Until the first logged row, less the later steps of its window."""
+        """Until the first logged row, less its window's later steps and work for the harness."""
         row, start = self.of("train")[0], sum(mark["step"] for mark in self.of("start"))
-        return row["time"] - self.began - (row["step"] - start - 1) / rate
+        aside = sum(mark["seconds"] for mark in self.of("aside"))
+        return row["time"] - self.began - aside - (row["step"] - start - 1) / rate
 
     def memory_at(self, moment: float) -> int:
         return [size for time, size in self.memory if time <= moment][-1]

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,11 +73,12 @@ def main(name: str, data: str, weights: str, source: str) -> None:
     # Kauldron does its own shuffling. The examples are placed so that it meets the first of them
     # in the order that ours does, and the losses can be compared.
     examples = {"inputs": inputs, "label": labels[:, None]}
-    steps = CHECKED_WINDOWS * work.log_every
+    steps, began = CHECKED_WINDOWS * work.log_every, time.time()
     visited = itertools.islice(pipeline({"label": np.arange(len(labels))}), steps)
     places = np.concatenate([batch["label"] for batch in visited])
     for array in examples.values():
         array[places] = array[order[:steps].ravel()]
+    mark("aside", seconds=time.time() - began)
 
     loss = kd.losses.SoftmaxCrossEntropyWithIntLabels(logits="preds.logits", labels="batch.label")
     trainer = kd.train.Trainer(

@@ -9,12 +9,19 @@ from benchmarks.trace import Trace, loss_gap
 
 Traces = dict[str, list[Trace]]
 LAYERS_OFF = "metric_writer=plain", "data_readiness=none", "stats=local", "evaluator=standard"
+DEFAULT_CADENCE = ["checkpointer.every=500", "evaluator.every=500"]
 EXAMPLES_FOR_FIVE_SAVES = 5 * 50 * 256  # at the default save_every and batch_size
 
 
 def mlp_jax(bench: Bench) -> Iterator[Result]:
-    traces = _race(bench, "jax", "mlp", {"bare": ["bare_jax"]})
+    variants = {"single": ["backend.steps_per_call=1"], "saving": DEFAULT_CADENCE}
+    traces = _race(bench, "jax", "mlp", {"bare": ["bare_jax"]}, variants=variants)
     yield _speed(bench, "MLP, jax, against bare JAX", traces, "bare", 1.0)
+    for name, measure in {
+        "single": "The same, with one step a call",
+        "saving": "The same, while ours alone saves and evaluates every 500 steps",
+    }.items():
+        yield _speed(bench, measure, traces | {"ours": traces[name]}, "bare", None)
     yield _start(bench, "Start to first step, jax, against bare JAX", traces, "bare")
 
 
@@ -68,16 +75,24 @@ def evaluator(backend: str, bench: Bench) -> Iterator[Result]:
 
 
 def _race(
-    bench: Bench, backend: str, model: str, peers: dict[str, list[str]], warm: bool = False
+    bench: Bench,
+    backend: str,
+    model: str,
+    peers: dict[str, list[str]],
+    warm: bool = False,
+    variants: dict[str, list[str]] | None = None,
 ) -> Traces:
-    """A peer is a module in peers/, and its own arguments."""
+    """A peer is a module in peers/, and its own arguments. A variant is ours, with overrides."""
     shared = [model, str(bench.data(model)), str(bench.first_weights(backend, model))]
-    contenders: dict[str, Callable[[], Trace]] = {
-        "ours": lambda: bench.run_steadily(bench.ours(backend, model), warm)
-    }
+
+    def ours(*more: str) -> Trace:
+        return bench.run_steadily(bench.ours(backend, model, *more), warm)
+
+    contenders: dict[str, Callable[[], Trace]] = {"ours": ours}
     for name, (module, *more) in peers.items():
         args = ["-m", f"benchmarks.peers.{module}", *shared, *more]
         contenders[name] = partial(bench.run_steadily, args, warm)
+    contenders |= {name: partial(ours, *more) for name, more in (variants or {}).items()}
     return bench.interleave(contenders)
 
 
