@@ -189,7 +189,8 @@ class _Pass:
         workdir = epath.Path(self.evaluator.base_cfg.workdir)
         self._files = ProgressFiles(workdir / "evals" / self.name / f"{self.step}-{key[:12]}", key)
         self._like = self.merged | self.merged
-        files, label, marks = self._files, f"reading the progress of {self.name}", []
+        files, label = self._files, f"reading the progress of {self.name}"
+        marks: list[Any] = []
 
         def load() -> dict[str, Any] | None:
             saved = files.load()
