@@ -83,8 +83,10 @@ class JaxRuntime(Runtime):
             # since the global flag stops working once any library has left a context of its own.
             self._train_step = partial(_hunting_nans, jax.jit(train_step))
         self._eval_step = jax.jit(eval_step) if self.compiles else eval_step
-        placed = {} if self._fsdp else {"out_shardings": self._replicated}
-        state = jax.jit(init, **placed)(self._clock(0))
+        options: dict[str, Any] = {} if self._fsdp else {"out_shardings": self._replicated}
+        if self.device_kind == "cpu":  # it runs once, and so compiles in half the time
+            options["compiler_options"] = {"xla_backend_optimization_level": 1}
+        state = jax.jit(init, **options)(self._clock(0))
         if self._fsdp and self.mesh.size > 1 and self.peers.rank == 0:
             _warn_if_little_is_sharded(state, self.mesh.size)
         if self._steps_per_call > 1 and gains_from_chunks(state):
