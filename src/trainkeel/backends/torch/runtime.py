@@ -1,6 +1,8 @@
 """Tasks on one device a rank."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +37,8 @@ class TorchRuntime(Runtime):
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
         self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
+        if self._on_cpu and sys.platform == "linux":
+            _keep_freed_memory()
 
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task = task
@@ -151,6 +155,13 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype.kind not in "biufc":  # bfloat16, which torch can't take from NumPy
         array = array.astype(np.float32)
     return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the kernel, and the next step faults them in."""
+    trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 256 * 2**20)
+    mallopt(mmap_threshold, 32 * 2**20)
 
 
 def _configure(settings: Config, tf32: bool) -> None:
