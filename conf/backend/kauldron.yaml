@@ -9,4 +9,5 @@ backend:
   config: null # your own Kauldron config file, in place of model, task, data and optimizer
   cfg: {} # overrides for that file, such as +backend.cfg.model.features=64
   compile_cache: true # keep compiled code in the user's cache; or false, or a folder
+  steps_per_call: 16 # as on JAX; not for a config file
   tpu_pod: false # let JAX find the other hosts of a Cloud TPU slice

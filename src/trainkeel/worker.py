@@ -172,6 +172,7 @@ def _prepare_environment(placement: Placement) -> None:
     """What frameworks read as they are imported. The user's own settings win."""
     os.environ.update(placement.environment() if placement.size > 1 else {})
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    defaults["TF_ENABLE_ONEDNN_OPTS"] = "0"  # Kauldron loads TensorFlow, which would announce it
     if placement.size > 1 and placement.on_loopback:
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         defaults["NCCL_SOCKET_IFNAME"] = "lo"

@@ -21,7 +21,8 @@ def test_kills_in_an_evaluation_and_a_flipped_bit_leave_the_result_of_jax(tmp_pa
     job = (*TINY, "train.log_every=1")
     on_jax, run = Run(tmp_path / "jax", "backend=jax", *job), Run(tmp_path / "run", KAULDRON, *job)
     on_jax.train()
-    run.train(code=-9, fault=Fault("SIGKILL", "evaluation", 8))
+    # The first attempt goes through Kauldron's own step, and the second joins steps.
+    run.train("backend.steps_per_call=1", code=-9, fault=Fault("SIGKILL", "evaluation", 8))
     if 20 in run.checkpoints:  # it is committed in the background
         flip_a_bit(run.dir / "checkpoints" / "20")
     output = run.train().output

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveInt
+
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config, EvalConfig
@@ -17,6 +19,7 @@ def start(
     record: dict[str, Any] | None = None,
     compile_cache: bool | str = True,
     tpu_pod: bool = False,
+    steps_per_call: PositiveInt = 1,
 ) -> JaxRuntime:
     """`record` is what a run saved of `config`.
 
@@ -38,4 +41,4 @@ def start(
         return JaxRuntime(settings, placement, compile_cache, tpu_pod)
     from trainkeel.backends.kauldron.task_trainer import TaskRuntime
 
-    return TaskRuntime(settings, placement, compile_cache, tpu_pod)
+    return TaskRuntime(settings, placement, compile_cache, tpu_pod, steps_per_call)

@@ -44,6 +44,10 @@ class TaskSharding(kd.sharding.ShardingStrategy):
 class TaskRuntime(JaxRuntime):
     jobs = {"train": train}  # noqa: RUF012
 
+    @property
+    def joins_steps(self) -> bool:
+        return self._chunks is not None
+
     def trainstep(self) -> TaskStep:
         def task_step(state: State, batch: Any, step: jax.Array) -> tuple[State, Stats]:
             clock = jnp.asarray(self._clock(0)).at[1].set(step.astype(jnp.uint32))
@@ -80,6 +84,8 @@ class TaskTraining(driver.KauldronTraining):
         return _train_state(self.state, self.runtime.counter(self.progress.step))
 
     def update(self, before: Any, batch: Any, step: int) -> tuple[Any, State, Stats]:
+        if self.runtime.joins_steps:  # Kauldron's state is left behind: its loop only passes it on
+            return before, *self.runtime.train_step(self.state, batch, step)
         after, aux = self._trainstep.step(before, batch, return_metrics=True)
         return after, _task_state(after), self.runtime._throttle(aux.metric_states)
 
