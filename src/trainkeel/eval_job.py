@@ -32,8 +32,8 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
     config, peers = session.config, session.peers
     assert isinstance(config, EvalConfig)
     output = Path(config.output).expanduser() if config.output else None
-    if output and output.is_dir():
-        raise UsageError(f"output={output} is a folder. Name a file.")
+    if output:
+        _check_output(output)
     setup = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
     assert setup
     saved, record = setup
@@ -61,6 +61,16 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
         write_json(output, {"step": step, "metrics": metrics})
     log.info(f"Step {step} of {session.path}:\n{table(metrics)}")
     return "finished"
+
+
+def _check_output(path: Path) -> None:
+    if path.is_dir():
+        raise UsageError(f"output={path} is a folder. Name a file.")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = b"".join(file.read(32).split())
+        if start and not start.startswith(b'{"step":'):
+            raise UsageError(f"output={path} holds something other than a result. Name a new file.")
 
 
 def _check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:

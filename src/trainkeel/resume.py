@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainkeel.data.source import Data
 from trainkeel.errors import RunError, UsageError
 from trainkeel.progress import Progress
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.folder import read_result
+from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
 from trainkeel.runtime import Runtime
 from trainkeel.session import Session
@@ -54,7 +55,7 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start
 
 
 def starting_state(
-    session: Session, task: Task, checkpoints: Checkpoints | None, progress: Progress
+    session: Session, task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
 ) -> State:
     runtime = session.runtime
     state = runtime.init(task)
@@ -64,6 +65,7 @@ def starting_state(
     progress.shapes = shapes_of(runtime, state)
     if source := session.config.run.init_from:
         state = _init_from(session, Path(source).expanduser(), state)
+        _warn_of_other_meanings(Path(source).expanduser(), data)
         state = getattr(task, "after_init_from", lambda same: same)(state)
     return state
 
@@ -108,3 +110,21 @@ def _init_from(session: Session, source: Path, state: State) -> State:
     weights = matching_weights(file, shapes_of(runtime, state))
     log.info(f"Starting from {len(weights)} arrays in {file}.")
     return runtime.load_weights(state, weights)
+
+
+def _warn_of_other_meanings(source: Path, data: Data) -> None:
+    """Weights of the right shape may still stand for other inputs or classes."""
+    if not (source.is_dir() and (setup := read_setup(source))):
+        return
+    spec, derived = setup[1]["spec"], setup[1]["derived"] or {}
+    for what, before, now in (
+        ("input", derived.get("columns"), (data.derived or {}).get("columns")),
+        ("class", spec["class_names"], data.class_names),
+    ):
+        for number, (old, new) in enumerate(zip(before or [], now or [], strict=False)):
+            if old != new:
+                log.warning(
+                    f"run.init_from: {what} {number} was {old!r} in {source}, and is now {new!r}. "
+                    "Weights are taken by position, so they must learn this anew."
+                )
+                break

@@ -76,7 +76,7 @@ def prepare(
             f"This run is already at step {progress.step}, past the {steps} asked for."
         )
     feed = session.build_feed(data, progress.position)
-    state = starting_state(session, task, checkpoints, progress)
+    state = starting_state(session, task, data, checkpoints, progress)
     if evaluation and config.train.monitor != "eval/loss":
         evaluation.check_monitor(state)
 

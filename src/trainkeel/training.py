@@ -172,7 +172,7 @@ class Training:
         return merging.report(self.progress.window) | self._summaries | {"lr": lr}
 
     def _read_stats(self) -> None:
-        """The only place where the host waits for steps to finish."""
+        """Waits for every step made so far. Between calls, the host runs a few steps ahead."""
         if not self._unread:
             return
         self.activity.enter("step", self.activity.grace)

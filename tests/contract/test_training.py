@@ -68,6 +68,12 @@ def test_a_kill_mid_step_and_a_flipped_bit_change_no_bit(backend, shared_run, tm
     run.assert_equals(reference)
 
 
+def test_a_state_that_a_resume_couldnt_restore_is_refused_in_the_first_step(backend, tmp_path):
+    run = Run(tmp_path / "run", *tiny(backend))
+    output = run.train(f"task._target_=tests.samples.{backend}_tasks.Shifty", code=1).output
+    assert "the state's mean" in output and not run.checkpoints
+
+
 @pytest.mark.parametrize("batch_size", [7, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def test_evaluation_equals_scikit_learn(backend, batch_size, shared_run, tmp_path):
     run = shared_run(*tiny(backend), *CNN).copy(tmp_path / "run")

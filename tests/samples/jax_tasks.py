@@ -47,3 +47,13 @@ class Greedy(Classify):
         marks = jnp.zeros((len(rows), ROW_BYTES // 4)).at[rows, labels].add(1)  # XLA can't elide it
         stats["loss"].total += marks[rows, labels + 1].sum()
         return stats
+
+
+class Shifty(Classify):
+    """Its state takes a form that a resume couldn't restore."""
+
+    def init(self, rng):
+        return super().init(rng) | {"mean": 0}
+
+    def train_step(self, state, batch, rng):
+        return super().train_step(state | {"mean": state["mean"] + 0.5}, batch, rng)

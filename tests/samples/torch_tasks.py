@@ -50,3 +50,10 @@ class Greedy(Classify):
     def loss(self, model, batch):
         torch.empty(len(batch["mask"]), ROW_BYTES, dtype=torch.uint8)
         return super().loss(model, batch)
+
+
+class Shifty(Classify):
+    """Its state takes a form that a resume couldn't restore."""
+
+    def train_step(self, state, batch, rng):
+        return super().train_step(state | {"mean": state.get("mean", 0) + 0.5}, batch, rng)

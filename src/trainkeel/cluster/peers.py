@@ -173,7 +173,9 @@ class Peers:
         record = self._open(data, sender=0)
         if "error" in record:
             raise CollectiveError(record["error"], record["blame"])
-        return record["value"] if share else total if self.rank == 0 else value
+        if share:
+            return record["value"]
+        return total if self.rank == 0 else value
 
     def _join(self, name: str, rounds: Iterator[int]) -> None:
         self._name, self._rounds = name, rounds

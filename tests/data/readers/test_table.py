@@ -149,6 +149,9 @@ def test_doubtful_classes_and_inputs_are_used_with_a_warning(tmp_path, caplog):
     assert raw(path)[1] == ["null", "weak"] * 4
     assert re.findall("'(.*)' seems to number", caplog.text) == ["Unnamed: 0.1", "Id", "no"]
     assert "'null' is a class" in caplog.text and "Classes: null, weak." in caplog.text
+    assert "To regress" not in caplog.text
+    raw(written(tmp_path, "x,label\n1,1.5\n2,3.0\n"))
+    assert "To regress" in caplog.text
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):
@@ -189,3 +192,8 @@ def test_eval_py_reads_another_file_with_the_runs_columns_classes_and_scale(tmp_
     assert "give it as data.eval_path" in run.eval(f"data.path={path}", code=2).output
     moved = written(tmp_path, flowers(), "moved.csv")
     assert run.evaluated(f"data.path={moved}")["metrics"] == run.result["metrics"]
+    assert "Name a new file" in run.eval(f"output={moved}", code=2).output
+    swapped = "".join(",".join(line.split(",")[::-1]) + "\n" for line in flowers().splitlines())
+    again = Run(tmp_path / "again", *run.overrides, f"run.init_from={run.dir}")
+    path = written(tmp_path, swapped, "swapped.csv")
+    assert "input 0 was 'x'" in again.train(f"data.path={path}").output

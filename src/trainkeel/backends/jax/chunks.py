@@ -41,8 +41,8 @@ class Chunks:
         self._compiled = False
 
     def add(self, state: State, batch: Batch, clock: np.ndarray) -> tuple[State, Stats]:
-        """The stats are empty, and the state may lag behind, until `settle`."""
-        if self._held and any(self._rows[k].shape[1:] != v.shape for k, v in batch.items()):
+        """The state may lag behind, and the stats are an empty dict that `settle` fills."""
+        if self._held and not self._fits(batch):
             state = self._dispatch(state)
         if not self._held:
             fitting = LARGEST_CHUNK_BYTES // sum(array.nbytes for array in batch.values())
@@ -66,6 +66,12 @@ class Chunks:
                 stats.update(structure.unflatten([column[index] for column in columns]))
         self._sent.clear()
         return state
+
+    def _fits(self, batch: Batch) -> bool:
+        rows = self._rows
+        return all(
+            rows[k].shape[1:] == v.shape and rows[k].dtype == v.dtype for k, v in batch.items()
+        )
 
     def _dispatch(self, state: State) -> State:
         state, stacked = self._run(state, self._rows, self._clock, len(self._held))

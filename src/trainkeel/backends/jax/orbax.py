@@ -26,7 +26,7 @@ class OrbaxStore:
     def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
         ocp, rank = _orbax(), jax.process_index()
         own = folder.with_name(f"rank{rank}")
-        unsent = [_stored(jax.block_until_ready(state))]
+        unsent = [_stored(jax.block_until_ready(state))]  # a list, so that sending can let go of it
 
         def send() -> None:
             while unsent:

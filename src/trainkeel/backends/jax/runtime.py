@@ -23,6 +23,7 @@ from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.source import Batch
+from trainkeel.errors import RunError
 from trainkeel.runtime import Runtime
 from trainkeel.stats import Stat, Stats
 from trainkeel.task import State, Task
@@ -71,8 +72,10 @@ class JaxRuntime(Runtime):
             return self._place_state({"model": state["model"]} if model_only else state)
 
         def train_step(state: State, batch: Batch, clock: jax.Array) -> tuple[State, Stats]:
+            before = _types(state)
             state, stats = task.train_step(state, self._place_rows(batch), _key(clock))
-            return self._place_state(state), self._place_stats(stats)
+            _check_types(before, _types(state := self._place_state(state)))
+            return state, self._place_stats(stats)
 
         def eval_step(model: Any, batch: Batch) -> Stats:
             return self._place_stats(task.eval_step(model, self._place_rows(batch)))
@@ -195,6 +198,20 @@ class JaxRuntime(Runtime):
 def named(tree: Any) -> dict[str, Any]:
     paths = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in paths}
+
+
+def _types(state: State) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in named(state).items()}
+
+
+def _check_types(before: dict[str, str], after: dict[str, str]) -> None:
+    """A resume restores into what `init` makes, and would cast the saved values to fit."""
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            raise RunError(
+                f"the step turned the state's {name} from {before.get(name, 'nothing')} into "
+                f"{after.get(name, 'nothing')}. Give it its final type and shape in init."
+            )
 
 
 def _hunting_nans(step: Callable, *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """`checkpointer=dcp`: torch.distributed.checkpoint, holding tensors only."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ SKELETON = "skeleton.msgpack"
 
 
 class DcpStore:
+    def __init__(self) -> None:
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is disabled"
+        )  # said of any one process
+
     def save(self, state: State, folder: Path) -> Callable[[], list[Path]]:
         import torch.distributed.checkpoint as dcp  # slow to import, so only when first needed
 
@@ -58,22 +64,23 @@ class DcpStore:
             raise UsageError(f"{folder} has no {missing[0]!r}: has the task's code changed?")
         existing, params, tensors = take_apart(state)[0], owners(state), {}
         for name, saved in reader.tensors().items():
-            if name in existing and existing[name].shape == saved.size:
-                tensors[name] = existing[name]
-            elif name.startswith(tuple(f"{key}." for key in state)):
+            if f"{name}.".startswith(tuple(f"{key}." for key in state)):
                 # Optimizers make their state lazily. It is sharded as its parameter is.
-                param, dtype = params.get(name.rpartition(".")[0]), saved.properties.dtype
-                fits = param is not None and param.shape == saved.size
-                tensors[name] = (
-                    torch.empty_like(param, dtype=dtype)
-                    if fits
-                    else torch.empty(saved.size, dtype=dtype)
-                )
+                param = params.get(name.rpartition(".")[0])
+                tensors[name] = _room(saved.size, saved.properties.dtype, existing.get(name), param)
         try:
             dcp.load(tensors, storage_reader=reader, no_dist=True)
         except dcp.CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
-        return put_together(state, tensors, skeleton)
+        state = put_together(state, tensors, skeleton)
+        restored = take_apart(state)[0]
+        for name in existing.keys() & tensors.keys() & restored.keys():
+            if restored[name].dtype != tensors[name].dtype:  # load_state_dict has cast it
+                raise UsageError(
+                    f"{folder} holds {name} as {tensors[name].dtype}, but the task makes it "
+                    f"{restored[name].dtype}. Make it the saved type from the start."
+                )
+        return state
 
     @functools.cached_property
     def _group(self) -> Any:
@@ -81,3 +88,13 @@ class DcpStore:
         return (
             dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) if world_size() > 1 else None
         )
+
+
+def _room(size: torch.Size, dtype: torch.dtype, existing: Any, param: Any) -> torch.Tensor:
+    """Where a saved tensor is loaded: in place, unless steps have changed its shape or type."""
+    if existing is not None and (existing.shape, existing.dtype) == (size, dtype):
+        return existing
+    like = param if existing is None else existing
+    if like is not None and like.shape == size:
+        return torch.empty_like(like, dtype=dtype)
+    return torch.empty(size, dtype=dtype, device=None if existing is None else existing.device)

@@ -19,6 +19,7 @@ from trainkeel.backends.torch.state import take_apart
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
+from trainkeel.errors import RunError
 from trainkeel.runtime import Runtime
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, Task
@@ -43,11 +44,16 @@ class TorchRuntime(Runtime):
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task = task
         state = task.init(self._reseed(step=0, rank=0))  # the same weights on every rank
+        self._entries = set(state)
         return {"model": state["model"]} if model_only else state
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
         rng = self._reseed(step, self.peers.rank)
         state, stats = self._task.train_step(state, self._send(batch), rng)
+        if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
+            raise RunError(
+                f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
+            )
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
         return state, {name: _snapshot(value) for name, value in stats.items()}
 

@@ -48,9 +48,15 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
     for key, entry in state.items():
         if hasattr(entry, "load_state_dict"):
             entry.load_state_dict(walk(skeleton[key]))
-        elif not isinstance(entry, torch.Tensor):  # a tensor was filled in place
-            restored[key] = walk(skeleton[key])
+        elif not _filled_in_place(entry, value := walk(skeleton[key])):
+            restored[key] = value
     return restored
+
+
+def _filled_in_place(entry: Any, value: Any) -> bool:
+    """Such a tensor is kept, as an optimizer may hold it."""
+    tensors = isinstance(entry, torch.Tensor) and isinstance(value, torch.Tensor)
+    return tensors and (entry.shape, entry.dtype) == (value.shape, value.dtype)
 
 
 def owners(state: State) -> dict[str, torch.Tensor]:

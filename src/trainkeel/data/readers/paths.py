@@ -12,7 +12,8 @@ _LEFT_BY_SYSTEMS = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.i
 def existing(key: str, path: str) -> Path:
     found = Path(path).expanduser()
     if not found.exists():
-        raise UsageError(f"{key}: there is no {found.absolute()}.")
+        hint = " A relative path starts from the current folder." * (not found.is_absolute())
+        raise UsageError(f"{key}: there is no {found.absolute()}.{hint}")
     return found
 
 

@@ -101,6 +101,10 @@ def _classes(sheet: Sheet, target: str, found: list[str], codes: np.ndarray) -> 
     for name in names:
         if name.casefold() in cells.MAYBE_MISSING:
             log.warning(f"{sheet.path}: {name!r} is a class. Remove rows that have no label.")
+    if all(re.fullmatch(r"[-\d.,]+", n) for n in names) and re.search("[.,]", "".join(names)):
+        log.warning(
+            f"{sheet.path}: each value of {target!r} is a class. To regress, use data=arrays."
+        )
     log_classes(names)
     return names
 
