@@ -92,11 +92,13 @@ def _init_from(session: Session, source: Path, state: State) -> State:
     runtime = session.runtime
     file = source / "model.safetensors" if source.is_dir() else source
     # A run that was extended and hasn't finished again has newer weights than its export.
-    unfinished = source.is_dir() and read_result(source).get("status") != "finished"
+    unfinished = source.is_dir() and not (
+        file.exists() and read_result(source).get("status") == "finished"
+    )
     checkpoints = session.build_checkpoints(source) if unfinished else None
     if unfinished and not checkpoints and any(source.glob("checkpoints/*")):
         raise UsageError(
-            f"run.init_from: {source} hasn't finished, and checkpointer=none can't read its "
+            f"run.init_from: {source} has no final weights, and checkpointer=none can't read its "
             "checkpoints. Leave checkpointer=none out, or name a .safetensors file."
         )
     if checkpoints and checkpoints.steps():

@@ -191,9 +191,10 @@ def test_running_out_of_memory_doubles_the_microbatches(backend, tmp_path):
 def test_out_of_memory_says_what_to_change_and_auto_is_remembered(backend, tmp_path):
     run = Run(tmp_path / "run", f"backend={backend}", *blobs(held_out=1), "evaluator=none")
     more = [f"task._target_=tests.samples.{backend}_tasks.Greedy", "schedule=constant"]
-    more += ["cluster.processes=2"]
-    run.train(*more, "train.batch_size=2", "train.steps=2")
-    more += ["train.batch_size=8", "run.allow_changes=[train.batch_size]"]
+    processes = 2 if backend == "torch" else 1  # on JAX, every rank would hold all of Greedy's rows
+    more += [f"cluster.processes={processes}"]
+    run.train(*more, f"train.batch_size={processes}", "train.steps=2")
+    more += [f"train.batch_size={4 * processes}", "run.allow_changes=[train.batch_size]"]
     assert "Raise train.microbatches" in run.train(*more, "train.steps=4", code=1).output
     run.train(*more, "train.steps=4", "train.microbatches=auto")
     assert (
