@@ -24,7 +24,7 @@ def shared_run(tmp_path_factory):
     import fcntl
 
     from tests.harness import Run
-    from trainkeel.wire import digest
+    from trainkeel.base.wire import digest
 
     root = tmp_path_factory.getbasetemp()
     root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root

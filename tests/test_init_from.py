@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.harness import TINY, Run, backends
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", backends())]
 STILL = "seed=1", "optimizer.lr=0", "train.steps=2"

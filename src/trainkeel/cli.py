@@ -9,11 +9,11 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
 from trainkeel.config.compose import SweepAsked, default_conf, run_hydra
-from trainkeel.config.help import help_text
-from trainkeel.config.jobs import arguments, check_single, make_job
-from trainkeel.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
-from trainkeel.job import Job
+from trainkeel.config.job import Job
+from trainkeel.launch.help import help_text
+from trainkeel.launch.jobs import arguments, check_single, make_job
 
 __all__ = ["evaluate", "main", "train"]
 
@@ -82,9 +82,9 @@ def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
 
 
 def _start(job: Job) -> int:
-    from trainkeel.cluster.launcher import launch
     from trainkeel.cluster.placement import find_placement
-    from trainkeel.worker import Worker
+    from trainkeel.launch.launcher import launch
+    from trainkeel.launch.worker import Worker
 
     cluster = job.config["cluster"]
     if find_placement().size == 1 and (cluster["processes"] > 1 or cluster["restarts"]):

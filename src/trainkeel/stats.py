@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from trainkeel.arrays import widen
+from trainkeel.base.arrays import widen
 
 __all__ = [
     "Accuracy",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.cluster.threads import Shelf, Store, on_ranks
-from trainkeel import wire
+from trainkeel.base import wire
 from trainkeel.cluster import (
     CollectiveError,
     Peers,

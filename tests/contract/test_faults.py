@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.harness import Run, backends, needs_backend, ranks, tiny
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 

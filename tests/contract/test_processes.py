@@ -10,7 +10,7 @@ import pytest
 from tests.harness import Run, backends, free_port, needs_backend, python, ranks, started, tiny
 from tests.samples.loggers import logger
 from tests.samples.sources import blobs
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive

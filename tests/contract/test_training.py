@@ -10,7 +10,7 @@ from sklearn import metrics
 
 from tests.harness import Run, backends, flip_a_bit, needs_backend, tiny
 from tests.samples.sources import SENTENCES
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 KILLED = -signal.SIGKILL

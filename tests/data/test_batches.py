@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from trainkeel.base.errors import RunError
 from trainkeel.data import ArraySource, Data, fingerprint_files
 from trainkeel.data import fingerprint as fingerprinting
 from trainkeel.data.batches import Layout, eval_batches, train_batches
@@ -8,7 +9,6 @@ from trainkeel.data.feed import EvalFeed
 from trainkeel.data.order import Shuffled
 from trainkeel.data.reading import inspect_data
 from trainkeel.data.subset import FirstExamples
-from trainkeel.errors import RunError
 
 
 def real_rows(ranks_items):

@@ -8,6 +8,8 @@ import pytest
 from tests.data import sources
 from tests.harness import PLAIN, Run, needs
 from trainkeel import UsageError
+from trainkeel.base.errors import RunError
+from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
 from trainkeel.data import Data
 from trainkeel.data.batches import Layout
@@ -15,8 +17,6 @@ from trainkeel.data.feed import EvalFeed, TrainFeed
 from trainkeel.data.libraries import adapt
 from trainkeel.data.opening import open_data, open_source
 from trainkeel.data.reading import read
-from trainkeel.errors import RunError
-from trainkeel.faults import Fault
 
 LIBRARY = {"torch": "torch", "grain": "grain", "hugging": "datasets"}
 

@@ -1,4 +1,4 @@
-from trainkeel.config.jobs import train_arguments
+from trainkeel.launch.jobs import train_arguments
 from trainkeel.run.changes import check_changes
 
 

@@ -4,10 +4,10 @@ import pytest
 from tests.cluster.threads import on_ranks
 from tests.data.sources import Counting, custom, example, indexed
 from tests.harness import PLAIN, Run, backends, tiny
+from trainkeel.base.errors import UsageError
+from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
 from trainkeel.data.stream import Stream
-from trainkeel.errors import UsageError
-from trainkeel.faults import Fault
 from trainkeel.safety import CheckpointedEvaluator, Evaluator
 from trainkeel.stats import Concat
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import needs
 from tests.loggers import readers
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 from trainkeel.loggers import RunInfo
 from trainkeel.loggers.csv import CsvLogger
 from trainkeel.loggers.media import pixels

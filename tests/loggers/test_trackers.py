@@ -13,7 +13,7 @@ import pytest
 from tests.harness import PLAIN, ROOT, TINY, Run, needs, python, started
 from tests.loggers import readers
 from tests.loggers.wandb_server import API_KEY, serving
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.harness import PLAIN, Run, flip_a_bit, python, ranks
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 

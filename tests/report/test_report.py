@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import TINY, Run, needs, python
 from tests.report.folders import Page, attempt, csv_rows, make_run, noisy_rows, write
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 from trainkeel.report.command import main
 from trainkeel.report.curves import Curve, read_curves
 

@@ -15,7 +15,7 @@ import pytest
 
 from tests.harness import PLAIN, ROOT, Run, flip_a_bit, started
 from tests.samples.sources import blobs
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 SLOW = ("+task.pause=0.05", "train.steps=100000")

@@ -5,7 +5,7 @@ import pytest
 from tests.harness import PLAIN, Run, backends, tiny
 from tests.samples.loggers import logger
 from tests.samples.sources import blobs
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 # The framework-free backend stands for all in `make test`.

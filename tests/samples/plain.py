@@ -9,7 +9,7 @@ from urllib.parse import quote
 import numpy as np
 
 from trainkeel.cluster import Peers
-from trainkeel.runtime import Runtime
+from trainkeel.engine.runtime import Runtime
 from trainkeel.stats import Accuracy, Loss, Mean
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from tests.harness import PLAIN, Run, backends, free_port, needs, ranks, started, tiny
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.services, pytest.mark.slow, needs("s3fs")]
 KEY, SECRET = "test-key", "a-secret-that-must-not-leak"

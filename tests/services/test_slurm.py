@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import DEADLINE, PLAIN, TINY, Run, backends, needs, started, tiny
 from tests.sweep.sweeping import Sweep, frozen
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.services, pytest.mark.slow]
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.harness import ROOT, Run, needs, needs_backend
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 

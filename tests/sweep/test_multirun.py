@@ -10,7 +10,7 @@ import yaml
 
 from tests.harness import PLAIN, TINY, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen, status
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
 
@@ -156,7 +156,7 @@ def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alon
     sweep = Sweep(tmp_path / "sweep", *PLAIN, *JOBLIB, "seed=0,1", f"run.remote={tmp_path}/bucket")
     with sweep.start(prefix=["env", "-u", "MKL_NUM_THREADS"]) as process:
         process.until(lambda: list(sweep.dir.glob("*/.lock")))
-        worker = next(p for p in process.descendants() if "trainkeel.worker" in p.cmdline())
+        worker = next(p for p in process.descendants() if "trainkeel.launch.worker" in p.cmdline())
         assert "MKL_NUM_THREADS" not in worker.environ()
         assert worker.environ()["OMP_NUM_THREADS"] == "1"  # the user's own
         process.wait()

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from trainkeel import wire
-from trainkeel.arrays import is_array, to_numpy
+from trainkeel.base import wire
+from trainkeel.base.arrays import is_array, to_numpy
+from trainkeel.base.errors import describe
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
-from trainkeel.errors import describe
 
 T = TypeVar("T")
 

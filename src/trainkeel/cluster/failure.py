@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from trainkeel.base.errors import BAD_INPUT, FAILED, UsageError, causes, describe
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.oom import is_oom_error
 from trainkeel.cluster.peers import CollectiveError
-from trainkeel.errors import BAD_INPUT, FAILED, UsageError, causes, describe
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from trainkeel.errors import causes
+from trainkeel.base.errors import causes
 
 _SIGNS = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY"

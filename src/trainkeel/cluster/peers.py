@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from trainkeel import wire
-from trainkeel.errors import RunError, describe
+from trainkeel.base import wire
+from trainkeel.base.errors import RunError, describe
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

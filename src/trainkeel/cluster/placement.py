@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import CollectiveError
-from trainkeel.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
 

@@ -7,8 +7,8 @@ import threading
 import time
 from typing import NamedTuple
 
+from trainkeel.base.errors import INTERRUPTED
 from trainkeel.cluster.peers import Peers
-from trainkeel.errors import INTERRUPTED
 
 log = logging.getLogger(__name__)
 

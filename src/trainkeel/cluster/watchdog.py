@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import astuple, replace
 from typing import IO, NamedTuple, NoReturn
 
-from trainkeel import wire
+from trainkeel.base import wire
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.peers import Peers

@@ -9,8 +9,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
+from trainkeel.base.errors import UsageError, causes, did_you_mean
 from trainkeel.config.check import nodes
-from trainkeel.errors import UsageError, causes, did_you_mean
 
 Node = BaseModel | dict[str, Any]
 

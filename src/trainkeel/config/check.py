@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.schema import Config
-from trainkeel.errors import UsageError, did_you_mean
 from trainkeel.remote import refuse_credentials
 
 C = TypeVar("C", bound=Config)

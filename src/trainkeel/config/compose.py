@@ -16,8 +16,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.check import flatten
-from trainkeel.errors import UsageError, did_you_mean
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
 MULTIRUN_FLAGS = ("-m", "--multirun")

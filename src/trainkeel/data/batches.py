@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel import faults
+from trainkeel.base import faults
 from trainkeel.data.order import Shuffled
 from trainkeel.data.reading import Request, augments, check_labels, read
 from trainkeel.data.source import Batch, Source

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trainkeel.errors import UsageError
-from trainkeel.run.files import replacing, try_lock
+from trainkeel.base.errors import UsageError
+from trainkeel.base.files import replacing, try_lock
 
 
 def cache_dir() -> Path:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.cache import make_once
-from trainkeel.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 

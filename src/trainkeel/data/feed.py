@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from trainkeel import faults
+from trainkeel.base import faults
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout, eval_batches, train_batches
 from trainkeel.data.fingerprint import identify
@@ -12,7 +13,6 @@ from trainkeel.data.libraries import version_of
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
-from trainkeel.errors import UsageError
 
 log = logging.getLogger(__name__)
 

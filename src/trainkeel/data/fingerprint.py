@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.files import checksum, write_atomically
 from trainkeel.data.cache import cache_dir
-from trainkeel.run.files import checksum, write_atomically
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from trainkeel.base.errors import UsageError
 from trainkeel.data.source import Data
-from trainkeel.errors import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
 from trainkeel.config.build import build
 from trainkeel.data.libraries import adapt, is_stream
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
 from trainkeel.data.workers import InWorkers, Workers
-from trainkeel.errors import UsageError
 
 
 def open_data(

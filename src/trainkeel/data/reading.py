@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel import wire
-from trainkeel.arrays import to_numpy
+from trainkeel.base import wire
+from trainkeel.base.arrays import to_numpy
+from trainkeel.base.errors import RunError, UsageError, describe
 from trainkeel.data.source import Batch, Data, DataSpec
-from trainkeel.errors import RunError, UsageError, describe
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 
 Batch = dict[str, Any]  # arrays with one row an example; "mask" is 1 for a real row, 0 for padding
 

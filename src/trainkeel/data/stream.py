@@ -10,13 +10,13 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout
 from trainkeel.data.reading import ExampleError, as_arrays, check_labels, stack
 from trainkeel.data.source import Batch
-from trainkeel.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from trainkeel.base.errors import UsageError
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.stream import Stream
-from trainkeel.errors import UsageError
 
 
 class FirstExamples:

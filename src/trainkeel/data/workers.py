@@ -19,13 +19,13 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.errors import RunError, describe
 from trainkeel.config.build import build
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt
 from trainkeel.data.reading import Request, read
 from trainkeel.data.source import Batch
-from trainkeel.errors import RunError, describe
 
 log = logging.getLogger(__name__)
 

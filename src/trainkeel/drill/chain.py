@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trainkeel.base.errors import FAILED, FINISHED, PREEMPTED
+from trainkeel.base.faults import Fault
 from trainkeel.drill.compare import check_attempt, check_end
 from trainkeel.drill.plan import Plan
 from trainkeel.drill.runs import Attempt, Run, Runs
 from trainkeel.drill.verdict import Failed, Verdict
-from trainkeel.errors import FAILED, FINISHED, PREEMPTED
-from trainkeel.faults import Fault
 
 HEARTBEAT_TIMEOUT = 8  # seconds, while a rank is to be frozen
 

@@ -9,9 +9,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, UsageError
 from trainkeel.drill.trials import STEPS, TRIALS, run_drill
 from trainkeel.drill.verdict import Verdict
-from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, UsageError
 
 
 def main(args: list[str]) -> int:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from typing import Any
 
+from trainkeel.base.files import checksum
 from trainkeel.drill.runs import Run, Trace
 from trainkeel.drill.verdict import Failed
-from trainkeel.run.files import checksum
 
 GLOBAL_RNG = "a global RNG (random, numpy.random or torch)"
 SOURCE = (

@@ -9,11 +9,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
+from trainkeel.base.errors import FAILED, FINISHED
 from trainkeel.drill.compare import check_attempt, check_end
 from trainkeel.drill.plan import Plan
 from trainkeel.drill.runs import Attempt, Run, Runs
 from trainkeel.drill.verdict import Failed
-from trainkeel.errors import FAILED, FINISHED
 
 POLL_SECONDS = 0.005
 

@@ -2,8 +2,8 @@
 
 import sys
 
-from trainkeel.cluster.launcher import launch
-from trainkeel.job import Job
+from trainkeel.config.job import Job
+from trainkeel.launch.launcher import launch
 
 if __name__ == "__main__":
     sys.exit(launch(Job.from_environment()).exit_code)

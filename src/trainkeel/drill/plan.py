@@ -9,11 +9,11 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra, with_overrides
-from trainkeel.config.jobs import train_arguments, train_job
-from trainkeel.errors import UsageError
-from trainkeel.job import Job
+from trainkeel.config.job import Job
+from trainkeel.launch.jobs import train_arguments, train_job
 
 SAVES = 6  # in a run; every third is evaluated
 MOST_EVAL_BATCHES = 3

@@ -12,15 +12,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainkeel import faults, trace
+from trainkeel.base import faults, trace
+from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
 from trainkeel.drill.plan import Plan
 from trainkeel.drill.verdict import Failed
-from trainkeel.errors import BAD_INPUT, FINISHED, UsageError
 from trainkeel.run import manifest
 from trainkeel.run.folder import read_result
 
 LAUNCH = [sys.executable, "-P", "-m", "trainkeel.drill.launch"]
-Trace = dict[int, list[dict[str, Any]]]  # a step to each rank's line, as trainkeel.trace writes it
+Trace = dict[
+    int, list[dict[str, Any]]
+]  # a step to each rank's line, as trainkeel.base.trace writes it
 
 
 @dataclass

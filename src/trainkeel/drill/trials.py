@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trainkeel.base.errors import BAD_INPUT, FINISHED, PREEMPTED, UsageError, did_you_mean
+from trainkeel.base.faults import Fault
 from trainkeel.drill import compare
 from trainkeel.drill.chain import chain
 from trainkeel.drill.kills import random_kills
 from trainkeel.drill.plan import Plan, make_plan
 from trainkeel.drill.runs import Runs
 from trainkeel.drill.verdict import Failed, Verdict
-from trainkeel.errors import BAD_INPUT, FINISHED, PREEMPTED, UsageError, did_you_mean
-from trainkeel.faults import Fault
 
 CHAINED = ("sigterm", "kill-step", "kill-evaluation", "kill-save", "read", "damage")
 TRIALS = ("repeat", *CHAINED, "frozen", "processes")

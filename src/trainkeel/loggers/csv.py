@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from trainkeel.base.files import replacing, write_atomically
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.history import earlier_rows
-from trainkeel.run.files import replacing, write_atomically
 from trainkeel.stats import Summary
 
 __all__ = ["CsvLogger"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from trainkeel.errors import describe
+from trainkeel.base.errors import describe
 from trainkeel.loggers import Logger, RunInfo
 
 log = logging.getLogger(__name__)

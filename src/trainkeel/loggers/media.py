@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.errors import describe
+from trainkeel.base.errors import describe
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trainkeel.errors import UsageError, describe
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.history import earlier_rows
 from trainkeel.loggers.media import Converter, bins, pixels

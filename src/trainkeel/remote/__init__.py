@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 
 # A password may hold slashes, as AWS's keys do. Digits before the first one are a port.
 _CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")

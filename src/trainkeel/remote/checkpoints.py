@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from trainkeel import faults
+from trainkeel.base import faults
+from trainkeel.base.files import write_atomically
 from trainkeel.cluster.collective import collective_call
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import check_same_run
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run import manifest
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.files import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainkeel.errors import UsageError, describe
+from trainkeel.base.errors import UsageError, describe
+from trainkeel.base.files import replacing
 from trainkeel.run import manifest
-from trainkeel.run.files import replacing
 from trainkeel.run.folder import parse_result
 
 

@@ -2,16 +2,16 @@
 
 from typing import IO
 
+from trainkeel.base.errors import UsageError
+from trainkeel.base.files import try_lock
 from trainkeel.cluster.collective import collective_call, rank_zero_call
-from trainkeel.errors import UsageError
+from trainkeel.engine.session import Session
 from trainkeel.remote.checkpoints import MirroredCheckpoints
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import Pusher, pull
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.files import try_lock
 from trainkeel.run.folder import RunFolder
-from trainkeel.session import Session
 
 
 class Mirror:

@@ -7,10 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
+from trainkeel.base.files import to_json, write_atomically
 from trainkeel.remote.location import Location
 from trainkeel.run import manifest
-from trainkeel.run.files import to_json, write_atomically
 from trainkeel.run.folder import read_result
 
 log = logging.getLogger(__name__)

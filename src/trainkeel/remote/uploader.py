@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from trainkeel.errors import RunError, describe
+from trainkeel.base.errors import RunError, describe
 from trainkeel.remote.records import Pusher
 
 log = logging.getLogger(__name__)

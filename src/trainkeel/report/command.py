@@ -6,12 +6,12 @@ import os
 import sys
 from pathlib import Path
 
-from trainkeel.errors import BAD_INPUT, FINISHED, UsageError
+from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
+from trainkeel.base.files import write_atomically
 from trainkeel.loggers.csv import csv_line
 from trainkeel.report import tables
 from trainkeel.report.runs import is_run, read_run, read_sweep
 from trainkeel.report.sweep import Sweep
-from trainkeel.run.files import write_atomically
 
 
 def main(args: list[str]) -> int:

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base.files import write_atomically, write_json
 from trainkeel.cluster.activity import Activity
-from trainkeel.job import Job
-from trainkeel.run.files import write_atomically, write_json
+from trainkeel.config.job import Job
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
+from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.check import flatten
-from trainkeel.errors import UsageError, did_you_mean
 
 # Cadence, logging, compilation and placement. Any key not listed is taken to shape results.
 FREE = (

@@ -11,10 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainkeel import faults, wire
+from trainkeel.base import faults, wire
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import CollectiveError, Peers
-from trainkeel.errors import RunError
 from trainkeel.run import manifest
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import numpy as np
 import xxhash
 
-from trainkeel import wire
-from trainkeel.errors import RunError
-from trainkeel.run.files import sync, to_json, try_lock, write_atomically
+from trainkeel.base import wire
+from trainkeel.base.errors import RunError
+from trainkeel.base.files import sync, to_json, try_lock, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from omegaconf import OmegaConf
 
+from trainkeel.base.errors import UsageError
+from trainkeel.base.files import try_lock, write_atomically, write_json
 from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
-from trainkeel.errors import UsageError
-from trainkeel.run.files import try_lock, write_atomically, write_json
 
 FORMAT = 1
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from trainkeel import wire
-from trainkeel.run.files import checksum, sync, write_atomically
+from trainkeel.base import wire
+from trainkeel.base.files import checksum, sync, write_atomically
 from trainkeel.run.folder import refuse_newer
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainkeel.run.files import sync, to_json
+from trainkeel.base.files import sync, to_json
 
 log = logging.getLogger(__name__)
 

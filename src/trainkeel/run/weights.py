@@ -9,8 +9,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from trainkeel.errors import UsageError
-from trainkeel.run.files import replacing
+from trainkeel.base.errors import UsageError
+from trainkeel.base.files import replacing
 
 log = logging.getLogger(__name__)
 

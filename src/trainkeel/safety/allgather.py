@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trainkeel.arrays import is_array, like, spans_ranks, to_numpy, widen
+from trainkeel.base.arrays import is_array, like, spans_ranks, to_numpy, widen
+from trainkeel.base.wire import is_numeric
 from trainkeel.cluster.collective import collective_call
 from trainkeel.cluster.peers import Peers
-from trainkeel.wire import is_numeric
 
 Op = Literal["max", "min", "sum", "mean", "concat"]
 _UFUNCS: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum, "sum": np.add, "mean": np.add}

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainkeel import faults, merging, wire
-from trainkeel.arrays import fetch
+from trainkeel.base import faults, wire
+from trainkeel.base.arrays import fetch
+from trainkeel.base.errors import Stopped
+from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
@@ -18,7 +20,6 @@ from trainkeel.data.opening import open_source
 from trainkeel.data.reading import read
 from trainkeel.data.source import Batch, Source
 from trainkeel.data.stream import Stream
-from trainkeel.errors import Stopped
 from trainkeel.run.eval_folder import EvalFolder
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.readiness import DataReadiness, NoReadiness

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.arrays import fetch, is_array, to_numpy, widen
+from trainkeel.base.arrays import fetch, is_array, to_numpy, widen
 from trainkeel.cluster.peers import Peers
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.isolated import Isolated

@@ -7,11 +7,11 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from trainkeel.arrays import is_array
+from trainkeel.base.arrays import is_array
+from trainkeel.base.errors import Stopped, UsageError, describe
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item
 from trainkeel.data.prefetch import Prefetch
-from trainkeel.errors import Stopped, UsageError, describe
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -12,11 +12,11 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from trainkeel.cluster.launcher import GRACE_SECONDS, launch, noting
+from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
 from trainkeel.cluster.placement import find_placement
-from trainkeel.config.jobs import make_job
-from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
-from trainkeel.job import Job
+from trainkeel.config.job import Job
+from trainkeel.launch.jobs import make_job
+from trainkeel.launch.launcher import GRACE_SECONDS, launch, noting
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.sweep import names, tasks
 from trainkeel.sweep.place import Place

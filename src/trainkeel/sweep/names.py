@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from trainkeel.config.jobs import short_hash
+from trainkeel.launch.jobs import short_hash
 
 # These say how a job is looked after, not which job it is, so they may change between starts.
 CIRCUMSTANCES = (

@@ -9,8 +9,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from trainkeel.config.compose import quote
-from trainkeel.config.jobs import local_path, without
-from trainkeel.job import Job
+from trainkeel.config.job import Job
+from trainkeel.launch.jobs import local_path, without
 from trainkeel.sweep.names import folder_name
 from trainkeel.sweep.plan import Sweep
 

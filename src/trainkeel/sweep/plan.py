@@ -9,10 +9,10 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.compose import quote
-from trainkeel.config.jobs import default_name, local_path
-from trainkeel.errors import UsageError
+from trainkeel.launch.jobs import default_name, local_path
 from trainkeel.remote import refuse_credentials
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import pool

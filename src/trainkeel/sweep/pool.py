@@ -5,8 +5,8 @@ import signal
 import threading
 import time
 
+from trainkeel.base.errors import FAILED
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.errors import FAILED
 
 
 def override() -> str:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED
+from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED
+from trainkeel.base.files import write_json
 from trainkeel.loggers.console import number
-from trainkeel.run.files import write_json
 from trainkeel.sweep.plan import Sweep
 
 WIDEST_CELL = 40

@@ -6,9 +6,9 @@ import signal
 import sys
 import zlib
 
+from trainkeel.base.errors import FINISHED, PREEMPTED
 from trainkeel.cluster.placement import Placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.errors import FINISHED, PREEMPTED
 
 
 def under_submitit() -> bool:

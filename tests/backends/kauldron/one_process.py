@@ -23,7 +23,7 @@ from trainkeel.backends.kauldron import (
     config_file,
 )
 from trainkeel.backends.kauldron.cursor import Cursor
-from trainkeel.errors import RunError, UsageError
+from trainkeel.base.errors import RunError, UsageError
 
 EVERY_4 = kd.evals.EveryNSteps(4, skip_first=True)
 

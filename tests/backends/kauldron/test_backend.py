@@ -9,7 +9,7 @@ from tests.contract import test_processes as processes
 from tests.contract import test_training as training
 from tests.harness import TINY, Run, flip_a_bit, needs_backend
 from tests.samples.sources import blobs
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
 exhaustive = pytest.mark.exhaustive

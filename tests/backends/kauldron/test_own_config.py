@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from tests.harness import ROOT, Run, needs_backend, python
 from tests.samples.loggers import logger
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
 HERE = Path(__file__).parent

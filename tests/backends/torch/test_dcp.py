@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from trainkeel.backends.torch.dcp import DcpStore  # noqa: E402
-from trainkeel.errors import RunError, UsageError  # noqa: E402
+from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 
 
 def make_state(seed):

@@ -3,7 +3,7 @@ import pytest
 
 from tests.harness import PLAIN, Run
 from trainkeel import UsageError
-from trainkeel.faults import Fault
+from trainkeel.base.faults import Fault
 
 Image = pytest.importorskip("PIL.Image")
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from trainkeel.backends.jax import private
+from trainkeel.cluster.merging import subclasses
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.placement import Placement, check_world
 from trainkeel.config.schema import Cluster
-from trainkeel.merging import subclasses
 from trainkeel.stats import Stat, Summary, Text
 
 _registered: set[type] = set()

@@ -16,7 +16,7 @@ import jax
 
 from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.jax.snapshot import snapshot
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 
 
 class OrbaxStore:

@@ -16,15 +16,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import PositiveInt
 
-from trainkeel.arrays import fetch
 from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
 from trainkeel.backends.jax.distributed import connect, join, register_stats
+from trainkeel.base.arrays import fetch
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.source import Batch
-from trainkeel.errors import RunError
-from trainkeel.runtime import Runtime
+from trainkeel.engine.runtime import Runtime
 from trainkeel.stats import Stat, Stats
 from trainkeel.task import State, Task
 

@@ -19,9 +19,9 @@ from kauldron import kd
 from trainkeel.backends.jax.distributed import connect
 from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import private
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import Peers
-from trainkeel.errors import RunError
 from trainkeel.run import manifest
 from trainkeel.run.checkpoints import find_damage
 

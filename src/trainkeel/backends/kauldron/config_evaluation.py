@@ -11,11 +11,11 @@ from trainkeel.backends.kauldron.collector import Collector
 from trainkeel.backends.kauldron.config_session import ConfigSession
 from trainkeel.backends.kauldron.evaluator import CheckpointedEvaluator
 from trainkeel.backends.kauldron.pipeline import unwrapped
+from trainkeel.base.errors import RunError, UsageError, did_you_mean
+from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.signals import Agreement
-from trainkeel.errors import RunError, UsageError, did_you_mean
-from trainkeel.evaluation import Evaluation
-from trainkeel.run.files import write_json
+from trainkeel.engine.evaluation import Evaluation
 from trainkeel.safety.evaluator import Surroundings
 from trainkeel.stats import Summary
 from trainkeel.task import State

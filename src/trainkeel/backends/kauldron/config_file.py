@@ -12,7 +12,7 @@ from typing import Any
 from hydra.utils import get_object
 from kauldron import kd
 
-from trainkeel.errors import UsageError, describe, did_you_mean
+from trainkeel.base.errors import UsageError, describe, did_you_mean
 
 # Cadence, logging and placement, which may change when a run continues.
 FREE = re.compile(

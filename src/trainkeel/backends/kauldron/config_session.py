@@ -12,19 +12,19 @@ import tensorflow as tf
 from absl import flags
 from kauldron import kd
 
-from trainkeel import faults
 from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import config_file
 from trainkeel.backends.kauldron.cursor import Cursor
 from trainkeel.backends.kauldron.pipeline import NOT_THE_SAME, unwrapped
 from trainkeel.backends.kauldron.settings import SHARED, given_keys
+from trainkeel.base import faults
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.config.check import flatten
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
-from trainkeel.errors import RunError, UsageError
+from trainkeel.engine.session import Session
+from trainkeel.engine.training import due
 from trainkeel.schedules import Constant
-from trainkeel.session import Session
-from trainkeel.training import due
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from kauldron import kd
 
-from trainkeel import eval_job, train_job
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
 from trainkeel.backends.kauldron.collector import Collector
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation, collector
 from trainkeel.backends.kauldron.config_session import ConfigSession, TrainerSetup, adopt
-from trainkeel.session import Session
+from trainkeel.engine import eval_job, train_job
+from trainkeel.engine.session import Session
+from trainkeel.engine.training import due
 from trainkeel.stats import Loss, Stats, Summary
 from trainkeel.task import State
-from trainkeel.training import due
 
 
 def train(session: Session) -> str:

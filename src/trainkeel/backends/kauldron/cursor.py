@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from kauldron import kd
 
-from trainkeel import wire
+from trainkeel.base import wire
 from trainkeel.run.weights import digest_weights
 
 

@@ -17,12 +17,12 @@ from etils import etree
 from kauldron import kd
 from kauldron.train.metric_writer import NoopWriter
 
-from trainkeel import loop, train_job
+from trainkeel.base.errors import Stopped
 from trainkeel.data.batches import Item
-from trainkeel.errors import Stopped
+from trainkeel.engine import loop, train_job
+from trainkeel.engine.training import Training
 from trainkeel.stats import Stats
 from trainkeel.task import State
-from trainkeel.training import Training
 
 
 class KauldronTraining(Training):

@@ -17,16 +17,16 @@ from etils import epath
 from jax.experimental import checkify
 from kauldron import kd
 
-from trainkeel import faults, wire
 from trainkeel.backends.jax.distributed import connect
 from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import remainders, states
 from trainkeel.backends.kauldron.cursor import Cursor, digest_batch
 from trainkeel.backends.kauldron.pipeline import unwrapped
 from trainkeel.backends.kauldron.progress_files import ProgressFiles
+from trainkeel.base import faults, wire
+from trainkeel.base.errors import Stopped, UsageError
+from trainkeel.base.files import checksum
 from trainkeel.cluster.collective import collective_call, rank_zero_call
-from trainkeel.errors import Stopped, UsageError
-from trainkeel.run.files import checksum
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.evaluator import Surroundings
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from kauldron import kd
 
-from trainkeel import wire
 from trainkeel.backends.jax.distributed import connect
 from trainkeel.backends.kauldron.cursor import Cursor
-from trainkeel.errors import UsageError
+from trainkeel.base import wire
+from trainkeel.base.errors import UsageError
 from trainkeel.safety.readiness import DataReadiness
 
 log = logging.getLogger(__name__)

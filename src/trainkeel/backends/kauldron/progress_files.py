@@ -6,7 +6,7 @@ from typing import Any
 import xxhash
 from etils import epath
 
-from trainkeel import wire
+from trainkeel.base import wire
 
 log = logging.getLogger(__name__)
 

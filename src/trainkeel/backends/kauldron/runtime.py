@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import PositiveInt
 
 from trainkeel.backends.jax.runtime import JaxRuntime
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config, EvalConfig
-from trainkeel.errors import UsageError
 
 
 def start(

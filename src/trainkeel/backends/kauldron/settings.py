@@ -8,10 +8,10 @@ import hydra
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
+from trainkeel.base.errors import UsageError
 from trainkeel.config.check import flatten
 from trainkeel.config.compose import OVERRIDE, default_conf
-from trainkeel.errors import UsageError
-from trainkeel.job import Job
+from trainkeel.config.job import Job
 
 # The file decides these unless they are given. Each sets this part of it.
 SHARED = {

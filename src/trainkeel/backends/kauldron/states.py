@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainkeel.arrays import fetch
+from trainkeel.base.arrays import fetch
 from trainkeel.cluster.peers import Peers
 
 T = TypeVar("T")

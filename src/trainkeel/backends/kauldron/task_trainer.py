@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from kauldron import kd
 
-from trainkeel import train_job
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
-from trainkeel.session import Session
+from trainkeel.engine import train_job
+from trainkeel.engine.session import Session
 from trainkeel.stats import Stats
 from trainkeel.task import State
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainkeel import wire
 from trainkeel.backends.torch.distributed import COLLECTIVE_TIMEOUT, world_size
 from trainkeel.backends.torch.state import owners, put_together, take_apart
-from trainkeel.errors import RunError, UsageError
+from trainkeel.base import wire
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.task import State
 
 SKELETON = "skeleton.msgpack"

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 import xxhash
 
-from trainkeel.arrays import to_numpy
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import connect, device, join
 from trainkeel.backends.torch.state import take_apart
+from trainkeel.base.arrays import to_numpy
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
-from trainkeel.errors import RunError
-from trainkeel.runtime import Runtime
+from trainkeel.engine.runtime import Runtime
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, Task
 

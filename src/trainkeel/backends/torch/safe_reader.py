@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata
 
-from trainkeel.errors import RunError
+from trainkeel.base.errors import RunError
 
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": {

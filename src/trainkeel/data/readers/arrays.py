@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.paths import entries, existing
 from trainkeel.data.source import ArraySource, Data
-from trainkeel.errors import UsageError, describe
 
 MOST_NPZ_BYTES = 4 * 2**30  # unpacked, since every rank holds it all
 MOST_CLASSES = 1_000_000

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainkeel.base.errors import UsageError
 from trainkeel.data.readers.sheet import Sheet
-from trainkeel.errors import UsageError
 
 _OTHER = {".": ",", ",": "."}
 _WHOLE = {mark: rf"(\d+|[1-9]\d{{0,2}}([{other} ]\d{{3}})+)" for mark, other in _OTHER.items()}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 
 log = logging.getLogger(__name__)
 

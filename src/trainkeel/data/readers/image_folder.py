@@ -14,13 +14,13 @@ import numpy as np
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.paths import entries, existing, files_under
 from trainkeel.data.readers.split import check_fraction, held_out, log_classes, split_record
 from trainkeel.data.source import Data
-from trainkeel.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.data.readers.decoding import read_text
-from trainkeel.errors import UsageError, did_you_mean
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.errors import UsageError
+from trainkeel.base.errors import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from trainkeel.base.errors import UsageError
 from trainkeel.data.readers import cells
 from trainkeel.data.readers.paths import existing
 from trainkeel.data.readers.sheet import Sheet, plain, read_sheet
 from trainkeel.data.readers.split import check_fraction, held_out, log_classes, split_record
 from trainkeel.data.source import ArraySource, Data
-from trainkeel.errors import UsageError
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel import wire
+from trainkeel.base import wire
+from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.decoding import read_text
 from trainkeel.data.readers.paths import existing, files_under
 from trainkeel.data.readers.split import check_fraction
 from trainkeel.data.source import Batch, Data
-from trainkeel.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 

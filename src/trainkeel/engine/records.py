@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainkeel.progress import Progress
+from trainkeel.engine.progress import Progress
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.folder import RunFolder

@@ -4,23 +4,23 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base.errors import RunError, Stopped, UsageError
+from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.build import build
 from trainkeel.config.schema import EvalConfig
 from trainkeel.data.reading import inspect_data, read
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.errors import RunError, Stopped, UsageError
-from trainkeel.evaluation import Evaluation
+from trainkeel.engine.evaluation import Evaluation
+from trainkeel.engine.resume import check_shapes, shapes_of
+from trainkeel.engine.session import Session, data_record, spec_from
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
 from trainkeel.remote.location import Location
-from trainkeel.resume import check_shapes, shapes_of
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.files import write_json
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
-from trainkeel.session import Session, data_record, spec_from
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
-from trainkeel.errors import RunError, UsageError
-from trainkeel.progress import Progress
+from trainkeel.engine.progress import Progress
+from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.session import Session
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
-from trainkeel.runtime import Runtime
-from trainkeel.session import Session
 from trainkeel.task import State, Task
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, NoReturn
 
-from trainkeel import eval_job, train_job
+from trainkeel.base.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
+from trainkeel.base.files import write_atomically
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.peers import CollectiveError
@@ -27,15 +28,14 @@ from trainkeel.cluster.signals import STOP_SIGNALS, catch_signals
 from trainkeel.cluster.watchdog import Watchdog, in_debugger
 from trainkeel.config.build import build
 from trainkeel.config.compose import quote
+from trainkeel.config.job import WORKER, Job
 from trainkeel.config.schema import Config, EvalConfig
-from trainkeel.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
-from trainkeel.job import WORKER, Job
-from trainkeel.run.files import write_atomically
+from trainkeel.engine import eval_job, train_job
+from trainkeel.engine.session import Session
 from trainkeel.run.folder import record_failure
 from trainkeel.run.logs import RankLog
-from trainkeel.session import Session
 
-log = logging.getLogger("trainkeel.worker")
+log = logging.getLogger("trainkeel.launch.worker")
 
 SECONDS_TO_SALVAGE = 35.0
 SECONDS_FOR_THE_CULPRIT = 1.0  # to tell its own story, which has the cause

@@ -11,11 +11,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from trainkeel.base.errors import UsageError
 from trainkeel.config.check import check
 from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
+from trainkeel.config.job import Job
 from trainkeel.config.schema import Config, EvalConfig
-from trainkeel.errors import UsageError
-from trainkeel.job import Job
 
 PATH_KEYS = (
     *("run.dir", "run.init_from", "data.path", "data.eval_path", "output"),

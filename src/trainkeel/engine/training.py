@@ -7,23 +7,24 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkeel import faults, merging, trace
+from trainkeel.base import faults, trace
+from trainkeel.base.errors import RunError
+from trainkeel.cluster import merging
 from trainkeel.cluster.signals import Agreement, Decision
 from trainkeel.config.schema import Config
 from trainkeel.data.batches import Item
 from trainkeel.data.feed import TrainFeed
 from trainkeel.data.source import Data
-from trainkeel.errors import RunError
-from trainkeel.evaluation import Evaluation, non_finite_losses
+from trainkeel.engine.evaluation import Evaluation, non_finite_losses
+from trainkeel.engine.performance import Performance
+from trainkeel.engine.progress import Progress
+from trainkeel.engine.records import Records
+from trainkeel.engine.session import Session
 from trainkeel.loggers.console import ProgressBar, number
-from trainkeel.performance import Performance
-from trainkeel.progress import Progress
-from trainkeel.records import Records
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.weights import export_weights
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.schedules import Schedule
-from trainkeel.session import Session
 from trainkeel.stats import Stats, Summary
 from trainkeel.task import State, Task
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainkeel import merging
+from trainkeel.cluster import merging
 from trainkeel.stats import Stats
 
 

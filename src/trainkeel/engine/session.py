@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base.errors import UsageError
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.peers import Peers
 from trainkeel.config.build import build, factory
 from trainkeel.config.check import flatten
+from trainkeel.config.job import Job
 from trainkeel.config.schema import Config
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import TrainFeed
@@ -20,10 +22,8 @@ from trainkeel.data.fingerprint import identify
 from trainkeel.data.opening import open_data
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.errors import UsageError
-from trainkeel.job import Job
+from trainkeel.engine.runtime import Runtime
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.runtime import Runtime
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.task import Setup
 

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from hydra.utils import get_object
 
-from trainkeel import merging
+from trainkeel.base.errors import RunError, UsageError, did_you_mean
+from trainkeel.base.files import checksum
+from trainkeel.cluster import merging
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
 from trainkeel.config.check import nodes
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.source import Batch, Data
-from trainkeel.errors import RunError, UsageError, did_you_mean
-from trainkeel.run.files import checksum
+from trainkeel.engine.session import Session
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.evaluator import Evaluator, Surroundings
-from trainkeel.session import Session
 from trainkeel.stats import Loss, Predictions, Stats
 from trainkeel.task import State
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, PREEMPTED
 from trainkeel.cluster.activity import read_note
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.placement import Placement, find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, PREEMPTED
-from trainkeel.job import WORKER, Job
+from trainkeel.config.job import WORKER, Job
 from trainkeel.run.folder import record_failure
 
 GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from trainkeel.arrays import fetch, spans_ranks
+from trainkeel.base.arrays import fetch, spans_ranks
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.peers import Peers
-from trainkeel.errors import RunError
 from trainkeel.stats import Stat, Stats, Summary
 
 

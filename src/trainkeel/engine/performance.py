@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from trainkeel import merging
+from trainkeel.cluster import merging
 from trainkeel.config.build import build
+from trainkeel.engine.session import Session
 from trainkeel.safety.allgather import StatsAllgather
 from trainkeel.safety.readiness import NoReadiness
-from trainkeel.session import Session
 
 log = logging.getLogger(__name__)
 

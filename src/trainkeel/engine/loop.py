@@ -1,7 +1,7 @@
 """The training loop. Every rank runs it, and takes each branch at the same step."""
 
-from trainkeel.errors import Stopped
-from trainkeel.training import Training, due
+from trainkeel.base.errors import Stopped
+from trainkeel.engine.training import Training, due
 
 
 def train(run: Training) -> str:

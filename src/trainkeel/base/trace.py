@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from trainkeel.arrays import is_array, to_numpy
+from trainkeel.base.arrays import is_array, to_numpy
 
 VARIABLE = "TRAINKEEL_TRACE"
 

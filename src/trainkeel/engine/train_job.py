@@ -5,24 +5,24 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from trainkeel import loop
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.build import build, factory
 from trainkeel.data.reading import inspect_data
 from trainkeel.data.source import Data
 from trainkeel.data.subset import FirstExamples
-from trainkeel.errors import RunError, UsageError
-from trainkeel.evaluation import Evaluation
+from trainkeel.engine import loop
+from trainkeel.engine.evaluation import Evaluation
+from trainkeel.engine.records import Records
+from trainkeel.engine.resume import find_start, starting_state
+from trainkeel.engine.session import Session, data_record
+from trainkeel.engine.training import Training
 from trainkeel.loggers import RunInfo
 from trainkeel.loggers.console import table
-from trainkeel.records import Records
 from trainkeel.remote.mirror import Mirror
-from trainkeel.resume import find_start, starting_state
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.changes import check_changes
 from trainkeel.run.folder import RunFolder, read_setup
-from trainkeel.session import Session, data_record
-from trainkeel.training import Training
 
 log = logging.getLogger(__name__)
 

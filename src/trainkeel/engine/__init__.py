@@ -1,0 +1,1 @@
+"""Training and evaluating, for any backend: the loop, its moves, hooks and resuming."""
