@@ -54,7 +54,7 @@ class Ballast:
 def restore_verified(run: str, store: ArrayStore, state: Any) -> Any:
     """What a resume does."""
     checkpoints = Checkpoints(Path(run), store, Peers())
-    step, damaged = checkpoints.newest_whole()
+    step, damaged = checkpoints.latest_valid()
     assert step is not None, damaged
     return checkpoints.restore(step, state)
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from trainkeel.base.arrays import fetch, spans_ranks
+from trainkeel.base.arrays import spans_ranks
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.peers import Peers
+from trainkeel.cluster.shards import fetch
 from trainkeel.stats import Stat, Stats, Summary
 
 

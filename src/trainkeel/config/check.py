@@ -1,6 +1,7 @@
 """Everything that can be found wrong with a config before a framework is imported."""
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -8,9 +9,11 @@ from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.schema import Config
-from trainkeel.remote import refuse_credentials
 
 C = TypeVar("C", bound=Config)
+
+# A password may hold slashes, as AWS's keys do. Digits before the first one are a port.
+_CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")
 
 
 def check(config: dict[str, Any], schema: type[C]) -> C:
@@ -32,6 +35,14 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
     if train.patience and not (checked.evaluator.target and checked.evaluator.every):
         raise UsageError("train.patience counts evaluations: set an evaluator and evaluator.every.")
     return checked
+
+
+def refuse_credentials(url: str | None) -> None:
+    if _CREDENTIAL.search(url or ""):
+        raise UsageError(
+            "run.remote holds a password or a query, which would be saved with the config. "
+            "Give credentials in the environment instead."
+        )
 
 
 def nodes(node: dict[str, Any], key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

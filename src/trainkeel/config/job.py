@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 VARIABLE = "TRAINKEEL_JOB"
-WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Job:
     launcher_pid: int | None = None
 
     def environment(self) -> dict[str, str]:
-        """What WORKER needs to take this job over, with this very copy of the package."""
+        """What a worker needs to take this job over, with this very copy of the package."""
         path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(path)}
 

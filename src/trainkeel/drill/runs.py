@@ -20,9 +20,7 @@ from trainkeel.run import manifest
 from trainkeel.run.folder import read_result
 
 LAUNCH = [sys.executable, "-P", "-m", "trainkeel.drill.launch"]
-Trace = dict[
-    int, list[dict[str, Any]]
-]  # a step to each rank's line, as trainkeel.base.trace writes it
+Trace = dict[int, list[dict[str, Any]]]  # a step to each rank's line, as base/trace.py writes it
 
 
 @dataclass

@@ -127,7 +127,7 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
     try:
         remote = Location(url)
         with remote.reaching():
-            return FetchingCheckpoints(local, remote, local.keeper)
+            return FetchingCheckpoints(local, remote, local.owns_local_dir)
     except UsageError as error:
         if not local.steps() or local.peers.size > 1:
             raise
@@ -137,7 +137,7 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
 
 def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> int:
     if wanted == "last":
-        step, damaged = checkpoints.newest_whole()
+        step, damaged = checkpoints.latest_valid()
         for number, problem in damaged.items():
             log.warning(f"{checkpoints.path(number)} is damaged ({problem}), and was skipped.")
         if step is None:

@@ -19,7 +19,7 @@ from trainkeel.data.feed import EvalFeed
 from trainkeel.data.source import Batch, Data
 from trainkeel.engine.session import Session
 from trainkeel.run.weights import digest_weights
-from trainkeel.safety.evaluator import Evaluator, Surroundings
+from trainkeel.safety.evaluator import EvalContext, Evaluator
 from trainkeel.stats import Loss, Predictions, Stats
 from trainkeel.task import State
 
@@ -41,7 +41,7 @@ class Evaluation:
             folder=session.path / "evals",
             devices=session.runtime.devices,
             readiness=session.build_readiness(),
-            surroundings=Surroundings(session.activity, lambda: agreement.poll().stop, num_classes),
+            surroundings=EvalContext(session.activity, lambda: agreement.poll().stop, num_classes),
         )
         self._identity = _identity(session.job.config)
 

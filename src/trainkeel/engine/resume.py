@@ -35,7 +35,7 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start
                 "Use a new run.dir, with run.init_from to keep the weights."
             )
         return Start()
-    step, damaged = checkpoints.newest_whole()
+    step, damaged = checkpoints.latest_valid()
     if step is not None:
         if committed and committed > step and committed not in damaged:
             log.warning(f"Checkpoint {committed} was committed, but it or its manifest has gone.")
@@ -102,7 +102,7 @@ def _init_from(session: Session, source: Path, state: State) -> State:
             "checkpoints. Leave checkpointer=none out, or name a .safetensors file."
         )
     if checkpoints and checkpoints.steps():
-        step, damaged = checkpoints.newest_whole()
+        step, damaged = checkpoints.latest_valid()
         if step is None or damaged:
             raise RunError(f"run.init_from: checkpoints in {source} are damaged: {damaged}")
         mend = "let that run finish, or name its best.safetensors"

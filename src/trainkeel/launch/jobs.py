@@ -12,7 +12,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from trainkeel.base.errors import UsageError
-from trainkeel.config.check import check
+from trainkeel.config.check import check, refuse_credentials
 from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
 from trainkeel.config.job import Job
 from trainkeel.config.schema import Config, EvalConfig
@@ -97,8 +97,9 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
             raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
         return Path(local_path(str(named)))
     from trainkeel.data.cache import cache_dir
-    from trainkeel.remote import fetch_records
+    from trainkeel.remote.records import fetch_records
 
+    refuse_credentials(url)
     cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
     folder = Path(local_path(str(named or cached)))
     if not named or not any(folder.glob("[!.]*")):

@@ -18,9 +18,10 @@ from trainkeel.cluster.activity import read_note
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.placement import Placement, find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.config.job import WORKER, Job
+from trainkeel.config.job import Job
 from trainkeel.run.folder import record_failure
 
+WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
 GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed
 
 

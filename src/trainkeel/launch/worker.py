@@ -28,10 +28,11 @@ from trainkeel.cluster.signals import STOP_SIGNALS, catch_signals
 from trainkeel.cluster.watchdog import Watchdog, in_debugger
 from trainkeel.config.build import build
 from trainkeel.config.compose import quote
-from trainkeel.config.job import WORKER, Job
+from trainkeel.config.job import Job
 from trainkeel.config.schema import Config, EvalConfig
 from trainkeel.engine import eval_job, train_job
 from trainkeel.engine.session import Session
+from trainkeel.launch.launcher import WORKER
 from trainkeel.run.folder import record_failure
 from trainkeel.run.logs import RankLog
 

@@ -1,7 +1,7 @@
 """Checkpoints that are also on the remote, for ranks that may not share a disk.
 
 Each rank uploads the files that it wrote, and rank 0 then uploads the manifest. On each disk, one
-rank, its keeper, downloads, prunes and sets aside.
+rank owns the folder, and downloads, prunes and sets aside.
 """
 
 import logging
@@ -27,12 +27,12 @@ TRANSFERS = 8  # files in flight
 class FetchingCheckpoints(Checkpoints):
     """Downloads a checkpoint when it is asked for and isn't whole here."""
 
-    def __init__(self, local: Checkpoints, remote: Location, keeper: bool) -> None:
+    def __init__(self, local: Checkpoints, remote: Location, owns_local_dir: bool) -> None:
         super().__init__(local.root.parent, local.store, local.peers, local.keep)
-        self.remote, self.keeper = remote, keeper
-        if keeper:
+        self.remote, self.owns_local_dir = remote, owns_local_dir
+        if owns_local_dir:
             check_same_run(remote, local.root.parent)
-        self.on_remote = remote.steps() if keeper else []
+        self.on_remote = remote.steps() if owns_local_dir else []
 
     def known_steps(self) -> list[int]:
         return sorted({*self.steps(), *self.on_remote}, reverse=True)
@@ -67,15 +67,15 @@ class FetchingCheckpoints(Checkpoints):
 
 class MirroredCheckpoints(FetchingCheckpoints):
     def __init__(
-        self, local: Checkpoints, remote: Location, keeper: bool, uploader: Uploader
+        self, local: Checkpoints, remote: Location, owns_local_dir: bool, uploader: Uploader
     ) -> None:
-        super().__init__(local, remote, keeper)
+        super().__init__(local, remote, owns_local_dir)
         self._uploader = uploader
         self._uploads = self.peers.fork()
         self._uploads.timeout = float("inf")  # another rank may be sitting out an outage
         self._uploading: int | None = None
         # With several disks no one folder is whole, and only the remote's manifest commits.
-        self._one_disk = self.peers.fold("counting disks", int(keeper), int.__add__) == 1
+        self._one_disk = self.peers.fold("counting disks", int(owns_local_dir), int.__add__) == 1
 
     def set_aside(self, damaged: dict[int, str]) -> None:
         super().set_aside(damaged)
@@ -106,7 +106,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
     ) -> None:
         if self._one_disk:
             super()._publish(step, own, files, best)
-        elif self.keeper:
+        elif self.owns_local_dir:
             self._prune(self.steps(committed=False), best)
         self._uploader.submit(partial(self._upload, step, own, files, best))
 

@@ -42,8 +42,8 @@ class Mirror:
         if self._peers.rank > 0:  # rank 0 holds the lock on its disk, so a free one is on another
             path.mkdir(parents=True, exist_ok=True)
             self._lock = try_lock(path / ".lock")
-        keeper = self._peers.rank == 0 or self._lock is not None
-        self._checkpoints = MirroredCheckpoints(local, self._remote, keeper, self._uploader)
+        owns_local_dir = self._peers.rank == 0 or self._lock is not None
+        self._checkpoints = MirroredCheckpoints(local, self._remote, owns_local_dir, self._uploader)
         return self._checkpoints
 
     def fetch_log(self) -> None:

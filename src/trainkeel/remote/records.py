@@ -50,7 +50,16 @@ def check_same_run(remote: Location, folder: Path) -> None:
         )
 
 
-def refresh(remote: Location, copy: Path) -> None:
+def fetch_records(url: str, folder: Path) -> None:
+    """Gets what eval.py needs before it can choose a checkpoint. `folder` is empty, or a cache."""
+    remote = Location(url)
+    with remote.reaching():
+        if not remote.result():
+            raise UsageError(f"{url} holds no run. Check run.remote.")
+        _refresh(remote, folder)
+
+
+def _refresh(remote: Location, copy: Path) -> None:
     """Updates eval.py's copy of a run. The URL may since have been given to another run."""
     earlier = read_result(copy)
     if earlier and earlier.get("id") != remote.result().get("id"):

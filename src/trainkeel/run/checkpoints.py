@@ -35,7 +35,7 @@ class Checkpoints:
     def __init__(self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1) -> None:
         self.root = run / "checkpoints"
         self.store, self.peers, self.keep = store, peers, keep
-        self.keeper = peers.rank == 0  # whether this rank looks after the folder
+        self.owns_local_dir = peers.rank == 0  # the rank that prunes it, and sets checkpoints aside
         self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
         self.writing = False  # this rank's own files
         self._channel = peers.fork()
@@ -60,8 +60,12 @@ class Checkpoints:
         read, verify = partial(manifest.read, folder, step), partial(manifest.verify, folder)
         return find_damage(self.peers, step, read, verify)
 
-    def newest_whole(self) -> tuple[int | None, dict[int, str]]:
-        """The same step on all ranks, and what is wrong with each newer one. Changes nothing."""
+    def latest_valid(self) -> tuple[int | None, dict[int, str]]:
+        """The newest step that passes its checksums, and what is wrong with each newer one.
+
+        All ranks get the same answer. With a remote, asking downloads the checkpoint, and a
+        damaged local copy is set aside for it.
+        """
         damaged: dict[int, str] = {}
         for step in rank_zero_call(self.peers, "listing checkpoints", self.known_steps):
             if (problem := self.damage(step)) is None:
@@ -73,7 +77,7 @@ class Checkpoints:
         """Moves these, and any that were never committed, to set_aside/. Nothing is deleted."""
 
         def move() -> None:
-            for step in sorted({*self._torn(), *damaged} if self.keeper else ()):
+            for step in sorted({*self._torn(), *damaged} if self.owns_local_dir else ()):
                 problem = f"damaged ({damaged[step]})" if step in damaged else "torn (no manifest)"
                 if self.path(step).exists():
                     self.shelve(step, problem)

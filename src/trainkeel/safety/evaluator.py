@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.base import faults, wire
-from trainkeel.base.arrays import fetch
 from trainkeel.base.errors import Stopped
 from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
+from trainkeel.cluster.shards import fetch
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.opening import open_source
@@ -41,8 +41,8 @@ class Tally:
 
 
 @dataclass
-class Surroundings:
-    """What a trainkeel job lends its evaluator. The defaults suit any other loop."""
+class EvalContext:
+    """The watchdog's clock, stop flag and class count that an evaluator uses inside train.py."""
 
     activity: Activity = field(default_factory=Activity)
     should_stop: Callable[[], bool] = lambda: False  # must give the same answer on all ranks
@@ -62,14 +62,14 @@ class Evaluator:
         max_examples: int | None = None,
         devices: int = 1,
         readiness: NoReadiness | None = None,
-        surroundings: Surroundings | None = None,
+        surroundings: EvalContext | None = None,
     ) -> None:
         """`batch_size` is global. Each rank's rows are padded to a multiple of its `devices`."""
         self.peers, self.max_examples = peers, max_examples
         self.folder = Path(folder) if folder else None
         self.layout = Layout(batch_size, peers.rank, peers.size, devices)
         self.readiness = readiness or DataReadiness(peers)
-        self.surroundings = surroundings or Surroundings()
+        self.surroundings = surroundings or EvalContext()
         self._streams: dict[int, Stream] = {}  # each remembers where its source starts
 
     def evaluate(
@@ -177,7 +177,7 @@ class CheckpointedEvaluator(Evaluator):
         save_every: int = 50,
         devices: int = 1,
         readiness: NoReadiness | None = None,
-        surroundings: Surroundings | None = None,
+        surroundings: EvalContext | None = None,
     ) -> None:
         super().__init__(peers, folder, batch_size, max_examples, devices, readiness, surroundings)
         self.save_every = save_every

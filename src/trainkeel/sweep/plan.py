@@ -11,9 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
+from trainkeel.config.check import refuse_credentials
 from trainkeel.config.compose import quote
 from trainkeel.launch.jobs import default_name, local_path
-from trainkeel.remote import refuse_credentials
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import pool
 

@@ -18,9 +18,9 @@ from pydantic import PositiveInt
 
 from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
 from trainkeel.backends.jax.distributed import connect, join, register_stats
-from trainkeel.base.arrays import fetch
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.placement import Placement
+from trainkeel.cluster.shards import fetch
 from trainkeel.config.schema import Config
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.source import Batch

@@ -16,7 +16,7 @@ from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.signals import Agreement
 from trainkeel.engine.evaluation import Evaluation
-from trainkeel.safety.evaluator import Surroundings
+from trainkeel.safety.evaluator import EvalContext
 from trainkeel.stats import Summary
 from trainkeel.task import State
 
@@ -34,7 +34,7 @@ class ConfigEvaluation(Evaluation):
             raise UsageError("The Kauldron config has no evals. Add one to it.")
         self._session, self._collector = session, collector(session)
         agreement = Agreement(session.peers, session.stop)
-        self._around = Surroundings(session.activity, lambda: agreement.poll().stop)
+        self._around = EvalContext(session.activity, lambda: agreement.poll().stop)
         self._evaluators = {_prefix(e.name): self._adopt(e) for e in session.trainer.evals.values()}
         self.summaries: dict[str, Any] = {}  # the last run's, on rank 0
 

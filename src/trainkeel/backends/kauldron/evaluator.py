@@ -28,7 +28,7 @@ from trainkeel.base.errors import Stopped, UsageError
 from trainkeel.base.files import checksum
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.run.weights import digest_weights
-from trainkeel.safety.evaluator import Surroundings
+from trainkeel.safety.evaluator import EvalContext
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
     save_every: int | None = 50  # batches; None saves nothing
     keep_remainder: bool = True  # even where the pipeline would drop or pad it
     timeout: float = 7200.0  # seconds to wait for another process
-    surroundings: Surroundings = dataclasses.field(default_factory=Surroundings, repr=False)
+    surroundings: EvalContext = dataclasses.field(default_factory=EvalContext, repr=False)
 
     def evaluate(self, state: kd.train.TrainState, step: int) -> kd.train.AuxiliariesState:
         self._assert_root_cfg_resolved()

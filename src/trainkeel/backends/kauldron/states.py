@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainkeel.base.arrays import fetch
 from trainkeel.cluster.peers import Peers
+from trainkeel.cluster.shards import fetch
 
 T = TypeVar("T")
 
