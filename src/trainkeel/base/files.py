@@ -15,6 +15,8 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from trainkeel.base.tree import KeyPath, map_leaves
+
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +44,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: arrays become lists, and NaN and infinity become null."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    return json.dumps(map_leaves(_for_json, value, plain=True), indent=indent, allow_nan=False)
 
 
 def sync(path: Path) -> None:
@@ -74,11 +76,8 @@ def try_lock(path: Path) -> IO[str] | None:
     return file
 
 
-def _plain(value: Any) -> Any:
+def _for_json(_: KeyPath, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        finite = value.dtype.kind in "biuf" and np.isfinite(value).all()  # no need to walk it
+        return value.tolist() if finite else map_leaves(_for_json, value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -28,14 +28,19 @@ def map_leaves(
     tree: Any,
     children: Children = children,
     path: KeyPath = (),
+    plain: bool = False,
 ) -> Any:
-    """The same dicts, lists and tuples, with `function(path, leaf)` in place of each leaf."""
+    """The same dicts, lists and tuples, with `function(path, leaf)` in place of each leaf.
+
+    Any mapping becomes a dict. A subclass of list or tuple keeps its type, unless `plain` is set.
+    """
     if (branch := children(tree)) is None:
         return function(path, tree)
-    mapped = {k: map_leaves(function, child, children, (*path, k)) for k, child in branch.items()}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(mapped.values())  # _make builds a named tuple
-    return mapped
+    mapped = {k: map_leaves(function, v, children, (*path, k), plain) for k, v in branch.items()}
+    if not isinstance(tree, list | tuple):
+        return mapped
+    kind: Any = (list if isinstance(tree, list) else tuple) if plain else type(tree)
+    return getattr(kind, "_make", kind)(mapped.values())  # _make builds a named tuple
 
 
 def dotted(path: KeyPath) -> str:

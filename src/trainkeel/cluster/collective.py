@@ -1,11 +1,12 @@
 """Calls that succeed on every rank, or raise the same error on every rank."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from trainkeel.base import wire
 from trainkeel.base.arrays import is_array, to_numpy
 from trainkeel.base.errors import describe
+from trainkeel.base.tree import children, leaves
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def share_out(peers: Peers, label: str, function: Callable[[], list[T]]) -> list
 
 def assert_same(peers: Peers, label: str, value: Any) -> None:
     """Raises on every rank, naming who differs and in which key, unless all hold equal values."""
-    digests = collective_call(peers, label, lambda: dict(_digests(value, "")))
+    digests = collective_call(peers, label, lambda: _digests(value))
     if len(peers.tally(label, wire.digest(digests), most=2)) == 1:
         return
     groups = peers.tally(label, digests, most=MOST_VALUES_SHOWN)
@@ -75,13 +76,21 @@ def _checked(peers: Peers) -> Peers:
     return peers
 
 
-def _digests(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping) and value:
-        for name in sorted(value, key=repr):
-            part = name if isinstance(name, str) and "." not in name else f"[{name!r}]"
-            yield from _digests(value[name], f"{key}.{part}".removeprefix("."))
-    elif isinstance(value, list | tuple) and value:
-        for index, item in enumerate(value):
-            yield from _digests(item, f"{key}[{index}]")
-    else:
-        yield key, wire.digest(to_numpy(value) if is_array(value) else value)
+def _digests(value: Any) -> dict[str, str]:
+    """A hash of each leaf, under a name such as `layers[0].width`."""
+    return {
+        "".join(path).removeprefix("."): wire.digest(to_numpy(leaf) if is_array(leaf) else leaf)
+        for path, leaf in leaves(value, _labelled_children)
+    }
+
+
+def _labelled_children(value: Any) -> dict[str, Any] | None:
+    """An empty container is a leaf, so that it differs from a missing one."""
+    if not (branch := children(value)):
+        return None
+    if not isinstance(value, Mapping):
+        return {f"[{index}]": item for index, item in branch.items()}
+    return {
+        f".{key}" if isinstance(key, str) and "." not in key else f".[{key!r}]": branch[key]
+        for key in sorted(branch, key=repr)
+    }

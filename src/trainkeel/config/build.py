@@ -10,6 +10,7 @@ from hydra.utils import get_object, instantiate
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from trainkeel.base.errors import UsageError, causes, did_you_mean
+from trainkeel.base.tree import map_leaves
 from trainkeel.config.check import nodes
 
 Node = BaseModel | dict[str, Any]
@@ -39,11 +40,7 @@ def factory(key: str, node: Node, /, **offered: Any) -> Callable[..., Any]:
 
 def escape(value: Any) -> Any:
     """Keeps OmegaConf from reading resolved text as an interpolation again."""
-    if isinstance(value, dict):
-        return {key: escape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return map_leaves(lambda _, v: v.replace("${", r"\${") if isinstance(v, str) else v, value)
 
 
 def _for_hydra(node: dict[str, Any]) -> dict[str, Any]:

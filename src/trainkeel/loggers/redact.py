@@ -5,6 +5,8 @@ import re
 from functools import cache
 from typing import Any
 
+from trainkeel.base.tree import KeyPath, map_leaves
+
 HIDDEN = "<hidden>"
 
 _SECRET_NAME = re.compile(
@@ -21,11 +23,8 @@ def redact(config: dict[str, Any]) -> dict[str, Any]:
     """Hides text under a secret's name, secrets from the environment, and those in URLs."""
     known = [v for k, v in os.environ.items() if _is_secret(k) and len(v) >= SHORTEST_SECRET]
 
-    def clean(value: Any, secret: bool) -> Any:
-        if isinstance(value, dict):
-            return {k: clean(v, secret or _is_secret(str(k))) for k, v in value.items()}
-        if isinstance(value, list):
-            return [clean(item, secret) for item in value]
+    def clean(path: KeyPath, value: Any) -> Any:
+        secret = any(_is_secret(str(key)) for key in path)
         if secret and value is not None and not isinstance(value, bool):
             return HIDDEN
         if not isinstance(value, str):
@@ -34,7 +33,7 @@ def redact(config: dict[str, Any]) -> dict[str, Any]:
             value = value.replace(text, HIDDEN)
         return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(f"{HIDDEN}@", value))
 
-    return clean(config, False)
+    return map_leaves(clean, config)
 
 
 @cache

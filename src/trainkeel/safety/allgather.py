@@ -1,12 +1,13 @@
 """Host values from all ranks, reduced or concatenated exactly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from trainkeel.base.arrays import is_array, like, spans_ranks, to_numpy, widen
+from trainkeel.base.tree import KeyPath, children, leaves, map_leaves
 from trainkeel.base.wire import is_numeric
 from trainkeel.cluster.collective import collective_call
 from trainkeel.cluster.peers import Peers
@@ -35,11 +36,12 @@ class StatsAllgather:
         def summarise() -> dict[str, Any]:
             if op != "concat" and op not in _UFUNCS:
                 raise ValueError(f"op must be concat or one of {list(_UFUNCS)}, not {op!r}")
-            return {key: _partial(key, leaf, op, elementwise) for key, leaf in _leaves(values)}
+            named = {_subscripts(path): leaf for path, leaf in leaves(values, _children)}
+            return {key: _partial(key, leaf, op, elementwise) for key, leaf in named.items()}
 
         mine = collective_call(self.peers, label, summarise)
         totals = self.peers.fold(label, mine, partial(_combine, op))
-        return _rebuild(values, "", totals, op)
+        return map_leaves(partial(_result, op, totals), values, _children)
 
 
 class LocalStats(StatsAllgather):
@@ -53,21 +55,13 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, bool | int | float | np.number | np.bool_)
 
 
-def _children(value: Any, key: str) -> dict[Any, str] | None:
-    """The keys of a branch's children, or None for a leaf."""
-    if isinstance(value, Mapping):
-        return {name: f"{key}[{name!r}]" for name in value}
-    if isinstance(value, tuple) or (isinstance(value, list) and not all(map(_is_number, value))):
-        return {index: f"{key}[{index}]" for index in range(len(value))}
-    return None
+def _children(value: Any) -> Mapping[Any, Any] | None:
+    """A list of numbers is one leaf."""
+    return None if isinstance(value, list) and all(map(_is_number, value)) else children(value)
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if (children := _children(value, key)) is None:
-        yield key, value
-    else:
-        for name, child_key in children.items():
-            yield from _leaves(value[name], child_key)
+def _subscripts(path: KeyPath) -> str:
+    return "".join(f"[{key!r}]" for key in path)
 
 
 def _partial(key: str, leaf: Any, op: Op, elementwise: bool) -> list | None:
@@ -105,15 +99,11 @@ def _combine(op: Op, left: dict[str, Any], right: dict[str, Any]) -> dict[str, A
     return left
 
 
-def _rebuild(value: Any, key: str, totals: dict[str, Any], op: Op) -> Any:
-    if (children := _children(value, key)) is not None:
-        built = {name: _rebuild(value[name], k, totals, op) for name, k in children.items()}
-        if isinstance(value, Mapping):
-            return built
-        return getattr(value, "_make", type(value))(built.values())  # _make: a named tuple
-    if totals[key] is None:
+def _result(op: Op, totals: dict[str, Any], path: KeyPath, value: Any) -> Any:
+    """The result for one leaf, as the same kind of value as this rank passed."""
+    if (combined := totals[_subscripts(path)]) is None:
         return value if op == "concat" else None
-    total, rows = totals[key]
+    total, rows = combined
     result = np.asarray(total / rows) if op == "mean" else total
     if value is None or isinstance(value, np.generic):
         return result[()]

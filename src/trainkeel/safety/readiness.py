@@ -4,11 +4,12 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from trainkeel.base.arrays import is_array
 from trainkeel.base.errors import Stopped, UsageError, describe
+from trainkeel.base.tree import dotted, leaves
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item
 from trainkeel.data.prefetch import Prefetch
@@ -199,20 +200,13 @@ def _drain(prefetch: Prefetch[T]) -> Iterator[T]:
         yield from items
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Item):
-        value = value.batch
-    if isinstance(value, Mapping | list | tuple):
-        for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(child, f"{key}.{name}" if key else str(name))
-    else:
-        yield key or "batch", value
-
-
 def _signature(batch: Any) -> dict[str, tuple]:
+    """The dtype and shape of each array, and the type of any other leaf."""
     return {
-        key: (_dtype_name(leaf.dtype), *leaf.shape) if is_array(leaf) else (type(leaf).__name__,)
-        for key, leaf in _leaves(batch)
+        dotted(path) or "batch": (
+            (_dtype_name(leaf.dtype), *leaf.shape) if is_array(leaf) else (type(leaf).__name__,)
+        )
+        for path, leaf in leaves(batch.batch if isinstance(batch, Item) else batch)
     }
 
 
@@ -220,7 +214,8 @@ _dtype_name = functools.cache(str)  # NumPy takes microseconds to spell one
 
 
 def _capacity(batch: Any) -> int:
-    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in _leaves(batch))
+    arrays = batch.batch if isinstance(batch, Item) else batch
+    size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(arrays))
     return max(1, min(MOST_BATCHES_AHEAD, MOST_BYTES_AHEAD // max(size, 1)))
 
 

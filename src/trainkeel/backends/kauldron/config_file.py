@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from hydra.utils import get_object
 from kauldron import kd
 
 from trainkeel.base.errors import UsageError, describe, did_you_mean
+from trainkeel.base.tree import KeyPath, children, dotted, leaves
 
 # Cadence, logging and placement, which may change when a run continues.
 FREE = re.compile(
@@ -63,7 +64,8 @@ def override(cfg: kd.konfig.ConfigDict, key: str, value: Any) -> None:
 
 def record(cfg: kd.konfig.ConfigDict) -> dict[str, Any]:
     """What shapes the results, by path, for config.yaml and for comparing when a run continues."""
-    return {path: value for path, value in _leaves(cfg, "") if not FREE.match(path)}
+    named = {_name(path): leaf for path, leaf in leaves(cfg, _children)}
+    return {name: _recorded(leaf) for name, leaf in named.items() if not FREE.match(name)}
 
 
 def _check_known(node: Any, part: str | int, key: str, new: bool = False) -> None:
@@ -80,16 +82,18 @@ def _check_known(node: Any, part: str | int, key: str, new: bool = False) -> Non
     raise UsageError(f"Unknown key backend.cfg.{key}: no {part}. {did_you_mean(part, known)}")
 
 
-def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _children(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
-        for name, child in node.items():
-            if name != "__id__":
-                own = name in TARGET_KEYS and path
-                yield from _leaves(child, path if own else f"{path}.{name}".removeprefix("."))
-    elif isinstance(node, list | tuple) and node:
-        for index, child in enumerate(node):
-            yield from _leaves(child, f"{path}.{index}")
-    elif node is None or type(node) in (bool, int, float, str):
-        yield path, node
-    else:
-        yield path, re.sub(r" at 0x[0-9a-f]+", "", repr(node))
+        return {name: child for name, child in node.items() if name != "__id__"}
+    return children(node) or None  # an empty list is recorded as a value
+
+
+def _name(path: KeyPath) -> str:
+    """A node's target is recorded under the name of the node itself."""
+    return dotted(path[:-1] if len(path) > 1 and path[-1] in TARGET_KEYS else path)
+
+
+def _recorded(leaf: Any) -> Any:
+    if leaf is None or type(leaf) in (bool, int, float, str):
+        return leaf
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(leaf))

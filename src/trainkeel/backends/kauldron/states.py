@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainkeel.base.tree import children as container_children
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.shards import fetch
 
@@ -69,10 +70,8 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [f.name for f in dataclasses.fields(value) if f.init and f.name != "parent"]
         return {name: getattr(value, name) for name in names}
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
+    if (children := container_children(value)) is not None:
+        return children
     leaves = jax.tree.leaves(value)
     return None if len(leaves) == 1 and leaves[0] is value else dict(enumerate(leaves))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainkeel.base.tree import KeyPath, children, dotted, map_leaves
 from trainkeel.task import State
 
 _TENSOR = "__tensor__"
@@ -16,41 +17,32 @@ _TENSOR = "__tensor__"
 def take_apart(state: State) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     tensors = {}
 
-    def walk(value: Any, name: str) -> Any:
-        if isinstance(value, torch.Tensor):
-            tensors[name] = value.detach()
-            return {_TENSOR: name}
-        if isinstance(value, Mapping):
-            return {key: walk(item, f"{name}.{key}") for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            items = [walk(item, f"{name}.{index}") for index, item in enumerate(value)]
-            return items if isinstance(value, list) else tuple(items)
-        return value
+    def take(path: KeyPath, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors[dotted(path)] = leaf.detach()
+        return {_TENSOR: dotted(path)}
 
-    skeleton = {
-        key: walk(entry.state_dict() if hasattr(entry, "state_dict") else entry, key)
-        for key, entry in state.items()
-    }
-    return tensors, skeleton
+    entries = {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()}
+    return tensors, map_leaves(take, entries, plain=True)
 
 
 def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[str, Any]) -> State:
-    def walk(value: Any) -> Any:
-        if isinstance(value, dict):
-            return (
-                tensors[value[_TENSOR]]
-                if _TENSOR in value
-                else {k: walk(v) for k, v in value.items()}
-            )
-        return type(value)(map(walk, value)) if isinstance(value, list | tuple) else value
+    def put(_: KeyPath, leaf: Any) -> Any:
+        return tensors[leaf[_TENSOR]] if isinstance(leaf, dict) else leaf
 
     restored = dict(state)
     for key, entry in state.items():
+        value = map_leaves(put, skeleton[key], _skeleton_children)
         if hasattr(entry, "load_state_dict"):
-            entry.load_state_dict(walk(skeleton[key]))
-        elif not _filled_in_place(entry, value := walk(skeleton[key])):
+            entry.load_state_dict(value)
+        elif not _filled_in_place(entry, value):
             restored[key] = value
     return restored
+
+
+def _skeleton_children(value: Any) -> Mapping[Any, Any] | None:
+    return None if isinstance(value, dict) and _TENSOR in value else children(value)
 
 
 def _filled_in_place(entry: Any, value: Any) -> bool:
