@@ -1,14 +1,15 @@
-"""Writing files so that a kill or a power cut leaves the old version or the new one."""
+"""Atomic writes, checksums and locks. A write that is cut short leaves the old file in place."""
 
 import errno
 import fcntl
+import inspect
 import json
 import logging
 import math
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a hidden file to write, which then takes the place of `path`."""
+    """Yields a temporary file to write, which then takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
@@ -63,8 +64,20 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
+def code_checksums(definitions: Iterable[Any]) -> list[str]:
+    """Checksums of the source files of these functions, and of these classes and their bases."""
+    found = set()
+    for definition in (base for each in definitions for base in getattr(each, "__mro__", [each])):
+        with suppress(TypeError, OSError):  # it is built in, or was defined in a notebook
+            found.add(checksum(Path(inspect.getfile(definition))))
+    return sorted(found)
+
+
 def try_lock(path: Path) -> IO[str] | None:
-    """Held until the file is closed or the process dies. None if another process holds it."""
+    """Returns a file that holds the lock until it is closed, or None if another process has it.
+
+    If the file system has no locks, it warns and returns the file unlocked.
+    """
     file = path.open("a+")
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

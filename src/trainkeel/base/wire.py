@@ -1,4 +1,4 @@
-"""Plain data as bytes, for messages between ranks and for saved progress. Never pickle.
+"""Plain data as bytes, for messages between ranks and for saved progress, without pickle.
 
 Plain data is None, bool, int, float, str, bytes, NumPy numbers and arrays, and lists, tuples and
 dicts of these.
@@ -20,11 +20,22 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """Raises ValueError for anything that `encode` didn't write."""
+    """Raises ValueError if the data is malformed."""
     try:
         return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False)
     except (ValueError, TypeError) as error:
         raise ValueError(f"malformed data ({type(error).__name__}: {error})") from error
+
+
+def seal(value: Any) -> bytes:
+    """Encodes `value` for a file, after a checksum that shows whether the file is intact."""
+    content = encode(value)
+    return xxhash.xxh3_128_digest(content) + content
+
+
+def unseal(data: bytes) -> Any:
+    """Returns the value that `seal` was given, or None if the data is damaged."""
+    return decode(data[16:]) if data[:16] == xxhash.xxh3_128_digest(data[16:]) else None
 
 
 def digest(value: Any) -> str:

@@ -11,7 +11,7 @@ from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 
 T = TypeVar("T")
 
-MOST_VALUES_SHOWN = 8  # when every rank has its own
+MOST_VALUES_SHOWN = 8  # limits a message when every rank has a different value
 
 
 def propagate_error(peers: Peers, label: str, error: str | None) -> None:
@@ -49,8 +49,8 @@ def rank_zero_call(peers: Peers, label: str, function: Callable[[], T]) -> T:
 def share_out(peers: Peers, label: str, function: Callable[[], list[T]]) -> list[T]:
     """Runs `function` on rank 0, and gives each rank its share of the items, all plain data."""
     items = collective_call(peers, label, lambda: [] if peers.rank else function())
-    hands = range(0 if peers.rank else peers.size)
-    return peers.scatter(label, [items[rank :: peers.size] for rank in hands])
+    ranks = range(0 if peers.rank else peers.size)
+    return peers.scatter(label, [items[rank :: peers.size] for rank in ranks])
 
 
 def assert_same(peers: Peers, label: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The one place where `_target_` nodes become objects."""
+"""Building objects from the config's `_target_` nodes, after checking their arguments."""
 
 import functools
 import inspect
@@ -17,7 +17,7 @@ Node = BaseModel | dict[str, Any]
 
 
 def build(key: str, node: Node, /, **offered: Any) -> Any:
-    """Calls the node's target with its keys, and with those of `offered` that it has a name for."""
+    """Calls the node's target with its keys, and with those of `offered` that it takes by name."""
     return factory(key, node, **offered)()
 
 
@@ -56,7 +56,7 @@ def _parameters(target: Any) -> dict[str, inspect.Parameter]:
         if isinstance(target, type) and inspect.isfunction(init := target.__init__):  # type: ignore[misc]
             return dict([*inspect.signature(init).parameters.items()][1:])  # past any metaclass
         return dict(inspect.signature(target).parameters)
-    except (TypeError, ValueError):  # written in C: let it judge its own arguments
+    except (TypeError, ValueError):  # it is written in C, and checks its own arguments
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 
 

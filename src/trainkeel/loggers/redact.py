@@ -20,7 +20,7 @@ SHORTEST_SECRET = 8  # a shorter value in the environment would match innocent t
 
 
 def redact(config: dict[str, Any]) -> dict[str, Any]:
-    """Hides text under a secret's name, secrets from the environment, and those in URLs."""
+    """Hides values whose key names a secret, the environment's secrets, and those in URLs."""
     known = [v for k, v in os.environ.items() if _is_secret(k) and len(v) >= SHORTEST_SECRET]
 
     def clean(path: KeyPath, value: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import IO, Any
 from urllib.parse import quote
 
 import numpy as np
-import xxhash
 
 from trainkeel.base import wire
 from trainkeel.base.errors import RunError
@@ -19,16 +18,18 @@ FORMAT = 1
 
 
 class EvalFolder:
-    """With no root, as on ranks other than 0, it keeps nothing."""
+    """With no root, as on ranks other than 0, it reads and writes no files."""
 
     def __init__(self, root: Path | None, name: str, step: int, key: str) -> None:
         self.step, self.key = step, key
         self.path: Path | None = None
         self._lock: IO[str] | None = None
-        self._rows = self._bytes = 0  # of predictions
-        for twin in count(1) if root else ():  # eval.py and a live job may do the same evaluation
+        self._rows = self._bytes = 0  # written to predictions.jsonl so far
+        # eval.py and a live job may do the same evaluation, so the second takes a numbered folder.
+        for number in count(1) if root else ():
             assert root
-            self.path = root / quote(name, safe="") / f"{step}-{key[:12]}{f'-{twin}' * (twin > 1)}"
+            suffix = f"-{number}" if number > 1 else ""
+            self.path = root / quote(name, safe="") / f"{step}-{key[:12]}{suffix}"
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = try_lock(self.path / ".lock")
@@ -42,30 +43,27 @@ class EvalFolder:
         if self._lock:
             self._lock.close()
 
-    def load_progress(self) -> dict[str, Any] | None:
+    def load(self) -> dict[str, Any] | None:
         if not self.path or not (file := self.path / "progress.msgpack").exists():
             return None
-        content = file.read_bytes()
-        saved = wire.decode(content[16:]) if content[:16] == _seal(content[16:]) else None
+        saved = wire.unseal(file.read_bytes())
         if saved and (saved["format"], saved["key"]) != (FORMAT, self.key):
             return None
         predictions = self.path / "predictions.jsonl"
-        if not saved or saved["bytes"] > (
-            predictions.stat().st_size if predictions.exists() else 0
-        ):
+        size = predictions.stat().st_size if predictions.exists() else 0
+        if not saved or saved["bytes"] > size:
             log.warning(f"The progress in {self.path} is damaged, so the evaluation starts again.")
             file.replace(file.with_suffix(".damaged"))
             return None
         self._rows, self._bytes = saved["rows"], saved["bytes"]
         return saved["tally"]
 
-    def save_progress(self, tally: dict[str, Any]) -> None:
+    def save(self, progress: dict[str, Any]) -> None:
         if self.path:
             if self._bytes:
                 sync(self.path / "predictions.jsonl")
             where = {"format": FORMAT, "key": self.key, "rows": self._rows, "bytes": self._bytes}
-            content = wire.encode(where | {"tally": tally})
-            write_atomically(self.path / "progress.msgpack", _seal(content) + content)
+            write_atomically(self.path / "progress.msgpack", wire.seal(where | {"tally": progress}))
 
     def append_predictions(self, columns: dict[str, np.ndarray]) -> None:
         if not (self.path and columns):
@@ -83,7 +81,3 @@ class EvalFolder:
         if self.path:
             content = to_json({"step": self.step, "metrics": metrics}) + "\n"
             write_atomically(self.path / "result.json", content.encode())
-
-
-def _seal(content: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(content)

@@ -1,4 +1,4 @@
-"""The four safety layers, each beside what stands in when it is off. They work in any loop."""
+"""The four safety layers, and the plain version of each. They work in any training loop."""
 
 from trainkeel.safety.allgather import LocalStats, StatsAllgather
 from trainkeel.safety.evaluator import CheckpointedEvaluator, Evaluator

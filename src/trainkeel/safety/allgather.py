@@ -25,11 +25,11 @@ class StatsAllgather:
             self.peers.timeout = timeout
 
     def gather(self, values: Any, op: Op, elementwise: bool = False, label: str = "stats") -> Any:
-        """`values` with each leaf replaced by its result over all ranks.
+        """Returns `values` with each leaf replaced by its result over all ranks.
 
-        A leaf is a number, a list of numbers, an array, or None for nothing. All ranks' rows are
-        pooled, a number being one row, and then reduced. With `elementwise`, each rank's whole
-        array is one row, so the result has its shape.
+        A leaf is a number, a list of numbers, an array, or None if this rank has no rows. All
+        ranks' rows are pooled and then reduced, and a number counts as one row. With `elementwise`,
+        each rank's whole array is one row, so the result has its shape.
         """
         label = f"{label} ({op})"
 
@@ -45,7 +45,7 @@ class StatsAllgather:
 
 
 class LocalStats(StatsAllgather):
-    """Each rank keeps its own figures."""
+    """Reduces each rank's own values, without communication."""
 
     def __init__(self) -> None:
         super().__init__(Peers())
@@ -65,7 +65,7 @@ def _subscripts(path: KeyPath) -> str:
 
 
 def _partial(key: str, leaf: Any, op: Op, elementwise: bool) -> list | None:
-    """This rank's result so far, and how many rows are behind it."""
+    """Reduces this rank's rows, and returns the result with their number."""
     if leaf is None:
         return None
     if spans_ranks(leaf):

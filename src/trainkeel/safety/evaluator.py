@@ -1,20 +1,16 @@
 """Evaluation that counts each example once, and optionally survives being killed."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainkeel.base import faults, wire
-from trainkeel.base.errors import Stopped
+from trainkeel.base import wire
 from trainkeel.cluster import merging
-from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.shards import fetch
-from trainkeel.data.batches import Layout
+from trainkeel.data.batches import Item, Layout
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.opening import open_source
 from trainkeel.data.reading import read
@@ -23,36 +19,15 @@ from trainkeel.data.stream import Stream
 from trainkeel.run.eval_folder import EvalFolder
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.readiness import DataReadiness, NoReadiness
+from trainkeel.safety.resumable_pass import EvalContext, ResumablePass
 from trainkeel.stats import Predictions, Stats, Sum
-
-log = logging.getLogger(__name__)
-
-MOST_BATCHES_UNMERGED = 32
-
-
-@dataclass
-class Tally:
-    """An evaluation so far."""
-
-    position: Any = 0
-    batches: int = 0
-    stats: Stats = field(default_factory=dict)
-    finished: bool = False
-
-
-@dataclass
-class EvalContext:
-    """The watchdog's clock, stop flag and class count that an evaluator uses inside train.py."""
-
-    activity: Activity = field(default_factory=Activity)
-    should_stop: Callable[[], bool] = lambda: False  # must give the same answer on all ranks
-    num_classes: int | None = None
 
 
 class Evaluator:
-    """Starts from the first example each time."""
+    """Saves no progress, so each evaluation starts from the first example."""
 
     save_every: int | None = None
+    keeps_progress = False
 
     def __init__(
         self,
@@ -81,7 +56,7 @@ class Evaluator:
         step: int = 0,
         identity: Any = None,
     ) -> dict[str, Any]:
-        """The metrics of `eval_step` over `source`, with `examples`, on every rank.
+        """Returns the metrics of `eval_step` over `source`, with `examples`, on every rank.
 
         `weights` are the model's arrays by name, or a string that changes whenever they do.
         `identity` is plain data for whatever else decides the result.
@@ -99,6 +74,7 @@ class Evaluator:
         step: int,
         identity: Any,
     ) -> Stats:
+        """As `evaluate`, but takes the weights' digest and returns the merged stats."""
         opened = self._streams.get(id(source)) or open_source(source, name, self.peers)
         if isinstance(opened, Stream):
             self._streams[id(source)] = opened
@@ -108,65 +84,20 @@ class Evaluator:
         key = wire.digest([name, weights, feed.identity(), ends, settings, identity])
         root = self.folder if self.peers.rank == 0 else None
         with closing(EvalFolder(root, name, step, key)) as folder:
-            tally = self._begin(folder, name)
-            if not tally.finished:
-                tally.position = feed.position_from(tally.position)
-                self._count(eval_step, feed, tally, folder, name)
-                tally.finished = True
-                self._save(tally, folder, feed)
-            folder.write_result(merging.report(tally.stats))
-        return tally.stats
-
-    def _count(
-        self, eval_step: Callable, feed: EvalFeed, tally: Tally, folder: EvalFolder, name: str
-    ) -> None:
-        around, pending = self.surroundings, []
-        items = feed.items(tally.position)
-        batches = self.readiness.watch(items, tally.batches + 1, f"{name} batch", feed.filler)
-        compile_grace = around.activity.long_grace
-        try:
-            around.activity.enter("evaluation", self.readiness.timeout)
-            for batch, tally.position in batches:
-                around.activity.enter("evaluation", compile_grace)
-                faults.trip("evaluation", tally.batches + 1)
-                pending.append(eval_step(batch) | {"examples": Sum(int(batch["mask"].sum()))})
-                tally.batches, compile_grace = tally.batches + 1, 0.0
-                if around.should_stop():
-                    raise Stopped
-                save = self.save_every and tally.batches % self.save_every == 0
-                if save or len(pending) == MOST_BATCHES_UNMERGED:
-                    self._merge(pending, tally, folder)
-                if save:
-                    self._save(tally, folder, feed)
-                around.activity.enter("evaluation", self.readiness.timeout)
-        except Stopped:
-            self._merge(pending, tally, folder)
-            self._save(tally, folder, feed)
-            raise
-        finally:
-            batches.close()
-        around.activity.enter("evaluation")
-        self._merge(pending, tally, folder)
-
-    def _merge(self, pending: list[Stats], tally: Tally, folder: EvalFolder) -> None:
-        for stats in merging.gather(pending, self.peers):
-            columns = {k: v.values for k, v in stats.items() if isinstance(v, Predictions)}
-            folder.append_predictions(columns)
-            tally.stats = merging.merge(tally.stats, _without(stats, columns))
-        pending.clear()
-
-    def _begin(self, folder: EvalFolder, name: str) -> Tally:
-        return Tally()
-
-    def _save(self, tally: Tally, folder: EvalFolder, feed: EvalFeed) -> None:
-        pass
+            this_pass = _Pass(self, name, eval_step, feed, folder)
+            this_pass.run()
+            folder.write_result(merging.report(this_pass.stats))
+        return this_pass.stats
 
 
 class CheckpointedEvaluator(Evaluator):
     """Saves its progress every `save_every` batches, continues from it, and keeps its result.
 
-    Progress is keyed by the name, the weights, the data and the settings, so it is never stale.
+    Progress is keyed by the name, the weights, the data and the settings, so a change in any of
+    these starts it again. Pass whatever else decides the result as `identity`.
     """
+
+    keeps_progress = True
 
     def __init__(
         self,
@@ -182,29 +113,52 @@ class CheckpointedEvaluator(Evaluator):
         super().__init__(peers, folder, batch_size, max_examples, devices, readiness, surroundings)
         self.save_every = save_every
 
-    def _begin(self, folder: EvalFolder, name: str) -> Tally:
-        saved = rank_zero_call(self.peers, f"reading the progress of {name}", folder.load_progress)
-        if saved is None:
-            return Tally()
-        if saved["finished"]:
-            log.info(f"Reusing the finished evaluation of {name}.")
-        else:
-            log.info(f"Continuing the evaluation of {name} after batch {saved['batches']}.")
-        saved["stats"] = merging.unpack(saved["stats"])
-        return Tally(**saved)
 
-    def _save(self, tally: Tally, folder: EvalFolder, feed: EvalFeed) -> None:
-        position = feed.position_to_save(tally.position)
-        progress = vars(tally) | {"position": position, "stats": merging.pack(tally.stats)}
-        rank_zero_call(self.peers, "saving the evaluation", lambda: folder.save_progress(progress))
+class _Pass(ResumablePass):
+    """One evaluation of one set. Its totals are `Stats`, and its predictions go to a file."""
+
+    def __init__(
+        self, owner: Evaluator, name: str, eval_step: Callable, feed: EvalFeed, folder: EvalFolder
+    ) -> None:
+        super().__init__(
+            name, owner.peers, owner.surroundings, owner.save_every, owner.readiness.timeout
+        )
+        self.readiness, self.keeps_progress = owner.readiness, owner.keeps_progress
+        self.eval_step, self.feed, self.folder = eval_step, feed, folder
+        self.position: Any = 0
+        self.stats: Stats = {}
+
+    def read(self) -> Generator[Item, None, None]:
+        self.position = self.feed.position_from(self.position)
+        items, unit = self.feed.items(self.position), f"{self.name} batch"
+        return self.readiness.watch(items, self.batches + 1, unit, self.feed.filler)
+
+    def step(self, item: Item) -> list[Stats]:
+        batch, self.position = item
+        return [self.eval_step(batch) | {"examples": Sum(int(batch["mask"].sum()))}]
+
+    def merge(self, outputs: list[Stats]) -> None:
+        for stats in merging.gather(outputs, self.peers):
+            columns = {k: v.values for k, v in stats.items() if isinstance(v, Predictions)}
+            self.folder.append_predictions(columns)
+            others = {k: v for k, v in stats.items() if k not in columns}
+            self.stats = merging.merge(self.stats, others)
+
+    def save(self, progress: dict[str, Any]) -> None:
+        position = self.feed.position_to_save(self.position)
+        saved = progress | {"position": position, "stats": merging.pack(self.stats)}
+        rank_zero_call(self.peers, "saving the evaluation", lambda: self.folder.save(saved))
+
+    def load(self) -> dict[str, Any] | None:
+        return self.folder.load()
+
+    def restore(self, saved: dict[str, Any]) -> bool:
+        self.position, self.stats = saved["position"], merging.unpack(saved["stats"])
+        return True
 
 
 def _ends(source: Any) -> str | None:
-    """Tells apart sets of equal length that have no fingerprint."""
+    """Hashes the first and last examples, to tell apart sets that have no fingerprint."""
     if isinstance(source, Stream) or hasattr(source, "fingerprint"):
         return None
     return wire.digest(read(source, [0, len(source) - 1]))
-
-
-def _without(stats: Stats, names: Iterable[str]) -> Stats:
-    return {name: stat for name, stat in stats.items() if name not in names}

@@ -1,4 +1,4 @@
-"""From values on devices to metrics.jsonl and the loggers."""
+"""Fetching metrics from devices, and writing them to metrics.jsonl and the loggers."""
 
 import logging
 import math
@@ -74,7 +74,7 @@ class PlainMetricWriter:
 
 
 class SafeMetricWriter(PlainMetricWriter):
-    """Reads only local shards, and keeps each logger in a thread where it can do no harm."""
+    """Gathers shards on the host, and runs each logger in a thread so it can't stall training."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class SafeMetricWriter(PlainMetricWriter):
         self.loggers = [Isolated(logger, close_timeout) for logger in self.loggers]
 
     def _fetch(self, key: str, array: Any) -> np.ndarray:
-        # A copy, because a logger reads it later, while training may change it in place.
+        # It is copied because a logger reads it later, while training may change it in place.
         return np.array(fetch(array, self.peers, key))
 
 

@@ -19,13 +19,13 @@ T = TypeVar("T")
 
 MOST_BATCHES_AHEAD = 32
 MOST_BYTES_AHEAD = 32 * 2**20
-ROUND_SECONDS = 0.5  # how often a rank that is still reading says so
+ROUND_SECONDS = 0.5  # how often a rank that is still reading reports its status
 
 
 class Status(NamedTuple):
-    """What a rank says in one round."""
+    """What a rank reports to the others in one round of agreement."""
 
-    ready: int = 0  # batches in hand that have this signature
+    ready: int = 0  # how many prefetched batches have this signature
     signature: dict[str, tuple] | None = None
     failed: bool = False
     ended: bool = False
@@ -46,10 +46,11 @@ class NoReadiness:
     def watch(
         self, batches: Iterable[T], first: int = 1, unit: str = "step", filler: T | None = None
     ) -> Generator[T, None, None]:
-        """The same batches in the same order, read ahead in a thread.
+        """Yields the same batches in the same order, and prefetches them in a thread.
 
         `first` and `unit` number them in messages. Close the generator if you leave it early.
-        Batches end with the first rank's; or, given a `filler` to go on with, with the last rank's.
+        With DataReadiness, all ranks stop when the first runs out of batches. Given a `filler`,
+        a rank that has run out yields it instead, until the last rank runs out.
         """
         if filler is not None:
             self.require_agreement()
@@ -111,7 +112,7 @@ class DataReadiness(NoReadiness):
     def _blocks(
         self, reader: Prefetch[T], peers: Peers, at: int, unit: str, filler: T | None
     ) -> Iterator[list[T]]:
-        """Runs in a thread, a block of batches ahead of the loop."""
+        """Yields blocks of batches that every rank has. It runs in a thread, ahead of the loop."""
         held: list[T] = []
         end: Exception | None = None
         since, warn_at = time.monotonic(), self.warn_after
@@ -146,7 +147,7 @@ class DataReadiness(NoReadiness):
         waited: float,
         fill: bool = False,
     ) -> tuple[int, str]:
-        """How many batches every rank holds, and if none, which ranks are slow."""
+        """Returns how many batches every rank holds, and if that is 0, which ranks are slow."""
         if held:
             signature = _signature(held[0])
             ready = next((i for i, b in enumerate(held) if _signature(b) != signature), len(held))
@@ -156,8 +157,8 @@ class DataReadiness(NoReadiness):
         else:
             mine = Status(failed=end is not None, waited=int(waited))
         mine = mine._replace(stop=self._stop.is_set())
-        said: list[Any] = list(mine)
-        groups = peers.tally(f"data for {what}", said, max(self.timeout, peers.timeout))
+        fields: list[Any] = list(mine)
+        groups = peers.tally(f"data for {what}", fields, max(self.timeout, peers.timeout))
         statuses = [(Status(*group.value), group) for group in groups]
 
         def ranks(wanted: Any) -> list[int]:
@@ -210,10 +211,11 @@ def _signature(batch: Any) -> dict[str, tuple]:
     }
 
 
-_dtype_name = functools.cache(str)  # NumPy takes microseconds to spell one
+_dtype_name = functools.cache(str)  # NumPy takes microseconds to format a dtype
 
 
 def _capacity(batch: Any) -> int:
+    """How many batches of this size may be prefetched."""
     arrays = batch.batch if isinstance(batch, Item) else batch
     size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(arrays))
     return max(1, min(MOST_BATCHES_AHEAD, MOST_BYTES_AHEAD // max(size, 1)))

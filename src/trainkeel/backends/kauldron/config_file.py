@@ -15,7 +15,7 @@ from kauldron import kd
 from trainkeel.base.errors import UsageError, describe, did_you_mean
 from trainkeel.base.tree import KeyPath, children, dotted, leaves
 
-# Cadence, logging and placement, which may change when a run continues.
+# These keys set intervals, logging and placement, so they may change when a run resumes.
 FREE = re.compile(
     r"(workdir|num_train_steps|stop_after_steps|log_\w+_every|checkpointer|writer|profiler|setup"
     r"|xm_job|sharding|exporter|evals\.\w+\.(run|writer|save_every))(\.|$)"
@@ -63,7 +63,7 @@ def override(cfg: kd.konfig.ConfigDict, key: str, value: Any) -> None:
 
 
 def record(cfg: kd.konfig.ConfigDict) -> dict[str, Any]:
-    """What shapes the results, by path, for config.yaml and for comparing when a run continues."""
+    """The settings that affect results, by path. A resume compares them with config.yaml."""
     named = {_name(path): leaf for path, leaf in leaves(cfg, _children)}
     return {name: _recorded(leaf) for name, leaf in named.items() if not FREE.match(name)}
 

@@ -20,7 +20,7 @@ class Mark:
     count: int  # batches read
     snapshot: bytes | None  # the iterator's own state, when it had read `snapshot_at` batches
     snapshot_at: int
-    batch: Any  # the last one
+    batch: Any  # the last batch read
 
     def pack(self) -> dict[str, Any]:
         return vars(self) | {"batch": digest_batch(self.batch)}
@@ -45,13 +45,13 @@ class Cursor:
         return self._batch
 
     def mark(self, thorough: bool = True) -> Mark:
-        """tf.data's state is slow to take. Unless `thorough`, its last one is built on."""
+        """A tf.data snapshot is slow to take, so the last one is reused unless `thorough`."""
         if self._grain or (self.seeks and thorough):
             self._snapshot = wire.encode(self._state()), self.count
         return Mark(self.count, *self._snapshot, self._batch)
 
     def seek(self, mark: dict[str, Any]) -> bool:
-        """Goes forward to a packed mark. False if reading again gave other data than before."""
+        """Advances to a packed mark. Returns False if the data that it reads again has changed."""
         if mark["snapshot"] is not None:
             self._snapshot = mark["snapshot"], mark["snapshot_at"]
             self._restore(wire.decode(mark["snapshot"]))

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import xxhash
 from etils import epath
 
 from trainkeel.base import wire
@@ -14,32 +13,29 @@ FORMAT = 1
 
 
 class ProgressFiles:
-    """Two sealed files, written in turn, so that a kill in one write leaves the one before."""
+    """Writes two checksummed files in turn, so that a kill during one write spares the other."""
 
     def __init__(self, folder: epath.Path, key: str) -> None:
         self._folder, self._key, self._saves = folder, key, 0
 
     def load(self) -> dict[str, Any] | None:
-        whole = []
+        valid = []
         for path in filter(lambda path: path.exists(), map(self._path, range(2))):
-            content = path.read_bytes()
-            if content[:16] == xxhash.xxh3_128_digest(content[16:]):
-                whole.append(wire.decode(content[16:]))
-            else:
+            if (saved := wire.unseal(path.read_bytes())) is None:
                 log.warning(f"{path} is damaged, so the batches that it covered are redone.")
-        whole = [saved for saved in whole if (saved["format"], saved["key"]) == (FORMAT, self._key)]
-        if not whole:
+            elif (saved["format"], saved["key"]) == (FORMAT, self._key):
+                valid.append(saved)
+        if not valid:
             return None
-        newest = max(whole, key=lambda saved: saved["number"])
+        newest = max(valid, key=lambda saved: saved["number"])
         self._saves = newest["number"] + 1
         return newest["progress"]
 
     def save(self, progress: dict[str, Any]) -> None:
         where = {"format": FORMAT, "key": self._key, "number": self._saves}
-        content = wire.encode(where | {"progress": progress})
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._path(self._saves).write_bytes(xxhash.xxh3_128_digest(content) + content)
+            self._path(self._saves).write_bytes(wire.seal(where | {"progress": progress}))
         except PermissionError:
             if not self._saves:
                 log.warning(f"{self._folder} is read-only, so this evaluation isn't kept.")

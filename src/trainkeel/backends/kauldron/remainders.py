@@ -1,4 +1,4 @@
-"""The end of an eval set, where processes' batches stop being alike.
+"""The end of an eval set, where the processes' batches differ in size.
 
 Kauldron's metrics needn't take a mask, so padding would be counted. Instead the last rows are
 pooled, and evaluated in pieces that fit the devices.
@@ -18,7 +18,7 @@ from trainkeel.cluster.peers import Peers
 
 
 def loses_remainder(pipeline: Any, num_batches: int | None = None) -> bool:
-    """Whether it would drop or pad a last, short batch."""
+    """Whether the pipeline would drop or pad a last, short batch."""
     if type(pipeline) is kd.data.InMemoryPipeline:
         whole, left = divmod(pipeline.num_examples, pipeline.batch_size)
         # `_slices` doesn't shuffle, so a sample that ends earlier must be the pipeline's own.
@@ -40,10 +40,10 @@ def _slices(pipeline: kd.data.InMemoryPipeline) -> Iterator[Any]:
 
 
 class Rows(NamedTuple):
-    """Of one batch, over all ranks."""
+    """The number of rows in one batch, over all ranks."""
 
     total: int
-    alike: bool  # whether each rank has as many
+    alike: bool  # whether every rank has the same number
 
 
 def count_rows(batch: Any, peers: Peers, label: str) -> Rows:
@@ -55,7 +55,7 @@ def count_rows(batch: Any, peers: Peers, label: str) -> Rows:
 def place(
     batch: Any, rows: Rows, batch_size: int | None, sharding: NamedSharding, peers: Peers
 ) -> Iterator[Any]:
-    """Global batches that hold each row once. `batch` is this rank's, and may be None."""
+    """Yields global batches that hold each row once. `batch` is this rank's, and may be None."""
     axes = jax.tree.leaves(tuple(sharding.spec)[:1])
     parts, total = math.prod(sharding.mesh.shape[axis] for axis in axes), rows.total
     if rows.alike and total % parts == 0:

@@ -1,4 +1,4 @@
-"""Kauldron's metric states: brought whole to this process, and saved as plain data."""
+"""Kauldron's metric states: gathered to this process, and saved as plain data."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def localise(tree: T, peers: Peers) -> T:
-    """Each array whole, on one device of this process. All ranks must call this.
+    """Gathers each array onto one device of this process. All ranks must call this.
 
     Shards travel over the host channel. `merge` and `compute` then need no device collective.
     """

@@ -46,13 +46,13 @@ def _skeleton_children(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _filled_in_place(entry: Any, value: Any) -> bool:
-    """Such a tensor is kept, as an optimizer may hold it."""
+    """A tensor of the saved shape and dtype isn't replaced, because an optimizer may hold it."""
     tensors = isinstance(entry, torch.Tensor) and isinstance(value, torch.Tensor)
     return tensors and (entry.shape, entry.dtype) == (value.shape, value.dtype)
 
 
 def owners(state: State) -> dict[str, torch.Tensor]:
-    """Each parameter, under the prefix that its optimizer state's names have."""
+    """Maps the prefix of each parameter's optimizer state to that parameter."""
     found: dict[str, torch.Tensor] = {}
     for key, entry in state.items():
         optimizer = getattr(entry, "optimizer", entry)
