@@ -23,7 +23,8 @@ from trainkeel.backends.kauldron import (
     config_file,
 )
 from trainkeel.backends.kauldron.cursor import Cursor
-from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.errors import RunError, Stopped, UsageError
+from trainkeel.safety.resumable_pass import EvalContext
 
 EVERY_4 = kd.evals.EveryNSteps(4, skip_first=True)
 
@@ -156,6 +157,32 @@ def test_an_interrupted_evaluation_continues_on_a_store_with_no_rename(
         other = state.replace(params=jax.tree.map(lambda a: a * 2, state.params))
         assert outcome(ours.evaluate(other, 2))[0] != whole[0]
     assert not (tmp_path / "mocked").exists()
+
+
+@dataclasses.dataclass(kw_only=True, frozen=True)
+class Skipping(parts.Stream):
+    """Its data can change after the first batch, while its settings stay the same."""
+
+    skip: int = dataclasses.field(default=0, repr=False)
+
+    def _batches(self):
+        return (b for number, b in enumerate(super()._batches(), 1) if number != self.skip)
+
+
+@pytest.mark.parametrize(
+    ("skip", "message", "rows"),
+    [(0, "after batch 3", [*range(80)]), (2, "has changed", [*range(16), *range(32, 80)])],
+)
+def test_a_stopped_evaluation_continues_unless_its_data_has_changed(
+    skip, message, rows, trained, evaluator, caplog
+):
+    caplog.set_level(logging.INFO)
+    context = EvalContext(should_stop=iter([False, False, True]).__next__)
+    with pytest.raises(Stopped):
+        evaluator(Skipping(size=80, batch_size=16), surroundings=context).evaluate(trained[1], 1)
+    again = evaluator(Skipping(size=80, batch_size=16, skip=skip))
+    assert outcome(again.evaluate(trained[1], 1))[1] == rows
+    assert message in caplog.text
 
 
 class Zeroed(kd.ckpts.InitTransform):
