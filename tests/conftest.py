@@ -16,6 +16,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # tests run side by side, and spinning threads would starve each other
     TRAINKEEL_CACHE=str(Path(tempfile.gettempdir()) / f"trainkeel-tests-{os.getuid()}"),
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of them compiles src/ anew
+
+
+def pytest_configure():
+    import tests.preloading  # noqa: F401 (notes the environment before a framework adds to it)
 
 
 @pytest.fixture(scope="session")

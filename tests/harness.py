@@ -15,6 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import forkserver
+from tests.preloading import environment, server_for
+
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = 300
 
@@ -44,17 +47,22 @@ def backends(*names):
 
 
 class Process:
-    def __init__(self, command, env=None, cwd=ROOT):
-        self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+    """train.py, eval.py and `-m trainkeel` start as forks, unless `fresh`: see forkserver.py.
+
+    So does another script, if `preload` names the backend whose libraries it imports.
+    """
+
+    def __init__(self, command, env=None, cwd=ROOT, fresh=False, preload=None):
+        self._file = file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        command = [str(part) for part in command]
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
-        self.popen = subprocess.Popen(
-            [str(part) for part in command],
-            env=os.environ | {"PYTHONPATH": path} | (env or {}),
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=self._file,
-            stderr=subprocess.STDOUT,
-        )
+        env = environment() | {"PYTHONPATH": path} | {k: str(v) for k, v in (env or {}).items()}
+        if not fresh and (server := server_for(command, env, cwd, preload)):
+            self.popen = server.fork(command[1:], env, cwd, file, file)
+        else:
+            self.popen = subprocess.Popen(
+                command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+            )
         self.ended_at = None
 
     @property
@@ -66,9 +74,13 @@ class Process:
         return self.popen.poll()
 
     def descendants(self):
+        found = []
         with suppress(psutil.NoSuchProcess):
-            return psutil.Process(self.popen.pid).children(recursive=True)
-        return []
+            for child in psutil.Process(self.popen.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if child.name() != forkserver.NAME:
+                        found.append(child)
+        return found
 
     def until(self, condition, deadline=DEADLINE):
         end = time.monotonic() + deadline
@@ -96,16 +108,16 @@ class Process:
 
 
 @contextmanager
-def started(*command, env=None, cwd=ROOT):
-    process = Process(command, env, cwd)
+def started(*command, env=None, cwd=ROOT, fresh=False, preload=None):
+    process = Process(command, env, cwd, fresh, preload)
     try:
         yield process
     finally:
         process.kill()
 
 
-def python(*args, code=0, env=None, cwd=ROOT, deadline=DEADLINE):
-    with started(sys.executable, *args, env=env, cwd=cwd) as process:
+def python(*args, code=0, env=None, cwd=ROOT, deadline=DEADLINE, fresh=False, preload=None):
+    with started(sys.executable, *args, env=env, cwd=cwd, fresh=fresh, preload=preload) as process:
         return process.wait(code, deadline)
 
 
@@ -118,12 +130,12 @@ class Run:
     def command(self, *more):
         return ["train.py", *self.overrides, *more, f"run.dir={self.dir}"]
 
-    def start(self, *more, fault=None, env=None):
+    def start(self, *more, fault=None, env=None, fresh=False):
         env = (env or {}) | (fault.environment() if fault else {})
-        return started(sys.executable, *self.command(*more), env=env)
+        return started(sys.executable, *self.command(*more), env=env, fresh=fresh)
 
-    def train(self, *more, code=0, fault=None, env=None):
-        with self.start(*more, fault=fault, env=env) as process:
+    def train(self, *more, code=0, fault=None, env=None, fresh=False):
+        with self.start(*more, fault=fault, env=env, fresh=fresh) as process:
             return process.wait(code)
 
     def eval(self, *more, code=0, fault=None, env=None):
@@ -208,12 +220,14 @@ def free_port():
 
 
 @contextmanager
-def ranks(commands, env=None):
+def ranks(commands, env=None, preload=None):
     """One process a command, started separately, with the variables that a launcher would set."""
     shared = {"WORLD_SIZE": str(len(commands)), "MASTER_ADDR": "127.0.0.1"}
     shared |= {"MASTER_PORT": str(free_port()), **(env or {})}
     with ExitStack() as stack:
         yield [
-            stack.enter_context(started(sys.executable, *command, env=shared | {"RANK": str(rank)}))
+            stack.enter_context(
+                started(sys.executable, *command, env=shared | {"RANK": rank}, preload=preload)
+            )
             for rank, command in enumerate(commands)
         ]

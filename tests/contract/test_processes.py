@@ -99,9 +99,8 @@ def test_a_killed_job_restarts_to_the_same_bits(backend, cluster, shared_run, tm
     reference = shared_run(*tiny(backend), "model=cnn", "model.channels=[4]", *cluster)
     run = Run(tmp_path / "run", *reference.overrides, "cluster.restarts=1")
     fault = Fault("SIGKILL", "step", 26, rank=1, marker=str(tmp_path / "fired"))
-    assert (
-        "Failed on rank 1 in step, at step 26: killed by SIGKILL" in run.train(fault=fault).output
-    )
+    output = run.train(fault=fault, fresh=True).output  # so each rank has a hash seed of its own
+    assert "Failed on rank 1 in step, at step 26: killed by SIGKILL" in output
     assert run.attempts[1]["from_step"] in (10, 20)
     run.assert_equals(reference)
 

@@ -24,7 +24,7 @@ def backend(request):
 
 def test_the_default_job_learns_digits_and_says_little(backend, tmp_path):
     run = Run(tmp_path / "run", "experiment=digits", f"backend={backend}")
-    output = run.train().output
+    output = run.train(fresh=True).output  # what an import prints counts too
     assert run.result["metrics"]["eval/accuracy"] >= 0.96
     assert run.result["metrics"]["eval/examples"] == 360
     assert (run.result["status"], run.result["step"]) == ("finished", 1000)

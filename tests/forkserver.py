@@ -1,0 +1,260 @@
+"""Starts Python programs as forks of a process that has already imported their libraries.
+
+A fork is a real child of whoever asked for it, with its own environment, output, signals and exit
+code. It has imported nothing of this project, and gets a server of its own, so the ranks and jobs
+that it starts are forks too. Linux only.
+"""
+
+import atexit
+import ctypes
+import gc
+import importlib
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+
+NAME = "fork server"  # as ps shows it
+SECONDS_TO_IMPORT = 250
+PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+
+# A fork would miss a change to these, since Python or a library reads them as it starts.
+READ_AT_IMPORT = (
+    *("PYTHON", "LD_", "LC_", "LANG", "HOME", "OMP_", "MKL_", "OPENBLAS_", "TQDM_"),
+    *("JAX_", "FLAX_", "XLA_", "TF_", "TF2_", "TPU_", "CUDA_", "TORCH_", "TORCHDYNAMO"),
+)
+# What trainkeel's worker sets before it imports a framework.
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR", "TF_ENABLE_ONEDNN_OPTS": "0"}
+
+
+def read_at_import(env):
+    return {k: v for k, v in env.items() if k.startswith(READ_AT_IMPORT) and k != "PYTHONPATH"}
+
+
+class Server:
+    """The asking side."""
+
+    def __init__(self, line, env):
+        self._line, self._settings = line, read_at_import(env)
+        self._lock = threading.Lock()
+
+    @classmethod
+    def start(cls, libraries, env):
+        """Returns when it is ready. It ends with this process, however that ends."""
+        ours, theirs = _socket_pair()
+        with theirs, tempfile.TemporaryFile() as output:
+            process = subprocess.Popen(
+                [sys.executable, "-P", __file__, str(theirs.fileno()), *libraries],
+                env=env | {"PYTHONPATH": ""},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+            )
+            atexit.register(lambda: (process.kill(), process.wait()))
+            theirs.close()
+            ours.settimeout(SECONDS_TO_IMPORT)
+            if not ours.recv(16):
+                output.seek(0)
+                raise RuntimeError(f"The fork server didn't start:\n{output.read().decode()}")
+        return cls(ours, env)
+
+    def suits(self, env):
+        return read_at_import(env) == self._settings
+
+    def fork(self, args, env, cwd, stdout, stderr, start_new_session=False, process_group=None):
+        """`args` are the interpreter's: [-P] SCRIPT or [-P] -m MODULE, and then the program's."""
+        request = {
+            "args": args,
+            "env": dict(env),
+            "cwd": str(cwd),
+            "session": start_new_session,
+            "group": process_group,
+            "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+            "parent": os.getpid(),
+        }
+        with self._lock:
+            _prctl(PR_SET_CHILD_SUBREAPER, 1)  # the fork is made an orphan, and so becomes ours
+            try:
+                files = [stdout.fileno(), stderr.fileno()]
+                socket.send_fds(self._line, [json.dumps(request).encode()], files)
+                return Fork(int(self._line.recv(16)), args)
+            finally:
+                _prctl(PR_SET_CHILD_SUBREAPER, 0)
+
+
+class Fork:
+    """As much of subprocess.Popen as a process without pipes needs."""
+
+    def __init__(self, pid, args):
+        self.pid, self.args, self.returncode = pid, args, None
+
+    def poll(self):
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+    def wait(self, timeout=None):
+        began = time.monotonic()
+        while self.poll() is None:
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(0.01)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _serve(line):
+    """Returns only in a fork: its request, once its process is as the request says."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Ctrl-C is for the programs
+    _prctl(PR_SET_NAME, NAME.encode())
+    while True:
+        message, files = b"", []
+        with suppress(ConnectionError):
+            message, files, _, _ = socket.recv_fds(line, 2**18, 2)
+        if not message:
+            os._exit(0)
+        if not (middle := os.fork()):
+            break
+        os.waitpid(middle, 0)
+        for file in files:
+            os.close(file)
+    middle = os.getpid()
+    if os.fork():
+        os._exit(0)
+    while os.getppid() == middle:
+        time.sleep(0.001)
+    request = json.loads(message)
+    if os.getppid() != request["parent"]:  # it has died meanwhile
+        os._exit(1)
+    if request["session"]:
+        os.setsid()
+    if request["group"] is not None:
+        os.setpgid(0, request["group"])
+
+    ours, theirs = _socket_pair()
+    if not os.fork():
+        for file in (line.detach(), ours.detach(), *files):
+            os.close(file)
+        return _serve(theirs)
+    theirs.close()
+    _prctl(PR_SET_NAME, b"python")
+    for target, file in enumerate(files, 1):
+        os.dup2(file, target)
+        os.close(file)
+    with line:
+        line.send(str(os.getpid()).encode())
+    return request, ours
+
+
+def forking_popen(server):
+    """A Popen that forks `python -P -m trainkeel...`, if a fork can do all that it is asked."""
+    understood = {"env", "stdin", "stdout", "stderr", "start_new_session", "process_group"}
+    owner = os.getpid()
+
+    class Popen(subprocess.Popen):
+        def __new__(cls, args=(), *more, **options):
+            files = options.get("stdout", sys.__stdout__), options.get("stderr", sys.__stderr__)
+            env = options.get("env") or os.environ
+            if (
+                isinstance(args, list)
+                and args[:3] == [sys.executable, "-P", "-m"]
+                and args[3].startswith("trainkeel.")
+                and not more
+                and options.keys() <= understood
+                and options.get("stdin") == subprocess.DEVNULL
+                and all(hasattr(file, "fileno") for file in files)
+                and os.getpid() == owner
+                and server.suits(env)
+            ):
+                session, group = options.get("start_new_session"), options.get("process_group")
+                return server.fork(args[1:], env, os.getcwd(), *files, session, group)
+            return super().__new__(cls)
+
+    return Popen
+
+
+def _import(libraries):
+    """Returns the variables that they set."""
+    before = QUIET | dict(os.environ)
+    os.environ.update(before)
+    gc.disable()
+    for name in libraries:
+        with suppress(ModuleNotFoundError):  # then a program that needs it fails by itself
+            importlib.import_module(name)
+    gc.freeze()  # a collection in a fork would copy every page
+    gc.enable()
+    assert threading.active_count() == 1, "a fork would lose these threads"
+    if bridge := sys.modules.get("jax._src.xla_bridge"):
+        assert not bridge.backends_are_initialized(), "a fork can't use its parent's JAX backend"
+    return {name: value for name, value in os.environ.items() if name not in before}
+
+
+def _reseed():
+    """Else unseeded code would draw the same in every fork. `random` reseeds itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _run(args):
+    """As the interpreter would."""
+    safe_path = args[0] == "-P"
+    program, *rest = args[safe_path:]
+    first = os.getcwd() if program == "-m" else os.path.dirname(os.path.realpath(program))
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:0] = [*([] if safe_path else [first]), *map(os.path.abspath, given)]
+    importlib.invalidate_caches()
+    if program == "-m":
+        sys.argv[:] = rest
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv[:] = [program, *rest]
+        runpy.run_path(program, run_name="__main__")
+
+
+def _socket_pair():
+    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+
+
+def _prctl(option, value):
+    if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def main():
+    line = socket.socket(fileno=int(sys.argv[1]))
+    set_by_libraries = _import(sys.argv[2:])
+    sys.stdout.flush()
+    line.send(b"ready")
+    request, own_line = _serve(line)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(set_by_libraries | request["env"])
+    tempfile.tempdir = None  # it follows from the environment
+    _reseed()
+    subprocess.Popen = forking_popen(Server(own_line, os.environ))
+    signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
+    _run(request["args"])
+
+
+if __name__ == "__main__":
+    main()
