@@ -20,7 +20,7 @@ import psutil
 from benchmarks import ROOT, datasets
 from benchmarks.bench import Bench
 from benchmarks.results import HEADER
-from benchmarks.rows import agreement, commands, growth, large_state, speed
+from benchmarks.rows import agreement, commands, faults, growth, large_state, speed
 from benchmarks.trace import BenchmarkError
 
 TABLE = {
@@ -39,11 +39,14 @@ TABLE = {
     "agreement": agreement.count_calls,
     "store-jax": partial(agreement.time_store, "jax"),
     "store-torch": partial(agreement.time_store, "torch"),
+    "faults-jax": partial(faults.measure, "jax"),
+    "faults-torch": partial(faults.measure, "torch"),
 }
 # These measure code that the backends share, so they run only when named.
 ON_REQUEST = {
     "evaluator-torch": partial(speed.evaluator, "torch"),
     "growth-torch": partial(growth.measure, "torch"),
+    "faults-kauldron": partial(faults.measure, "kauldron"),
 }
 PACKAGES = "jax", "flax", "orbax-checkpoint", "torch", "lightning", "kauldron", "grain", "numpy"
 
@@ -61,10 +64,11 @@ def main() -> int:
     gaps, failed = [], []
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         bench = Bench(Path(scratch), args.data, args.pairs, args.quick)
-        for name in args.rows or filter(has_its_backend, TABLE):
+        for name in args.rows:
+            options = (args.faults, args.fault_ranks) if name.startswith("faults") else ()
             began, row = time.monotonic(), record["rows"].setdefault(name, {"results": []})
             try:
-                for result in rows[name](bench):
+                for result in rows[name](bench, *options):
                     print(result.line(), flush=True)
                     row["results"].append(asdict(result) | {"line": result.line()})
                     gaps += [] if result.loss_gap is None else [result.loss_gap]
@@ -87,24 +91,45 @@ def has_its_backend(row: str) -> bool:
     return not backend or (ROOT / "conf" / "backend" / f"{backend}.yaml").exists()
 
 
+def expand(name: str) -> list[str]:
+    """`faults` stands for `faults-jax` and `faults-torch`, and so on."""
+    family = [row for row in TABLE if row.startswith(f"{name}-") and has_its_backend(row)]
+    return family or [name]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     names = f"default: {' '.join(TABLE)}; also: {' '.join(ON_REQUEST)}"
-    parser.add_argument("rows", nargs="*", metavar="row", help=names)
+    parser.add_argument(
+        "rows", nargs="*", metavar="row", help=f"{names}. Leave out the backend to get each"
+    )
     parser.add_argument("--pairs", type=int, metavar="N", help="default: 5, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="only see that the rows run")
     parser.add_argument(
         "--data", type=Path, metavar="DIR", default=Path("/usr/share/datasets/fashion-mnist"),
         help="Fashion-MNIST's IDX files; default: %(default)s",
     )  # fmt: skip
+    parser.add_argument(
+        "--fault", dest="faults", action="append", choices=faults.CASES,
+        help="plant only this one; may be repeated. default: all, or SIGKILL with --quick",
+    )  # fmt: skip
+    parser.add_argument(
+        "--fault-rank", dest="fault_ranks", action="append", type=int, choices=(0, 1),
+        help="plant faults only on this rank; default: on each in turn",
+    )  # fmt: skip
     args = parser.parse_args()
+    named = [row for name in args.rows for row in expand(name)]
+    args.rows = named or list(filter(has_its_backend, TABLE))
+    args.faults = args.faults or (["SIGKILL"] if args.quick else list(faults.CASES))
+    args.fault_ranks = args.fault_ranks or [0, 1]
     if args.pairs is None:
         args.pairs = 1 if args.quick else 5
     if args.pairs < 1:
         parser.error("--pairs must be at least 1")
     if unknown := [name for name in args.rows if name not in TABLE | ON_REQUEST]:
         parser.error(f"there is no row {unknown[0]}. Rows by {names}")
-    if len(datasets.find_idx(args.data)) < len(datasets.IDX_FILES):
+    needs_data = not all(name.startswith("faults") for name in args.rows)
+    if needs_data and len(datasets.find_idx(args.data)) < len(datasets.IDX_FILES):
         parser.error(
             f"Fashion-MNIST isn't in {args.data}. Give its folder with --data, or install "
             "Debian's dataset-fashion-mnist."
