@@ -17,7 +17,7 @@ OWN = {
 COMPOSE_EVERY_OPTION = """
 import importlib.util, pathlib, hydra
 from omegaconf import OmegaConf
-from trainkeel.config.check import nodes
+from trainkeel.config.keys import nodes
 
 conf = pathlib.Path("conf").resolve()
 with hydra.initialize_config_dir(str(conf), version_base="1.3"):

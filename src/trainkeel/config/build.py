@@ -11,7 +11,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from trainkeel.base.errors import UsageError, causes, did_you_mean
 from trainkeel.base.tree import map_leaves
-from trainkeel.config.check import nodes
+from trainkeel.config.keys import nodes
 
 Node = BaseModel | dict[str, Any]
 

@@ -2,12 +2,12 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.config.keys import flatten, nodes
 from trainkeel.config.schema import Config
 
 C = TypeVar("C", bound=Config)
@@ -43,22 +43,6 @@ def refuse_credentials(url: str | None) -> None:
             "run.remote holds a password or a query, which would be saved with the config. "
             "Give credentials in the environment instead."
         )
-
-
-def nodes(node: dict[str, Any], key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    yield key, node
-    for name, child in node.items():
-        if isinstance(child, dict):
-            yield from nodes(child, f"{key}.{name}".removeprefix("."))
-
-
-def flatten(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        f"{key}.{name}".removeprefix("."): value
-        for key, node in nodes(config)
-        for name, value in node.items()
-        if not isinstance(value, dict)
-    }
 
 
 def _check_node(key: str, node: dict[str, Any], framework: str) -> None:

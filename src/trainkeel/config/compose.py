@@ -17,10 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.config.check import flatten
+from trainkeel.config.keys import flatten, has_role
+from trainkeel.config.schema import PATH
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
 MULTIRUN_FLAGS = ("-m", "--multirun")
+HYDRA_PATHS = ("hydra.run.dir", "hydra.sweep.dir")
 PLUGIN_EXTRAS = {
     "hydra/launcher/joblib": "joblib",
     "hydra/launcher/submitit_local": "slurm",
@@ -85,12 +87,12 @@ def quote(value: str) -> str:
     return "'" + escaped.replace("${", r"\${") + "'"
 
 
-def keep_paths_whole(args: Sequence[str], keys: Sequence[str]) -> list[str]:
-    """Quotes these keys' values, so that `run.dir=007` or `data.path=Données (1)` is a path."""
+def keep_paths_whole(args: Sequence[str]) -> list[str]:
+    """Quotes paths, so that Hydra reads `run.dir=007` or `data.path=Données (1)` as typed."""
 
     def mend(arg: str) -> str:
         match = OVERRIDE.fullmatch(arg)
-        if not match or match["key"] not in keys:
+        if not match or not (match["key"] in HYDRA_PATHS or has_role(match["key"], PATH)):
             return arg
         value = match["value"]
         is_sweep = "," in value and any(flag in args for flag in MULTIRUN_FLAGS)

@@ -1,11 +1,31 @@
-"""The type and range of every key. Defaults and their explanations are in conf/.
+"""The type, range and role of every key. Values and their explanations are in conf/.
 
-In an `Open` node, further keys are arguments of its `_target_`, and are checked against that.
+In an `Open` node, further keys are arguments of its `_target_`, and are checked against that. Give
+a new key a default here, since older run folders and forks' conf/ don't have it.
 """
 
+from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+
+class Role(Flag):
+    """What a key may do. A key with no role of its own has that of its nearest parent.
+
+    With no role at all, it shapes the results: a resume refuses a change that wasn't allowed.
+    """
+
+    FREE = auto()  # may change when a run continues
+    FIXED = auto()  # can't change even when allowed, since the saved state would make no sense
+    MOVABLE = auto()  # names files that may move, as long as their contents are known
+    UNNAMED = auto()  # is no part of the name that identifies a sweep's job
+    PER_MACHINE = auto()  # may differ between ranks
+    PATH = auto()  # is taken as typed on the command line
+    SCORED = auto()  # a change invalidates stored evaluations
+
+
+FREE, FIXED, MOVABLE, UNNAMED, PER_MACHINE, PATH, SCORED = Role
 
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
@@ -24,7 +44,11 @@ class Open(Closed):
 
 
 class Backend(Open):
+    target: Annotated[str, FIXED] = Field(alias="_target_")
     framework: str
+    compile_cache: Annotated[Any, FREE | PER_MACHINE] = None
+    steps_per_call: Annotated[Any, FREE] = None
+    tpu_pod: Annotated[Any, FREE] = None
 
 
 class Model(Open):
@@ -33,11 +57,14 @@ class Model(Open):
 
 
 class Data(Open):
+    path: Annotated[Any, SCORED | MOVABLE | PER_MACHINE | PATH] = None
+    eval_path: Annotated[Any, SCORED | MOVABLE | PER_MACHINE | PATH] = None
     num_classes: Count | None = None
-    workers: Whole = 0
+    workers: Annotated[Whole, FREE | PER_MACHINE] = 0
 
 
 class Optimizer(Open):
+    target: Annotated[str, FIXED] = Field(alias="_target_")
     lr: NonNegative
     weight_decay: NonNegative = 0.0
 
@@ -54,12 +81,12 @@ class Checkpointer(Closed):
 
 
 class Evaluator(Closed):
-    target: str | None = Field(alias="_target_")
-    every: Count | None
-    batch_size: Count
+    target: Annotated[str | None, FREE] = Field(alias="_target_")
+    every: Annotated[Count | None, FREE]
+    batch_size: Annotated[Count, FREE]
     max_examples: Count | None
-    predictions: bool
-    save_every: Count | None = None
+    predictions: Annotated[bool, FREE | SCORED]
+    save_every: Annotated[Count | None, FREE] = None
 
 
 class DataReadiness(Open):
@@ -67,61 +94,61 @@ class DataReadiness(Open):
 
 
 class Run(Closed):
-    dir: str | None
-    init_from: str | None
-    allow_changes: list[str] | str
-    remote: str | None
-    remote_timeout: Positive
+    dir: Annotated[str | None, FREE | PER_MACHINE | PATH]
+    init_from: Annotated[str | None, PATH]
+    allow_changes: Annotated[list[str] | str, FREE | UNNAMED]
+    remote: Annotated[str | None, FREE | UNNAMED]
+    remote_timeout: Annotated[Positive, FREE | UNNAMED]
 
 
 class Train(Closed):
     steps: Count | None
     epochs: Positive | None
     batch_size: Count
-    microbatches: Count | Literal["auto"]
-    log_every: Count
-    precision: Literal["fp32", "bf16"]
+    microbatches: Annotated[Count | Literal["auto"], FREE]
+    log_every: Annotated[Count, FREE]
+    precision: Annotated[Literal["fp32", "bf16"], SCORED]
     clip_norm: Positive | None
-    compile: bool | None
-    deterministic: bool
+    compile: Annotated[bool | None, FREE]
+    deterministic: Annotated[bool, FREE]
     monitor: str
     monitor_mode: Literal["min", "max"] | None
     patience: Count | None
-    time_limit: Positive | None
+    time_limit: Annotated[Positive | None, FREE | UNNAMED]
     overfit: bool
-    check_nans: bool
-    profile: bool
+    check_nans: Annotated[bool, FREE]
+    profile: Annotated[bool, FREE]
 
 
 class Cluster(Closed):
     processes: Count
     sharding: Literal["replicated", "fsdp"]
-    heartbeat_timeout: Annotated[float, Field(ge=1)]
-    stall_timeout: Positive
-    startup_timeout: Positive
-    restarts: Whole
+    heartbeat_timeout: Annotated[float, Field(ge=1), FREE | UNNAMED]
+    stall_timeout: Annotated[Positive, FREE | UNNAMED]
+    startup_timeout: Annotated[Positive, FREE | UNNAMED]
+    restarts: Annotated[Whole, FREE | UNNAMED]
 
 
 class Config(Closed):
-    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    seed: Annotated[int, Field(ge=0, lt=2**32), SCORED]
     backend: Backend
-    model: Model
-    task: Open
-    data: Data
+    model: Annotated[Model, SCORED]
+    task: Annotated[Open, SCORED]
+    data: Annotated[Data, SCORED]
     optimizer: Optimizer
     schedule: Schedule
-    checkpointer: Checkpointer
+    checkpointer: Annotated[Checkpointer, FREE]
     evaluator: Evaluator
-    metric_writer: Open
-    data_readiness: DataReadiness
-    stats: Open
-    logger: dict[str, Open] = {}
+    metric_writer: Annotated[Open, FREE]
+    data_readiness: Annotated[DataReadiness, FREE]
+    stats: Annotated[Open, FREE]
+    logger: Annotated[dict[str, Open], FREE | UNNAMED] = {}
     run: Run
     train: Train
-    cluster: Cluster
-    vars: dict[str, Any] = {}
+    cluster: Annotated[Cluster, FREE]
+    vars: Annotated[dict[str, Any], FREE] = {}
 
 
 class EvalConfig(Config):
     checkpoint: Literal["last", "best"] | Whole
-    output: str | None
+    output: Annotated[str | None, PATH]

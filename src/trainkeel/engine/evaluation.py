@@ -14,7 +14,8 @@ from trainkeel.base.files import checksum
 from trainkeel.cluster import merging
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
-from trainkeel.config.check import nodes
+from trainkeel.config.keys import flatten, has_role
+from trainkeel.config.schema import SCORED
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.source import Batch, Data
 from trainkeel.engine.session import Session
@@ -111,13 +112,10 @@ def _scalars(sets: dict[str, Stats]) -> tuple[dict[str, Any], dict[str, str | No
 
 def _identity(config: dict[str, Any]) -> dict[str, Any]:
     """Besides the weights and the data's contents: the settings, and the code that they name."""
-    parts = {key: config[key] for key in ("model", "task", "data")}
-    parts["data"] = {key: value for key, value in config["data"].items() if key != "workers"}
+    keys = {key: value for key, value in flatten(config).items() if has_role(key, SCORED)}
     code = set()
-    for _, node in nodes(parts):
-        target = get_object(node["_target_"]) if "_target_" in node else None
+    for target in (get_object(name) for key, name in keys.items() if key.endswith("._target_")):
         for definition in getattr(target, "__mro__", [target]):
             with suppress(TypeError, OSError):  # built in, or with no file
                 code.add(checksum(Path(inspect.getfile(definition))))
-    settings = [config["train"]["precision"], config["evaluator"]["predictions"], config["seed"]]
-    return parts | {"code": sorted(code), "settings": settings}
+    return keys | {"code": sorted(code)}

@@ -13,9 +13,9 @@ from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.peers import Peers
 from trainkeel.config.build import build, factory
-from trainkeel.config.check import flatten
 from trainkeel.config.job import Job
-from trainkeel.config.schema import Config
+from trainkeel.config.keys import flatten, has_role
+from trainkeel.config.schema import PER_MACHINE, Config
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import TrainFeed
 from trainkeel.data.fingerprint import identify
@@ -26,14 +26,6 @@ from trainkeel.engine.runtime import Runtime
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.task import Setup
-
-PER_MACHINE_KEYS = (
-    "run.dir",
-    "data.path",
-    "data.eval_path",
-    "data.workers",
-    "backend.compile_cache",
-)
 
 
 @dataclass
@@ -53,7 +45,7 @@ class Session:
         return self.runtime.peers
 
     def check_same_config(self) -> None:
-        keys = {k: v for k, v in flatten(self.job.config).items() if k not in PER_MACHINE_KEYS}
+        keys = {k: v for k, v in flatten(self.job.config).items() if not has_role(k, PER_MACHINE)}
         assert_same(self.peers, "the config", keys)
 
     def build_data(self, derived: dict[str, Any] | None = None) -> Data:

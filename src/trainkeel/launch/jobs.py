@@ -17,11 +17,6 @@ from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
 from trainkeel.config.job import Job
 from trainkeel.config.schema import Config, EvalConfig
 
-PATH_KEYS = (
-    *("run.dir", "run.init_from", "data.path", "data.eval_path", "output"),
-    *("hydra.run.dir", "hydra.sweep.dir"),
-)
-
 
 def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
     return train_arguments(args) if kind == "train" else eval_arguments(args, conf)
@@ -41,7 +36,7 @@ def check_single(hydra: Any) -> None:
 
 
 def train_arguments(args: list[str]) -> list[str]:
-    return keep_paths_whole(_with_one_run_dir(args), PATH_KEYS)
+    return keep_paths_whole(_with_one_run_dir(args))
 
 
 def eval_arguments(args: list[str], conf: Path) -> list[str]:

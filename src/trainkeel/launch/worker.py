@@ -88,7 +88,7 @@ class Worker:
             timer = threading.Timer(left, self.stop.set)
             timer.daemon = True
             timer.start()
-        node = config.backend.model_dump(by_alias=True, exclude={"framework"})
+        node = config.backend.model_dump(by_alias=True, exclude={"framework"}, exclude_unset=True)
         with _no_garbage_collection():
             runtime = build("backend", node, settings=config, placement=self.placement)
         peers = runtime.peers

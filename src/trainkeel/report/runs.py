@@ -14,8 +14,8 @@ import numpy as np
 import yaml
 
 from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
-from trainkeel.config.check import flatten
 from trainkeel.config.compose import OVERRIDE
+from trainkeel.config.keys import flatten
 from trainkeel.loggers.redact import redact
 from trainkeel.report.curves import Curve, read_curves
 from trainkeel.run.folder import read_result

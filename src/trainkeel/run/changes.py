@@ -1,29 +1,15 @@
-"""Which changes a run accepts when it continues."""
+"""Which changes a run accepts when it continues. Each key's role is in config/schema.py."""
 
+import inspect
 import shlex
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.config.check import flatten
+from hydra.utils import get_object
 
-# Cadence, logging, compilation and placement. Any key not listed is taken to shape results.
-FREE = (
-    *("run.dir", "run.allow_changes", "run.remote", "run.remote_timeout", "vars"),
-    *("checkpointer", "metric_writer", "data_readiness", "stats", "logger", "cluster"),
-    *("evaluator._target_", "evaluator.every", "evaluator.save_every", "evaluator.batch_size"),
-    *(
-        "evaluator.predictions",
-        "backend.compile_cache",
-        "backend.tpu_pod",
-        "backend.steps_per_call",
-        "data.workers",
-    ),
-    *("train.log_every", "train.compile", "train.microbatches", "train.deterministic"),
-    *("train.time_limit", "train.check_nans", "train.profile"),
-)
-# The saved state would make no sense under another value.
-FIXED = ("backend._target_", "optimizer._target_")
+from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.config.keys import differences, flatten, has_role, is_under, schema_default
+from trainkeel.config.schema import FIXED, FREE, MOVABLE
 
 
 def check_changes(
@@ -37,19 +23,16 @@ def check_changes(
     old, new = _shaping(*before, decays), _shaping(*after, decays)
     known = {*flatten(before[0]), *flatten(after[0]), *old, *new}
     for name in allowed:
-        if not any(_under(key, [name]) for key in known):
+        if not any(is_under(key, [name]) for key in known):
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")
-    changes = {
-        key: f"{key}: {old.get(key)} -> {new.get(key)}"
-        for key in sorted({*old, *new})
-        if old.get(key) != new.get(key)
-    }
-    refused = [key for key in changes if key in FIXED or not _under(key, allowed)]
+    changed = differences(old, new, lambda key: _default(key, new))
+    changes = {key: f"{key}: {was} -> {now}" for key, (was, now) in changed.items()}
+    refused = [key for key in changes if has_role(key, FIXED) or not is_under(key, allowed)]
     if not refused:
         return list(changes.values())
     if "backend._target_" in refused:
         mend = "A run stays on its backend. Use a new run.dir."
-    elif any(key in FIXED for key in refused):
+    elif any(has_role(key, FIXED) for key in refused):
         mend = "Use a new run.dir, with run.init_from to keep the weights."
     else:
         flag = shlex.quote(f"run.allow_changes=[{','.join(changes)}]")
@@ -59,19 +42,19 @@ def check_changes(
 
 
 def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
+    """The keys that shape the results."""
+    sets = data["sets"]
+    contents_known = all(found["fingerprint"] for found in sets.values())
+    ignored = FREE | MOVABLE if contents_known else FREE
     keys = {
         key: value
         for key, value in flatten(config).items()
-        if not _under(key, FREE) and "._needs_" not in key and "._framework_" not in key
+        if not has_role(key, ignored) and "._needs_" not in key and "._framework_" not in key
     }
     if keys.get("train.epochs") or not decays:
         keys.pop("train.steps", None)
     if not decays:
         keys.pop("train.epochs", None)
-    sets = data["sets"]
-    if all(found["fingerprint"] for found in sets.values()):
-        for key in ("data.path", "data.eval_path"):  # the contents are known, so the files may move
-            keys.pop(key, None)
     keys["data.contents"] = ", ".join(
         f"{name} {found['examples']} examples {found['fingerprint'] or ''}".strip()
         for name, found in sorted(sets.items())
@@ -79,5 +62,11 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
     return keys
 
 
-def _under(key: str, names: Iterable[str]) -> bool:
-    return any(key == name or key.startswith(f"{name}.") for name in names)
+def _default(key: str, keys: dict[str, Any]) -> Any:
+    """An argument that a config leaves out has the default in its target's signature."""
+    node, _, name = key.rpartition(".")
+    with suppress(KeyError, ImportError, ValueError, TypeError):
+        default = inspect.signature(get_object(keys[f"{node}._target_"])).parameters[name].default
+        if default is not inspect.Parameter.empty:
+            return list(default) if isinstance(default, tuple) else default
+    return schema_default(key)

@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.job import Job
+from trainkeel.config.keys import differences, flatten
 from trainkeel.launch.jobs import make_job
 from trainkeel.launch.launcher import GRACE_SECONDS, launch, noting
 from trainkeel.run.folder import read_result, read_setup
@@ -130,7 +131,7 @@ def _is_finished(job: Job) -> bool:
     if job.kind != "train" or read_result(folder).get("status") != "finished":
         return False
     setup = read_setup(folder)
-    return setup is not None and setup[0] == job.config
+    return setup is not None and not differences(flatten(setup[0]), flatten(job.config))
 
 
 def _note_metric(sweep: Sweep, job: Job, record: Record) -> None:

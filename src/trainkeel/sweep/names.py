@@ -4,30 +4,22 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from trainkeel.config.keys import has_role
+from trainkeel.config.schema import UNNAMED
 from trainkeel.launch.jobs import short_hash
 
-# These say how a job is looked after, not which job it is, so they may change between starts.
-CIRCUMSTANCES = (
-    *("run.remote", "run.allow_changes", "train.time_limit", "logger", "cluster.restarts"),
-    *(
-        "run.remote_timeout",
-        "cluster.heartbeat_timeout",
-        "cluster.stall_timeout",
-        "cluster.startup_timeout",
-    ),
-)
 LONGEST_VALUE = 32
 LONGEST_LABEL = 100
 
 
 def identity(overrides: Iterable[str], varied: Collection[str], kind: str) -> dict[str, str]:
     """The overrides that make this job the one it is, sorted by key."""
-    ignored = (*CIRCUMSTANCES, "run.dir" if kind == "train" else "output")
+    destination = "run.dir" if kind == "train" else "output"
     values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     return {
         key: value
         for key, value in sorted(values.items())
-        if key in varied or not any(f"{key}.".startswith(f"{name}.") for name in ignored)
+        if key in varied or not (key == destination or has_role(key, UNNAMED))
     }
 
 

@@ -19,7 +19,7 @@ from trainkeel.backends.kauldron.pipeline import NOT_THE_SAME, unwrapped
 from trainkeel.backends.kauldron.settings import SHARED, given_keys
 from trainkeel.base import faults
 from trainkeel.base.errors import RunError, UsageError
-from trainkeel.config.check import flatten
+from trainkeel.config.keys import flatten
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
 from trainkeel.engine.session import Session

@@ -1,6 +1,5 @@
 """What the template's keys mean when `backend.config` names a Kauldron config file."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,9 +8,9 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from trainkeel.base.errors import UsageError
-from trainkeel.config.check import flatten
 from trainkeel.config.compose import OVERRIDE, default_conf
 from trainkeel.config.job import Job
+from trainkeel.config.keys import flatten, is_under
 
 # The file decides these unless they are given. Each sets this part of it.
 SHARED = {
@@ -47,7 +46,7 @@ def given_keys(job: Job) -> set[str]:
     else:  # the saved config holds what the run used
         given |= {*SHARED, "cluster.sharding"}
     for key, part in REFUSED.items():
-        if found := sorted(_under(given, key)):
+        if found := sorted(name for name in given if is_under(name, [key])):
             raise UsageError(
                 f"{found[0]} has no effect with backend.config. Change cfg.{part} in that file, "
                 f"or override it with +backend.cfg.{part}..."
@@ -61,7 +60,3 @@ def _defaults() -> dict[str, Any]:
     with nullcontext() if running else hydra.initialize_config_dir(folder, version_base="1.3"):
         composed = hydra.compose("train", ["backend=kauldron"])
     return flatten(OmegaConf.to_container(composed, resolve=True))  # type: ignore[arg-type]
-
-
-def _under(keys: Iterable[str], name: str) -> list[str]:
-    return [key for key in keys if f"{key}.".startswith(f"{name}.")]
