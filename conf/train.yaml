@@ -14,6 +14,7 @@ defaults:
   - data_readiness: strict
   - stats: allgather
   - logger: none
+  - hooks: none # or a list, such as [ema,plateau]
   - optional local: default # this machine's settings, which git ignores
   - experiment: null
   - hparams_search: null

@@ -1,7 +1,7 @@
 """What a researcher writes, and what it is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from trainkeel.data.source import Batch, DataSpec
@@ -18,8 +18,8 @@ State = dict[str, Any]
 class Task(Protocol):
     """Built from the `task` config, with a `setup` argument.
 
-    It may also have `host_stats()`, and `after_init_from(state) -> state`, which is called once
-    `run.init_from` has replaced the model's weights.
+    It may also have `host_stats()`, a hook's methods, and `after_init_from(state) -> state`, which
+    is called once `run.init_from` has replaced the model's weights.
     """
 
     def init(self, rng: Any) -> State: ...
@@ -27,6 +27,17 @@ class Task(Protocol):
     def train_step(self, state: State, batch: Batch, rng: Any) -> tuple[State, Stats]: ...
 
     def eval_step(self, model: Any, batch: Batch) -> Stats: ...
+
+
+class LrScale:
+    """Call it within a step for `run.lr_scale`. Under jit it gives a traced scalar."""
+
+    value: Any = 1.0
+    was_read = False  # so that a task which ignores it can be refused
+
+    def __call__(self) -> Any:
+        self.was_read = True
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -40,3 +51,4 @@ class Setup:
     clip_norm: float | None = None
     sharding: Literal["replicated", "fsdp"] = "replicated"
     compile: bool = False
+    lr_scale: LrScale = field(default_factory=LrScale)

@@ -1,12 +1,13 @@
 """Digests of each step's examples and state, from which the drill tells where two runs part.
 
 With TRAINKEEL_TRACE set to a folder, each rank appends a JSON line a step to rank<N>.jsonl there,
-and waits for the device to do so. Without it, `begin` and `record` do nothing.
+and waits for the device to do so.
 """
 
 import json
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -15,61 +16,65 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from trainkeel.base import tree
 from trainkeel.base.arrays import is_array, to_numpy
 
 VARIABLE = "TRAINKEEL_TRACE"
+LONGEST_EVERY = "TRAINKEEL_LONGEST_EVERY"  # so that hooks come due within a drill's few steps
 
-_folder = os.environ.get(VARIABLE)
+_folder, _longest_every = os.environ.get(VARIABLE), int(os.environ.get(LONGEST_EVERY, 0))
 
 
 def is_on() -> bool:
     return bool(_folder)
 
 
-def begin(step: int, state: Any, task: Any, device: str) -> None:
-    """The state that an attempt starts from, new or restored."""
-    if _folder:
-        _write(Path(_folder), step, state, task, pid=os.getpid(), device=device)
+def shorten(every: int) -> int:
+    return min(every, _longest_every or every)
 
 
-def record(step: int, state: Any, task: Any, batch: Any) -> None:
-    """The state after `step`, and this rank's rows of the batch that led to it."""
-    if _folder:
-        arrays = {name: to_numpy(array) for name, array in _leaves(batch, "")}
-        real = arrays.pop("mask") > 0 if "mask" in arrays else slice(None)
-        rows = {name: [_digest(row) for row in array[real]] for name, array in arrays.items()}
-        _write(Path(_folder), step, state, task, rows=rows)
+def record(step: int, state: Any, objects: dict[str, Any], batch: Any, device: str) -> None:
+    """The state after `step`, the attributes of the task and the hooks, and this rank's rows.
 
-
-def _write(folder: Path, step: int, state: Any, task: Any, **more: Any) -> None:
+    An attempt's first line has the state that it starts from, and no batch.
+    """
+    arrays = {name: to_numpy(array) for name, array in _leaves(batch)}
+    real = arrays.pop("mask") > 0 if "mask" in arrays else slice(None)
     line = {
         "step": step,
-        "state": {name: _digest(leaf) for name, leaf in _leaves(state, "")},
-        # Only ever a hint, at what the checkpoint may have missed.
-        "task": {k: _digest(v) for k, v in _leaves(getattr(task, "__dict__", {}), "self")},
+        "state": _digests(state),
+        "attributes": {key: _digests(getattr(o, "__dict__", {})) for key, o in objects.items()},
+        "rows": {name: [_digest(row) for row in array[real]] for name, array in arrays.items()},
         "time": time.monotonic(),
+        "pid": os.getpid(),
+        "device": device,
     }
-    with (folder / f"rank{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
-        file.write(json.dumps(line | more) + "\n")
+    with Path(_folder or "", f"rank{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
+        file.write(json.dumps(line) + "\n")
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Arrays and plain values, of any framework's containers. Other objects are left out."""
-    children: Any = ()
+def _digests(value: Any) -> dict[str, str]:
+    return {name: _digest(leaf) for name, leaf in _leaves(value)}
+
+
+def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
+    """Arrays and plain values. Other objects are left out."""
+    for path, leaf in tree.leaves(value, _children):
+        if is_array(leaf) or isinstance(leaf, int | float | str | bytes):
+            yield tree.dotted(path), leaf
+
+
+def _children(value: Any) -> Mapping[Any, Any] | None:
+    """Opens any framework's containers."""
     if isinstance(value, type):
-        return
-    if isinstance(value, Mapping):
-        children = value.items()
-    elif hasattr(value, "state_dict"):
-        children = value.state_dict().items()
-    elif is_array(value) or isinstance(value, int | float | str | bytes):
-        yield name, value
-    elif isinstance(value, list | tuple):
-        children = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif is_dataclass(value):
-        children = getattr(value, "__dict__", {}).items()
-    for key, child in children:
-        yield from _leaves(child, f"{name}.{key}".removeprefix("."))
+        return {}
+    if hasattr(value, "state_dict") and not isinstance(value, Mapping):
+        return value.state_dict()
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return value._asdict()
+    if is_dataclass(value) and not is_array(value):
+        return getattr(value, "__dict__", {})
+    return tree.children(list(value) if isinstance(value, deque) else value)
 
 
 def _digest(leaf: Any) -> str:

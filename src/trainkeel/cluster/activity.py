@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-_NOTE_BYTES = 48
+_NOTE_BYTES = 256
 
 
 class Activity:
@@ -33,11 +33,11 @@ class Activity:
         self.since, self.phase, self.grace = now, phase, grace
         self.ticks += 1
         if self._note:
-            self._note[:] = f"{self.step} {phase}".encode().ljust(_NOTE_BYTES)
+            self._note[:] = f"{self.step} {phase}".encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES)
 
 
 def read_note(note: Path) -> tuple[str, int]:
     """The phase and the step."""
-    text = note.read_text().strip() if note.exists() else ""
+    text = note.read_text(errors="ignore").strip() if note.exists() else ""
     step, phase = (text or "0 start-up").split(" ", 1)
     return phase, int(step)

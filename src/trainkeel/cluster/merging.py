@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from trainkeel.base.arrays import spans_ranks
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.shards import fetch
-from trainkeel.stats import Stat, Stats, Summary
+from trainkeel.stats import Loss, Stat, Stats, Summary
 
 
 def merge(first: Stats, second: Stats) -> Stats:
@@ -33,6 +35,11 @@ def gather(steps: Sequence[Stats], peers: Peers) -> list[Stats]:
 
 def report(stats: Stats) -> dict[str, Any]:
     return {k: v for name, stat in stats.items() for k, v in stat.report(name).items()}
+
+
+def non_finite_losses(stats: Stats) -> list[str]:
+    losses = {k: s for k, s in stats.items() if k == "loss" or isinstance(s, Loss)}
+    return [k for k, s in losses.items() if not all(np.isfinite(v).all() for v in vars(s).values())]
 
 
 def pack(stats: Stats) -> dict[str, Any]:

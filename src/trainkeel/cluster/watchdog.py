@@ -31,7 +31,11 @@ _LOST_CONTACT = re.compile(
     r"(?i)connection (closed|reset|refused|was likely closed)|broken pipe|socket closed|gloo|nccl"
 )
 # A main thread whose innermost frame is in one of these may only be waiting for another rank.
-_WAITING_IN = ("jax", "torch", "orbax", "trainkeel.cluster", "trainkeel.backends", "trainkeel.run")
+# Anywhere else, as in the user's code, it is stuck on its own.
+_WAITING_IN = (
+    *("jax", "torch", "orbax"),
+    *("trainkeel.backends", "trainkeel.base.arrays", "trainkeel.cluster", "trainkeel.run"),
+)
 
 
 class Beat(NamedTuple):

@@ -143,6 +143,7 @@ class Config(Closed):
     data_readiness: Annotated[DataReadiness, FREE]
     stats: Annotated[Open, FREE]
     logger: Annotated[dict[str, Open], FREE | UNNAMED] = {}
+    hooks: dict[str, Open] = {}
     run: Run
     train: Train
     cluster: Annotated[Cluster, FREE]

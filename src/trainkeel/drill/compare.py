@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from trainkeel.base.files import checksum
+from trainkeel.config.keys import flatten
 from trainkeel.drill.runs import Run, Trace
 from trainkeel.drill.verdict import Failed
 
@@ -23,8 +24,13 @@ UNSEEDED_STEP = (
     "random or numpy.random: use the rng that it is given. On a GPU, set train.deterministic=true."
 )
 OUTSIDE = (
-    "The task keeps state outside the checkpoint, which a resume loses{suspects}. Whatever changes "
-    "from step to step (a counter, an average, an RNG) belongs in the state that init returns."
+    "The task or a hook keeps state outside the checkpoint, which a resume loses{suspects}. "
+    "Whatever changes from step to step (a counter, an average, an RNG) belongs in the state that "
+    "the task's init returns, or in the hook's state_dict."
+)
+HOOK_OUTSIDE = (
+    "A hook keeps state that a resume loses. Return it from the hook's state_dict, and take it "
+    "back in load_state_dict. on_start runs after that in every attempt, so it mustn't reset it."
 )
 NOT_RESTORED = (
     "The checkpoint didn't bring back what was saved. Check that load_state_dict undoes "
@@ -51,6 +57,8 @@ def check_attempt(run: Run, reference: Run, from_step: int) -> None:
         raise Failed(f"it started from step {started}, not {from_step}", attempt.last_words())
     seen, wanted = attempt.trace(), reference.attempts[0].trace()
     _check_batches(seen, wanted)  # first, because a batch doesn't depend on the state
+    if from_step:
+        _check_hooks(seen, wanted, reference.volatile)
     _check_states(seen, wanted, from_step)
     known = dict(reference.curves())
     for (step, key), value in run.curves():
@@ -141,11 +149,38 @@ def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
             )
 
 
+def _check_hooks(seen: Trace, wanted: Trace, volatile: set[str]) -> None:
+    """An attribute is lost if the resume set it back to its first value, and it stays wrong.
+
+    That finds state whose effect would show only in a longer run, and passes over caches.
+    """
+    steps = list(seen)
+    for rank in range(len(seen[steps[0]]) if steps else 0):
+        fresh, restored = _attributes(wanted[0][rank]), _attributes(seen[steps[0]][rank])
+        wrong = (set(_wrong_attributes(seen[step][rank], wanted[step][rank])) for step in steps)
+        for name in sorted(set.intersection(*wrong) - volatile):
+            if name.startswith("hooks.") and restored.get(name) == fresh.get(name):
+                raise Failed(f"step {steps[0]}: the resume lost {name}", HOOK_OUTSIDE)
+
+
+def differing_attributes(run: Run, reference: Run) -> set[str]:
+    seen, wanted = run.attempts[-1].trace(), reference.attempts[0].trace()
+    pairs = (pair for step in seen for pair in zip(seen[step], wanted[step], strict=True))
+    return {name for pair in pairs for name in _wrong_attributes(*pair)}
+
+
 def _outside(seen: Trace, wanted: Trace) -> str:
-    names = []
-    if seen:
-        names = _differing(seen[min(seen)][0]["task"], wanted[min(seen)][0]["task"])
-    return OUTSIDE.format(suspects=f": look at {', '.join(names[:3])}" if names else "")
+    names = _wrong_attributes(seen[min(seen)][0], wanted[min(seen)][0]) if seen else []
+    shown = ", ".join(name.replace("task.", "self.", 1) for name in names[:3])
+    return OUTSIDE.format(suspects=f": look at {shown}" if names else "")
+
+
+def _wrong_attributes(line: dict[str, Any], expected: dict[str, Any]) -> list[str]:
+    return _differing(_attributes(line), _attributes(expected))
+
+
+def _attributes(line: dict[str, Any]) -> dict[str, str]:
+    return flatten(line["attributes"])
 
 
 def _rows(lines: list[dict[str, Any]]) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from trainkeel.base import trace
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra, with_overrides
@@ -57,7 +58,8 @@ class Plan:
         return replace(self.job, config=config)
 
     def environment(self) -> dict[str, str]:
-        return {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} if self.on_cpu else {}
+        devices = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} if self.on_cpu else {}
+        return devices | {trace.LONGEST_EVERY: str(self.save_every)}
 
 
 def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:

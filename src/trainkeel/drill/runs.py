@@ -76,6 +76,7 @@ class Run:
         self.folder, self.path, self.plan, self._limit = folder, folder / "run", plan, limit
         self.attempts: list[Attempt] = []
         self.traced = True
+        self.volatile: set[str] = set()  # attributes, such as timers, that no two runs share
 
     @contextmanager
     def started(self, fault: faults.Fault | None = None, **cluster: Any) -> Iterator[Attempt]:
@@ -153,7 +154,10 @@ class Runs:
                 self._broken[plan] = Failed(f"it fails{where} with no fault", attempt.last_words())
                 raise self._broken[plan]
             if (reached := run.result()["step"]) < plan.steps:
-                raise UsageError(f"The data ends at step {reached}; the drill needs {plan.steps}.")
+                raise UsageError(
+                    f"The run ends at step {reached}, and the drill needs {plan.steps}. Give it "
+                    "more data, or keep its hooks from stopping so early."
+                )
             shutil.rmtree(run.path / "checkpoints")
             self._references[plan] = run
         return self._references[plan]

@@ -7,14 +7,14 @@ from typing import Any
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import assert_same, rank_zero_call
-from trainkeel.config.build import build
 from trainkeel.config.schema import EvalConfig
 from trainkeel.data.reading import inspect_data, read
+from trainkeel.data.record import data_record, spec_from
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.engine.evaluation import Evaluation
+from trainkeel.engine.parts import Parts
 from trainkeel.engine.resume import check_shapes, shapes_of
-from trainkeel.engine.session import Session, data_record, spec_from
+from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
 from trainkeel.remote.location import Location
@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 TRIES = 5  # a live job may prune the checkpoint that is being read
 
 
-def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str:
+def evaluate(session: Session, parts: Parts | None = None) -> str:
+    parts = parts or Parts(session)
     config, peers = session.config, session.peers
     assert isinstance(config, EvalConfig)
     output = Path(config.output).expanduser() if config.output else None
@@ -39,7 +40,7 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
     saved, record = setup
     if saved["backend"]["_target_"] != config.backend.target:
         raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
-    spec, data = spec_from(record), session.build_data(record["derived"])
+    spec, data = spec_from(record), parts.data(record["derived"])
     found = inspect_data(data)
     _check_examples(spec, found, data)
     sets = data_record(data, found)["sets"]
@@ -49,12 +50,13 @@ def evaluate(session: Session, evaluating: type[Evaluation] = Evaluation) -> str
     if session.job.config["data"] == saved["data"] and sets != record["sets"]:
         log.warning("The data's contents have changed since this run was trained.")
 
-    task = build("task", config.task, setup=session.build_setup(spec, steps=1))
-    evaluation = evaluating(session, data, spec.num_classes)
-    state, step = _load(session, config, session.runtime.init(task, model_only=True))
+    task = parts.task(parts.setup(spec, steps=1))
+    evaluation = parts.evaluation(data, spec.num_classes)
+    blank = session.runtime.init(task, model_only=True)
+    state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step
     try:
-        metrics, _ = evaluation.run(state, step)
+        metrics = evaluation.run(state, step).metrics
     except Stopped:
         return "preempted"
     if output and peers.rank == 0:
@@ -104,8 +106,9 @@ def _check_paths(saved: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
-def _load(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
-    checkpoints = session.build_checkpoints(session.path)
+def _load(
+    session: Session, config: EvalConfig, checkpoints: Checkpoints | None, state: State
+) -> tuple[State, int]:
     if checkpoints is None:
         return _load_export(session, config, state)
     if url := config.run.remote:

@@ -1,49 +1,81 @@
 """The training loop. Every rank runs it, and takes each branch at the same step."""
 
+from dataclasses import dataclass
+
 from trainkeel.base.errors import Stopped
-from trainkeel.engine.training import Training, due
+from trainkeel.data.batches import Item
+from trainkeel.engine.curves import Curves
+from trainkeel.engine.hooks import Hooks
+from trainkeel.engine.progress import Progress
+from trainkeel.engine.saver import Saver
+from trainkeel.engine.scorer import Scorer
+from trainkeel.engine.stepper import Stepper
 
 
-def train(run: Training) -> str:
-    """Returns "finished" or "preempted"."""
-    try:
-        if run.progress.evaluation_owed:  # the last attempt ended between a save and its evaluation
-            run.evaluate()
-        for item in run.batches():
-            run.train_step(item)
-            after_step(run)
-            if run.out_of_patience:
+@dataclass
+class Loop:
+    progress: Progress
+    stepper: Stepper
+    curves: Curves
+    saver: Saver
+    scorer: Scorer
+    hooks: Hooks
+
+    def train(self) -> str:
+        """Returns "finished" or "preempted"."""
+        try:
+            self.hooks.on_start()
+            if self.progress.evaluation_owed:  # the last attempt ended after this step's save
+                self.evaluate()
+            if not self.early_stop():
+                self.take_steps()
+            self.finish()
+        except Stopped:
+            self.saver.save()
+            return "preempted"
+        return "finished"
+
+    def take_steps(self) -> None:
+        for item in self.stepper.batches():
+            self.stepper.step(item)
+            self.after_step(item)
+            if self.early_stop():
                 break
-        finish(run)
-    except Stopped:
-        run.save()
-        return "preempted"
-    return "finished"
 
+    def after_step(self, item: Item) -> None:
+        progress = self.progress
+        self.curves.bar.advance()
+        hook_wants_save = self.hooks.after_step(item.batch)
+        last = progress.step == self.stepper.last_step or bool(self.early_stop())
+        decision = self.saver.poll_stop_or_save()  # one rank's signal or clock counts for all
+        progress.evaluation_owed = self.scorer.is_due(last)
 
-def after_step(run: Training) -> None:
-    config, step = run.config, run.progress.step
-    last = step == run.steps
-    decision = run.confer()  # a signal or the clock on any one rank counts for all
-    run.progress.evaluation_owed = run.evaluates and (last or run.evaluation_due(step))
+        if last or self.curves.is_due():
+            self.curves.log_window()
+        # Saving comes first, so that the best step has a checkpoint, and an evaluation that is cut
+        # short continues on the same weights.
+        if progress.evaluation_owed or hook_wants_save or decision.save or self.saver.is_due():
+            self.saver.save()
+        if decision.stop and not last:
+            raise Stopped
+        if progress.evaluation_owed:
+            self.evaluate()
 
-    if last or due(step, config.train.log_every):
-        run.log()
-    # Saving comes first, so that the best step has a checkpoint, and an evaluation that is cut
-    # short continues on the same weights.
-    if run.progress.evaluation_owed or decision.save or due(step, config.checkpointer.every):
-        run.save()
-    if decision.stop and not last:
-        raise Stopped
-    if run.progress.evaluation_owed:
-        run.evaluate()
+    def evaluate(self) -> None:
+        self.hooks.after_evaluation(self.scorer.evaluate())
 
+    def finish(self) -> None:
+        """However training ended, its last step is logged, saved, evaluated and exported."""
+        self.curves.log_window()
+        self.progress.evaluation_owed = self.scorer.is_due(last=True)
+        self.saver.save()
+        if self.progress.evaluation_owed:
+            self.evaluate()
+        self.scorer.export("model", self.stepper.state)
+        self.hooks.on_finish()
 
-def finish(run: Training) -> None:
-    """However training ended, its last step is logged, saved, evaluated and exported."""
-    run.log()
-    run.progress.evaluation_owed = run.evaluates and run.evaluated_step != run.progress.step
-    run.save()
-    if run.progress.evaluation_owed:
-        run.evaluate()
-    run.export("model.safetensors")
+    def early_stop(self) -> str | None:
+        """The reason to finish at this step, if there is one."""
+        if self.progress.stopped_by:
+            return f"{self.progress.stopped_by['name']} asked to stop"
+        return self.scorer.out_of_patience()

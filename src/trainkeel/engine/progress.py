@@ -14,15 +14,22 @@ class Progress:
     window: Stats = field(default_factory=dict)  # merged since the last row of metrics.jsonl
     logged_step: int = 0
     logged_bytes: int = 0  # the size of metrics.jsonl
-    evaluation_owed: bool = False
+    logged_keys: dict[str, int] = field(default_factory=dict)  # the latest ones, with their step
+    evaluation_owed: bool = False  # this step is to be evaluated, and hasn't been yet
     metrics: dict[str, Any] = field(default_factory=dict)  # the last evaluation's
     best: dict[str, Any] | None = None  # its metric, mode, step and value
     evaluations_since_best: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays
+    lr_scale: float = 1.0
+    stopped_by: dict[str, str] | None = None  # the identity of the hook that asked to stop
+    hooks: list[dict[str, Any]] = field(default_factory=list)  # their state: see hook_state.py
 
     @property
     def best_step(self) -> int | None:
         return self.best["step"] if self.best else None
+
+    def is_multiple_of(self, every: int | None) -> bool:
+        return every is not None and self.step % every == 0
 
     def pack(self) -> dict[str, Any]:
         return vars(self) | {"window": merging.pack(self.window)}

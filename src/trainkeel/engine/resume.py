@@ -7,9 +7,9 @@ from typing import Any
 
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
+from trainkeel.engine.parts import Parts
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import Runtime
-from trainkeel.engine.session import Session
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
@@ -26,7 +26,7 @@ class Start:
 
 
 def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start:
-    """Reads only. `result` is result.json as the last attempt left it."""
+    """`result` is result.json as the last attempt left it. A remote's checkpoint is downloaded."""
     committed, finished = result.get("checkpoint"), result.get("status") == "finished"
     if checkpoints is None:
         if committed or finished:
@@ -55,16 +55,16 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start
 
 
 def starting_state(
-    session: Session, task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
+    parts: Parts, task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
 ) -> State:
-    runtime = session.runtime
+    runtime = parts.runtime
     state = runtime.init(task)
     if checkpoints and progress.step:
         check_shapes(progress.shapes, runtime, state)
         return checkpoints.restore(progress.step, state)
     progress.shapes = shapes_of(runtime, state)
-    if source := session.config.run.init_from:
-        state = _init_from(session, Path(source).expanduser(), state)
+    if source := parts.config.run.init_from:
+        state = _init_from(parts, Path(source).expanduser(), state)
         _warn_of_other_meanings(Path(source).expanduser(), data)
         state = getattr(task, "after_init_from", lambda same: same)(state)
     return state
@@ -88,14 +88,14 @@ def shapes_of(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
     return {name: tuple(array.shape) for name, array in runtime.parameters(state).items()}
 
 
-def _init_from(session: Session, source: Path, state: State) -> State:
-    runtime = session.runtime
+def _init_from(parts: Parts, source: Path, state: State) -> State:
+    runtime = parts.runtime
     file = source / "model.safetensors" if source.is_dir() else source
     # A run that was extended and hasn't finished again has newer weights than its export.
     unfinished = source.is_dir() and not (
         file.exists() and read_result(source).get("status") == "finished"
     )
-    checkpoints = session.build_checkpoints(source) if unfinished else None
+    checkpoints = parts.checkpoints(source) if unfinished else None
     if unfinished and not checkpoints and any(source.glob("checkpoints/*")):
         raise UsageError(
             f"run.init_from: {source} has no final weights, and checkpointer=none can't read its "

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stats
-from trainkeel.task import State, Task
+from trainkeel.task import LrScale, State, Task
+
+LARGEST_PACKED_BYTES = 2**16  # of a hook's array that is saved as plain data
 
 
 class Runtime(ABC):
@@ -25,6 +28,10 @@ class Runtime(ABC):
     seconds_waiting_for_ranks = 0.0  # inside steps; the rest of a step is the rank's own work
     # A backend with a loop of its own puts it here, under "train" or "eval". It gets the Session.
     jobs: Mapping[str, Callable[[Any], str]] = {}
+
+    @cached_property
+    def lr_scale(self) -> LrScale:
+        return LrScale()
 
     @abstractmethod
     def init(self, task: Task, model_only: bool = False) -> State:
@@ -55,8 +62,8 @@ class Runtime(ABC):
         """The same arrays, whole and on the host, one at a time. All ranks must iterate."""
 
     @abstractmethod
-    def load_weights(self, state: State, weights: Mapping[str, np.ndarray]) -> State:
-        """Replaces some or all of the model's arrays."""
+    def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
+        """Replaces some or all of the model's arrays, by NumPy's or the framework's."""
 
     @abstractmethod
     def profiling(self, folder: Path) -> AbstractContextManager[Any]: ...
@@ -67,3 +74,34 @@ class Runtime(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    # The rest serves hooks.
+
+    def scale_lr(self, state: State, factor: float) -> State:
+        """Steps from now on read `factor` from `lr_scale`."""
+        self.lr_scale.value = factor
+        return state
+
+    def reseed(self, *labels: object) -> None:  # noqa: B027
+        """Makes the framework's global generator, if it has one, follow the seed and `labels`."""
+
+    def lend(self, state: State) -> Callable[[State], State]:
+        """The function takes the state back from a hook, and makes it fit for the next step."""
+        return lambda edited: edited
+
+    def using_weights(
+        self, state: State, weights: Mapping[str, Any]
+    ) -> AbstractContextManager[State]:
+        """Gives a state whose model has these arrays. Afterwards, `state` is as it was."""
+        return nullcontext(self.load_weights(state, weights))
+
+    def pack_array(self, array: Any, parameter: Any) -> dict[str, Any]:
+        """Plain data that describes it. Unless that has "values", the store saves the array.
+
+        `parameter` is the model's array of the same name, or None.
+        """
+        raise NotImplementedError
+
+    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> Any:
+        """An array as described, and blank if there are no "values"."""
+        raise NotImplementedError

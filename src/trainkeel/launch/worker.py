@@ -57,6 +57,7 @@ class Worker:
         self.session: Session | None = None
         self._log_file: IO[str] | None = None
         self._traceback = ""
+        self._microbatches = 1
 
     def run(self) -> int:
         try:
@@ -105,8 +106,9 @@ class Worker:
         session.check_same_config()
         return session
 
-    def _began(self) -> None:
+    def _began(self, microbatches: int) -> None:
         assert self.session
+        self._microbatches = microbatches
         self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
         faulthandler.enable(self._log_file)
         if self.scratch:
@@ -153,9 +155,9 @@ class Worker:
         session, train = self.session, self.config.train
         if not session or train.microbatches != "auto":
             return
-        if session.microbatches * session.peers.size * session.runtime.devices >= train.batch_size:
+        if self._microbatches * session.peers.size * session.runtime.devices >= train.batch_size:
             return
-        microbatches = 2 * session.microbatches
+        microbatches = 2 * self._microbatches
         if session.peers.rank == 0:
             log.warning(f"Out of memory. Continuing with {microbatches} microbatches.")
         config = self.job.config | {"run": self.job.config["run"] | {"dir": str(session.path)}}

@@ -55,13 +55,17 @@ class Location:
     def result(self) -> dict[str, Any]:
         return parse_result(self.read("result.json") or b"", self.url)
 
-    def steps(self, committed: bool = True) -> list[int]:
-        """Newest first. A step without its manifest is an upload that never finished."""
+    def names(self, folder: str) -> list[str]:
+        """The files and folders directly in `folder`."""
         try:
-            paths = self._fs.ls(self._path("checkpoints"), detail=False)
+            paths = self._fs.ls(self._path(folder), detail=False)
         except FileNotFoundError:
             return []
-        names = (path.rstrip("/").rsplit("/", 1)[-1] for path in paths)
+        return [path.rstrip("/").rsplit("/", 1)[-1] for path in paths]
+
+    def steps(self, committed: bool = True) -> list[int]:
+        """Newest first. A step without its manifest is an upload that never finished."""
+        names = self.names("checkpoints")
         steps = sorted((int(name) for name in names if name.isdecimal()), reverse=True)
         return [
             s for s in steps if not committed or self.exists(f"checkpoints/{s}/{manifest.NAME}")

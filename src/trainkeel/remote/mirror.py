@@ -1,11 +1,13 @@
-"""A training run's dealings with its remote, from the first download to the last upload."""
+"""Keeping a run and its remote copy in step, from the first download to the last upload."""
 
+from pathlib import Path
 from typing import IO
 
 from trainkeel.base.errors import UsageError
 from trainkeel.base.files import try_lock
+from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import collective_call, rank_zero_call
-from trainkeel.engine.session import Session
+from trainkeel.cluster.peers import Peers
 from trainkeel.remote.checkpoints import MirroredCheckpoints
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import Pusher, pull
@@ -15,13 +17,15 @@ from trainkeel.run.folder import RunFolder
 
 
 class Mirror:
-    def __init__(self, session: Session, url: str) -> None:
-        self._session, self._peers = session, session.peers
+    def __init__(
+        self, url: str, timeout: float, path: Path, peers: Peers, activity: Activity
+    ) -> None:
+        self._path, self._peers, self._activity = path, peers, activity
         self._remote = Location(url)
-        if self._remote.is_folder(session.path):  # uploads would replace files being appended to
+        if self._remote.is_folder(path):  # uploads would replace files being appended to
             raise UsageError(f"run.remote={url} is the run folder itself. Choose another place.")
-        records = Pusher(self._remote, session.path, self._peers.rank)
-        self._uploader = Uploader(url, records, session.config.run.remote_timeout)
+        records = Pusher(self._remote, path, self._peers.rank)
+        self._uploader = Uploader(url, records, timeout)
         self._checkpoints: MirroredCheckpoints | None = None
         self._lock: IO[str] | None = None
 
@@ -38,7 +42,7 @@ class Mirror:
         return rank_zero_call(self._peers, "reading the remote", pull_records)
 
     def mirrored(self, local: Checkpoints) -> Checkpoints:
-        path = self._session.path
+        path = self._path
         if self._peers.rank > 0:  # rank 0 holds the lock on its disk, so a free one is on another
             path.mkdir(parents=True, exist_ok=True)
             self._lock = try_lock(path / ".lock")
@@ -55,7 +59,7 @@ class Mirror:
             self._checkpoints.upload_missing(best)
 
     def finish(self, status: str) -> None:
-        self._session.activity.enter("save", float("inf"))  # the uploader has its own limit
+        self._activity.enter("save", float("inf"))  # the uploader has its own limit
         # No collective call: rank 0's upload may be waiting for that of a rank which gives up.
         self._uploader.finish(status=status)
         self._peers.barrier("the last upload", float("inf"))

@@ -16,7 +16,7 @@ from trainkeel.run.folder import read_result
 log = logging.getLogger(__name__)
 
 EXPORTS = ("best.safetensors", "model.safetensors")
-FILES = ("data.json", "config.yaml", "metrics.jsonl", *EXPORTS)
+FILES = ("data.json", "config.yaml", "metrics.jsonl")
 FOLDERS = ("evals", "attempts")
 
 
@@ -27,7 +27,7 @@ def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
     """
     theirs = remote.result()
     if not theirs:
-        for name in ("result.json", *FILES, *FOLDERS, "checkpoints"):
+        for name in ("result.json", *FILES, *EXPORTS, *FOLDERS, "checkpoints"):
             if remote.read(name) if "." in name else remote.files(name):
                 raise UsageError(f"{remote.url} holds a {name} of no run. Choose another remote.")
         return
@@ -37,7 +37,8 @@ def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
         return
     log.info(f"Fetching the run from {remote.url}.")
     # result.json marks the folder as a run's, and the attempts mark the copy as complete.
-    for name in ("result.json", *filter(remote.exists, FILES), *evals, *attempts):
+    exports = [name for name in remote.names("") if name.endswith(".safetensors")]
+    for name in ("result.json", *filter(remote.exists, FILES), *exports, *evals, *attempts):
         remote.download(name, folder / name)
 
 
@@ -97,6 +98,7 @@ class Pusher:
         paths = [self._folder / self._log]
         if self._rank == 0:
             paths += [self._folder / name for name in FILES]
+            paths += self._folder.glob("[!.]*.safetensors")
             paths += [path for name in FOLDERS for path in (self._folder / name).rglob("[!.]*")]
         stamps = {p: ((s := p.stat()).st_size, s.st_mtime_ns) for p in paths if p.is_file()}
         changed = [p for p, stamp in stamps.items() if self._sent.get(str(p)) != stamp]

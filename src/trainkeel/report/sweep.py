@@ -11,11 +11,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainkeel.config.keys import has_role, is_under
+from trainkeel.config.schema import UNNAMED
 from trainkeel.report.runs import Run
-from trainkeel.sweep.names import CIRCUMSTANCES
 
-# Where a run is kept and how it is looked after, which may differ for each and decides nothing.
-IGNORED = ("run.dir", "hydra", *CIRCUMSTANCES)
+# These may differ for each run and decide nothing, like the keys that don't name a sweep's job.
+IGNORED = ("run.dir", "hydra")
 
 
 @dataclass
@@ -84,7 +85,7 @@ def _varied_keys(runs: list[Run]) -> list[str]:
     """Overrides that vary, then config keys that vary for another reason than a group's choice."""
 
     def varies(key: str, among: list[Run]) -> bool:
-        ignored = any(key == name or key.startswith(f"{name}.") for name in IGNORED)
+        ignored = is_under(key, IGNORED) or has_role(key, UNNAMED)
         known = (run for run in among if run.config or key in run.overrides)
         return not ignored and len({setting(run, key) for run in known}) > 1
 

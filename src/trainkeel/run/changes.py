@@ -51,6 +51,7 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         for key, value in flatten(config).items()
         if not has_role(key, ignored) and "._needs_" not in key and "._framework_" not in key
     }
+    keys["hooks"] = list(config.get("hooks", {}))  # they are called in this order
     if keys.get("train.epochs") or not decays:
         keys.pop("train.steps", None)
     if not decays:

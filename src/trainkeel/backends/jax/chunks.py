@@ -14,7 +14,7 @@ from trainkeel.task import State
 LARGEST_STATE_BYTES = 16 * 2**20
 LARGEST_CHUNK_BYTES = 4 * 2**20
 
-Step = Callable[[State, Batch, Any], tuple[State, Stats]]
+Step = Callable[[State, Batch, Any, Any], tuple[State, Stats]]
 
 
 def gains_from_chunks(state: State) -> bool:
@@ -35,12 +35,14 @@ class Chunks:
         self._step, self._most = step, most
         self._run = jax.jit(self._loop, donate_argnums=0)
         self._rows: dict[str, np.ndarray] = {}  # the held batches, stacked
-        self._clock = np.zeros(2, np.uint32)  # of the first of them
+        self._first: tuple[Any, ...] = ()  # the other arguments of the first of those steps
         self._held: list[Stats] = []
         self._sent: list[tuple[list[Stats], Stats]] = []  # with their stats, stacked
         self._compiled = False
 
-    def add(self, state: State, batch: Batch, clock: np.ndarray) -> tuple[State, Stats]:
+    def add(
+        self, state: State, batch: Batch, seed_and_step: np.ndarray, lr_scale: jax.Array
+    ) -> tuple[State, Stats]:
         """The state may lag behind, and the stats are an empty dict that `settle` fills."""
         if self._held and not self._fits(batch):
             state = self._dispatch(state)
@@ -48,7 +50,7 @@ class Chunks:
             fitting = LARGEST_CHUNK_BYTES // sum(array.nbytes for array in batch.values())
             room = max(1, min(self._most, fitting))
             self._rows = {k: np.empty((room, *v.shape), v.dtype) for k, v in batch.items()}
-            self._clock = clock
+            self._first = seed_and_step, lr_scale
         for name, array in batch.items():
             self._rows[name][len(self._held)] = array
         stats: Stats = {}
@@ -74,18 +76,20 @@ class Chunks:
         )
 
     def _dispatch(self, state: State) -> State:
-        state, stacked = self._run(state, self._rows, self._clock, len(self._held))
+        state, stacked = self._run(state, self._rows, len(self._held), *self._first)
         if self._sent:  # bounds the work in flight, and keeps the device fed
             jax.block_until_ready(self._sent[-1][1])
         self._sent.append((self._held, stacked))
         self._held, self._compiled = [], True
         return state
 
-    def _loop(self, state: State, rows: Batch, clock: jax.Array, count: int) -> tuple[State, Stats]:
+    def _loop(
+        self, state: State, rows: Batch, count: int, seed_and_step: jax.Array, lr_scale: jax.Array
+    ) -> tuple[State, Stats]:
         @jax.jit  # so that it is traced once, for its shapes and for the loop
         def step(state: State, index: jax.Array) -> tuple[State, Stats]:
             batch = {name: array[index] for name, array in rows.items()}
-            return self._step(state, batch, clock.at[1].add(index))
+            return self._step(state, batch, seed_and_step.at[1].add(index), lr_scale)
 
         def body(index: jax.Array, carry: tuple[State, Stats]) -> tuple[State, Stats]:
             state, stats = step(carry[0], index)

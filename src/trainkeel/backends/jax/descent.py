@@ -43,6 +43,8 @@ class Descent:
         if self.setup.clip_norm:
             grads, _ = optax.clip_by_global_norm(self.setup.clip_norm).update(grads, ())
         updates, opt_state = self.optimizer.update(grads, opt_state, params)
+        scale = self.setup.lr_scale()
+        updates = jax.tree.map(lambda update: (update * scale).astype(update.dtype), updates)
         return optax.apply_updates(params, updates) | buffers, opt_state, stats
 
     def _gradients(

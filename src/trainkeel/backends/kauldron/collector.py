@@ -11,6 +11,7 @@ from kauldron.train.metric_writer import NoopWriter, WriterBase
 
 from trainkeel.backends.kauldron.states import localise
 from trainkeel.cluster.peers import Peers
+from trainkeel.engine.session import Session
 from trainkeel.stats import Histogram, Image, Text
 
 log = logging.getLogger(__name__)
@@ -66,3 +67,8 @@ class Collector(NoopWriter):
         for name in summaries.keys() - self.warned:
             self.warned.add(name)
             log.warning(f"{name} is left out: loggers take no point clouds, video or audio.")
+
+
+def collector(session: Session) -> Collector:
+    plain = session.config.metric_writer.target.endswith(".PlainMetricWriter")
+    return Collector(peers=session.peers, safe=not plain, workdir=session.path)

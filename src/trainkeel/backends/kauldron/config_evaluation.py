@@ -7,59 +7,61 @@ from typing import Any
 
 from kauldron import kd
 
-from trainkeel.backends.kauldron.collector import Collector
-from trainkeel.backends.kauldron.config_session import ConfigSession
+from trainkeel.backends.kauldron.collector import collector
+from trainkeel.backends.kauldron.config_adoption import ConfigFile
+from trainkeel.backends.kauldron.config_stepper import train_state
 from trainkeel.backends.kauldron.evaluator import CheckpointedEvaluator
 from trainkeel.backends.kauldron.pipeline import unwrapped
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
 from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import rank_zero_call
-from trainkeel.cluster.signals import Agreement
-from trainkeel.engine.evaluation import Evaluation
+from trainkeel.engine.evaluation import Evaluation, Scores, key_prefix
+from trainkeel.engine.progress import Progress
 from trainkeel.safety.evaluator import EvalContext
 from trainkeel.stats import Summary
 from trainkeel.task import State
 
 
-def collector(session: ConfigSession) -> Collector:
-    plain = session.config.metric_writer.target.endswith(".PlainMetricWriter")
-    return Collector(peers=session.peers, safe=not plain, workdir=session.path)
-
-
 class ConfigEvaluation(Evaluation):
-    _session: ConfigSession
-
-    def __init__(self, session: ConfigSession, *_: Any) -> None:
-        if not session.trainer.evals:
+    def __init__(self, file: ConfigFile, context: EvalContext) -> None:
+        if not file.trainer.evals:
             raise UsageError("The Kauldron config has no evals. Add one to it.")
-        self._session, self._collector = session, collector(session)
-        agreement = Agreement(session.peers, session.stop)
-        self._around = EvalContext(session.activity, lambda: agreement.poll().stop)
-        self._evaluators = {_prefix(e.name): self._adopt(e) for e in session.trainer.evals.values()}
-        self.summaries: dict[str, Any] = {}  # the last run's, on rank 0
+        self._file, self._session, self._context = file, file.session, context
+        self.config, self._collector = file.session.config, collector(file.session)
+        self._evaluators = {key_prefix(e.name): self._adopt(e) for e in file.trainer.evals.values()}
 
-    def due(self, step: int) -> dict[str, kd.evals.EvaluatorBase]:
-        return {k: e for k, e in self._evaluators.items() if e.run.should_eval_in_train(step)}
+    def is_due(self, progress: Progress) -> bool:
+        return bool(self._due(progress.step))
 
-    def run(self, state: State, step: int) -> tuple[dict[str, Any], dict[str, str | None]]:
-        """Those that are due. At the end of a run and in eval.py, all."""
-        session = self._session
-        metrics: dict[str, Any] = {}
+    def run(self, state: State, step: int, variant: str = "") -> Scores:
+        """Runs the evaluators that are due, or at the end of a run and in eval.py, all."""
+        session, scores, their_state = self._session, Scores(), train_state(state, step)
         midway = session.job.kind == "train" and step < (session.config.train.steps or 0)
-        train_state = session.runtime.train_state(state, step)  # type: ignore[attr-defined]
-        self.summaries = {}
-        for prefix, evaluator in ((midway and self.due(step)) or self._evaluators).items():
+        for prefix, evaluator in ((midway and self._due(step)) or self._evaluators).items():
             session.activity.enter("evaluation", session.activity.long_grace)
-            evaluator.evaluate(train_state, step)
-            found = self._results(evaluator.name, step, prefix)
+            evaluator.evaluate(their_state, step)
+            values = self._collector.take()
+            found = self._share_scalars(values, evaluator.name, step)
             if not math.isfinite(found.get("loss", 0.0)):
                 raise RunError(f"the loss on the {evaluator.name} set is not finite at step {step}")
-            metrics |= {prefix + k: v if math.isfinite(v) else None for k, v in found.items()}
-        return metrics, {key: _better(key) for key in metrics}
+            for name, value in found.items():
+                scores.metrics[prefix + name] = value if math.isfinite(value) else None
+            scores.summaries |= {prefix + k: v for k, v in values.items() if isinstance(v, Summary)}
+        scores.better = {key: _better(key) for key in scores.metrics}
+        return scores
+
+    def note(self, scores: Scores, progress: Progress) -> bool:
+        """Evaluators keep their own times, so the monitored metric may not be among these."""
+        train, metrics = self.config.train, progress.metrics | scores.metrics
+        asked = progress.step == train.steps and "train.monitor" in self._file.given
+        if asked or train.monitor in scores.better:
+            return super().note(Scores(metrics, scores.better), progress)
+        progress.metrics, progress.evaluation_owed = metrics, False
+        return False
 
     def check_monitor(self, state: State) -> None:
         """By name, where the evaluator says what it measures."""
-        train, known = self._session.config.train, []
+        train, known = self.config.train, []
         for prefix, evaluator in self._evaluators.items():
             if not isinstance(evaluator, CheckpointedEvaluator):
                 return
@@ -70,9 +72,11 @@ class ConfigEvaluation(Evaluation):
             raise UsageError(f"train.monitor={train.monitor} isn't a metric of this config. {hint}")
         self.monitor_mode({train.monitor: _better(train.monitor)})
 
-    def _results(self, name: str, step: int, prefix: str) -> dict[str, float]:
-        """The scalars, on every rank."""
-        values = self._collector.take()
+    def _due(self, step: int) -> dict[str, kd.evals.EvaluatorBase]:
+        return {k: e for k, e in self._evaluators.items() if e.run.should_eval_in_train(step)}
+
+    def _share_scalars(self, values: dict[str, Any], name: str, step: int) -> dict[str, float]:
+        """Writes rank 0's result to a file, and returns its scalars on every rank."""
 
         def keep() -> dict[str, float]:
             numbers = {k: v for k, v in values.items() if not isinstance(v, Summary)}
@@ -81,43 +85,41 @@ class ConfigEvaluation(Evaluation):
                 write_json(path, {"step": step, "metrics": numbers})
             return {k: v for k, v in numbers.items() if isinstance(v, int | float)}
 
-        scalars = rank_zero_call(self._session.peers, f"the results of {name}", keep)
-        self.summaries |= {prefix + k: v for k, v in values.items() if isinstance(v, Summary)}
-        return scalars
+        return rank_zero_call(self._session.peers, f"the results of {name}", keep)
 
     def _adopt(self, evaluator: kd.evals.EvaluatorBase) -> kd.evals.EvaluatorBase:
-        session, config, kind = self._session, self._session.config.evaluator, type(evaluator)
+        file, config, kind = self._file, self.config.evaluator, type(evaluator)
         name = f"evals.{evaluator.name}"
         changes: dict[str, Any] = {"writer": self._collector}
-        if type(evaluator.writer) is not type(session.trainer.writer):
-            session.say(f"the writer of {name} gives way to the metric_writer and logger groups.")
-        if "evaluator.every" in session.given:
-            last = session.config.train.steps
+        if type(evaluator.writer) is not type(file.trainer.writer):
+            file.say(f"the writer of {name} gives way to the metric_writer and logger groups.")
+        if "evaluator.every" in file.given:
+            last = self.config.train.steps
             changes["run"] = kd.evals.EveryNSteps(config.every or last)
         elif not isinstance(evaluator.run, kd.evals.EveryNSteps | kd.evals.Once):
-            session.say(f"{name} gets no job of its own: it runs at the last step, and in eval.py.")
-        if "evaluator.batch_size" in session.given and isinstance(evaluator, kd.evals.Evaluator):
+            file.say(f"{name} gets no job of its own: it runs at the last step, and in eval.py.")
+        if "evaluator.batch_size" in file.given and isinstance(evaluator, kd.evals.Evaluator):
             changes["ds"] = dataclasses.replace(
                 unwrapped(evaluator.ds), batch_size=config.batch_size
             )
 
         if not (isinstance(evaluator, CheckpointedEvaluator) or _is_stock(kind)):
-            session.say(
+            file.say(
                 f"{name} is a {kind.__name__}, and runs as it is: it starts again after a kill, "
                 "and counts examples in its own way."
             )
             return dataclasses.replace(evaluator, **changes)
-        changes |= {"save_every": config.save_every, "surroundings": self._around}
-        changes["timeout"] = session.config.data_readiness.timeout or 0.0
+        changes |= {"save_every": config.save_every, "surroundings": self._context}
+        changes["timeout"] = self.config.data_readiness.timeout or 0.0
         if _is_stock(kind):
-            session.say(f"{name} runs in trainkeel's evaluator, which counts each example once.")
+            file.say(f"{name} runs in trainkeel's evaluator, which counts each example once.")
             fields = dataclasses.fields(kd.evals.Evaluator)
             adopted = CheckpointedEvaluator(
                 **{f.name: getattr(evaluator, f.name) for f in fields} | changes
             )
         else:
             if evaluator.save_every != config.save_every:
-                session.say(f"{name}.save_every gives way to evaluator.save_every.")
+                file.say(f"{name}.save_every gives way to evaluator.save_every.")
             adopted = dataclasses.replace(evaluator, **changes)
         adopted.check()
         if adopted.keep_remainder:
@@ -128,10 +130,6 @@ class ConfigEvaluation(Evaluation):
 def _is_stock(kind: type) -> bool:
     contrib = "kauldron.contrib.evals.checkpointed_evaluator"
     return kind is kd.evals.Evaluator or kind.__module__ == contrib
-
-
-def _prefix(name: str) -> str:
-    return "eval/" if name == "eval" else f"eval/{name}/"
 
 
 def _better(key: str) -> str | None:

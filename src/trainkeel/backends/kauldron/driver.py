@@ -6,9 +6,8 @@ saves and evaluates as on the other backends.
 """
 
 import os
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext, redirect_stderr
+from contextlib import ExitStack, closing, redirect_stderr, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,20 +16,22 @@ from etils import etree
 from kauldron import kd
 from kauldron.train.metric_writer import NoopWriter
 
-from trainkeel.base.errors import Stopped
 from trainkeel.data.batches import Item
-from trainkeel.engine import loop, train_job
-from trainkeel.engine.training import Training
+from trainkeel.engine.loop import Loop
+from trainkeel.engine.session import Session
+from trainkeel.engine.stepper import Stepper
 from trainkeel.stats import Stats
-from trainkeel.task import State
 
 
-class KauldronTraining(Training):
+@dataclass
+class KauldronStepper(Stepper):
     """A subclass says which Trainer runs, and how its state and step map to the run's."""
+
+    session: Session
 
     @property
     def needs_placing(self) -> bool:
-        """Whether Kauldron's loop puts each batch on the devices, or `update` gets the host's."""
+        """Whether Kauldron's loop puts each batch on the devices, or a step gets the host's."""
         return True
 
     def trainer(self, **parts: Any) -> kd.train.Trainer:
@@ -40,37 +41,16 @@ class KauldronTraining(Training):
         """`self.state`, as Kauldron holds it."""
         raise NotImplementedError
 
-    def update(
-        self, before: kd.train.TrainState, batch: Any, step: int
-    ) -> tuple[kd.train.TrainState, State, Stats]:
-        """One update: the state after it, in Kauldron's form and in the run's, and its stats."""
-        raise NotImplementedError
-
     def _add_to_window(self, stats: Stats) -> None:
         self.progress.window = stats  # Kauldron logs one step's values
 
 
-def train(run: KauldronTraining | None) -> str:
-    if run is None:
-        return "finished"
-    trace = run.session.path / "profile"
-    with run.runtime.profiling(trace) if run.config.train.profile else nullcontext():
-        status = _train(run)
-    train_job.close(run, status)
-    return status
+class KauldronLoop(Loop):
+    stepper: KauldronStepper
 
-
-def _train(run: KauldronTraining) -> str:
-    try:
-        if run.progress.evaluation_owed:
-            run.evaluate()
-        with closing(Driver(run)) as driver:
+    def take_steps(self) -> None:
+        with closing(Driver(self)) as driver:
             driver.drive()
-        loop.finish(run)
-    except Stopped:
-        run.save()
-        return "preempted"
-    return "finished"
 
 
 class _Done(Exception):
@@ -78,72 +58,57 @@ class _Done(Exception):
 
 
 class Driver:
-    def __init__(self, run: KauldronTraining) -> None:
-        self.run, self._items = run, run.batches()
-        self._item: Item | None = None  # read, and not yet trained on
+    def __init__(self, loop: KauldronLoop) -> None:
+        self.loop, self.stepper = loop, loop.stepper
+        self._items = loop.stepper.batches()
+        self._stepped = False
         self._hushed = ExitStack()
 
     def drive(self) -> None:
-        run = self.run
-        try:
+        activity = self.stepper.activity
+        with suppress(_Done):
             self._read()
-            assert self._item
-            trainer = run.trainer(
-                num_train_steps=run.steps,
-                train_ds=RunPipeline(
-                    driver=self,
-                    batch_size=run.config.train.batch_size,
-                    spec=etree.spec_like(self._item.batch),
-                ),
+            spec = etree.spec_like(self._item.batch)
+            size = self.stepper.session.config.train.batch_size
+            trainer = self.stepper.trainer(
+                num_train_steps=self.stepper.last_step,
+                train_ds=RunPipeline(driver=self, batch_size=size, spec=spec),
                 trainstep=RunStep(driver=self),
                 evals={"between_steps": BetweenSteps(driver=self)},
                 writer=NoopWriter(),
                 checkpointer=None,
                 profiler=None,
             )
-            run.activity.enter("start-up", run.activity.long_grace)
+            activity.enter("start-up", activity.long_grace)
             # Kauldron's progress bar has no switch, but it keeps the stream that it is made with.
             self._hushed.enter_context(redirect_stderr(open(os.devnull, "w")))  # noqa: SIM115
             trainer.train()
-        except _Done:
-            pass
 
     def batches(self) -> Iterator[Any]:
         while True:
-            assert self._item
-            yield self._item.batch if self.run.needs_placing else None
+            yield self._item.batch if self.stepper.needs_placing else None
 
-    def step(self, state: kd.train.TrainState, placed: Any) -> kd.train.TrainState:
-        def update(_: State, batch: Any, step: int) -> tuple[State, Stats]:
-            nonlocal state
-            began = time.monotonic()
-            state, own, stats = self.run.update(state, batch if placed is None else placed, step)
-            self.run.runtime.seconds_waiting_for_ranks += time.monotonic() - began
-            return own, stats
-
-        assert self._item
+    def step(self, placed: Any) -> None:
         with jax.transfer_guard("allow"):
-            self.run.train_step(self._item, update)
-        self._item = None
-        return state
+            self.stepper.step(self._item if placed is None else self._item._replace(batch=placed))
+        self._stepped = True
 
     def between_steps(self) -> None:
-        if self._item:  # before this attempt's first update
-            self._hushed.close()
-            return
-        with jax.transfer_guard("allow"):
-            loop.after_step(self.run)
-        self._read()
+        self._hushed.close()
+        if self._stepped:  # Kauldron also calls this before the first update
+            with jax.transfer_guard("allow"):
+                self.loop.after_step(self._item)
+            self._read()
 
     def close(self) -> None:
         self._hushed.close()
-        self._items.close()  # type: ignore[attr-defined]
+        self._items.close()
 
     def _read(self) -> None:
-        self._item = None if self.run.out_of_patience else next(self._items, None)
-        if self._item is None:
+        if self.loop.early_stop() or (item := next(self._items, None)) is None:
             raise _Done
-        self.run.activity.enter("step")  # Kauldron now places the batch
+        self._item: Item = item
+        self.stepper.activity.enter("step")  # Kauldron now places the batch
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -166,10 +131,11 @@ class RunStep(kd.train.TrainStep):
 
     def init(self, elem_spec: Any, **options: Any) -> kd.train.TrainState:
         """The run has already made or restored it. Kauldron's loop starts from its `step`."""
-        return self.driver.run.train_state()
+        return self.driver.stepper.train_state()
 
     def step(self, state: kd.train.TrainState, batch: Any, **wanted: Any) -> tuple[Any, Any]:
-        return self.driver.step(state, batch), None
+        self.driver.step(batch)
+        return state, None  # the stepper has the real state, and Kauldron's loop only passes it on
 
 
 class BetweenSteps(kd.evals.EvaluatorBase):

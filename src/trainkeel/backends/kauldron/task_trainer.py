@@ -13,24 +13,25 @@ from kauldron import kd
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
 from trainkeel.engine import train_job
+from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.stats import Stats
 from trainkeel.task import State
 
 
 def train(session: Session) -> str:
-    return driver.train(train_job.prepare(session, TaskTraining))  # type: ignore[arg-type]
+    return train_job.train(session, TaskParts(session))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TaskStep(kd.train.TrainStep):
     """The task makes the update, so microbatches, precision and custom tasks work as on JAX."""
 
-    task_step: Callable[[State, Any, jax.Array], tuple[State, Stats]]
+    task_step: Callable[[State, Any, jax.Array, jax.Array], tuple[State, Stats]]
 
     def _step(self, state: kd.train.TrainState, batch: Any) -> tuple[Any, kd.train.Context]:
-        step = state.step + 1
-        after, stats = self.task_step(_task_state(state), batch, step)
+        step, (batch, lr_scale) = state.step + 1, batch
+        after, stats = self.task_step(_task_state(state), batch, step, lr_scale)
         context = kd.train.Context(step=state.step, batch=batch, metric_states=stats)
         return _train_state(after, step), context
 
@@ -44,27 +45,25 @@ class TaskSharding(kd.sharding.ShardingStrategy):
 class TaskRuntime(JaxRuntime):
     jobs = {"train": train}  # noqa: RUF012
 
-    @property
-    def joins_steps(self) -> bool:
-        return self._chunks is not None
-
+    @cached_property
     def trainstep(self) -> TaskStep:
-        def task_step(state: State, batch: Any, step: jax.Array) -> tuple[State, Stats]:
-            clock = jnp.asarray(self._clock(0)).at[1].set(step.astype(jnp.uint32))
-            return self._train_step(state, batch, clock)
+        def task_step(state: State, batch: Any, step: jax.Array, lr_scale: jax.Array) -> Any:
+            seed_and_step = jnp.asarray(self._seed_and_step(0)).at[1].set(step.astype(jnp.uint32))
+            return self._train_step(state, batch, seed_and_step, lr_scale)
 
         return TaskStep(task_step=task_step, sharding=TaskSharding(batch=self._by_row, aux=None))
 
-    def counter(self, step: int) -> jax.Array:
-        return jax.make_array_from_process_local_data(self._replicated, np.asarray(step, np.int32))
+    def train_step(self, state: State, batch: Any, step: int) -> tuple[State, Stats]:
+        if self._chunks:
+            return super().train_step(state, batch, step)
+        with self.timed():
+            before = _train_state(state, np.int32(step - 1))
+            after, aux = self.trainstep.step(before, (batch, self._lr_factor), return_metrics=True)
+            return _task_state(after), self.throttle(aux.metric_states)
 
 
-class TaskTraining(driver.KauldronTraining):
+class TaskStepper(driver.KauldronStepper):
     runtime: TaskRuntime
-
-    @cached_property
-    def _trainstep(self) -> TaskStep:
-        return self.runtime.trainstep()
 
     @property
     def needs_placing(self) -> bool:
@@ -72,25 +71,26 @@ class TaskTraining(driver.KauldronTraining):
 
     def trainer(self, **parts: Any) -> kd.train.Trainer:
         return kd.train.Trainer(
-            seed=self.config.seed,
+            seed=self.session.config.seed,
             workdir=self.session.path,
-            model=self.task,
-            optimizer=None,  # the task has it
-            sharding=self._trainstep.sharding,
+            model=None,  # the task has the model and the optimizer
+            optimizer=None,
+            sharding=self.runtime.trainstep.sharding,
             **parts,
         )
 
     def train_state(self) -> kd.train.TrainState:
-        return _train_state(self.state, self.runtime.counter(self.progress.step))
-
-    def update(self, before: Any, batch: Any, step: int) -> tuple[Any, State, Stats]:
-        if self.runtime.joins_steps:  # Kauldron's state is left behind: its loop only passes it on
-            return before, *self.runtime.train_step(self.state, batch, step)
-        after, aux = self._trainstep.step(before, batch, return_metrics=True)
-        return after, _task_state(after), self.runtime._throttle(aux.metric_states)
+        return _train_state(self.state, np.int32(self.progress.step))
 
 
-def _train_state(state: State, step: jax.Array) -> kd.train.TrainState:
+class TaskParts(Parts):
+    loop_class = driver.KauldronLoop
+
+    def make_stepper(self, **fields: Any) -> TaskStepper:
+        return TaskStepper(**fields, session=self.session)
+
+
+def _train_state(state: State, step: Any) -> kd.train.TrainState:
     rest = {name: part for name, part in state.items() if name != "model"}
     return kd.train.TrainState(step=step, params=state["model"], collections={}, opt_state=rest)
 

@@ -58,7 +58,7 @@ class Descent:
             stats = self._accumulate(loss, batch)
         if self.setup.clip_norm:
             nn.utils.clip_grad_norm_(self.params, self.setup.clip_norm)
-        factor = float(self.setup.schedule(self.updates))
+        factor = float(self.setup.schedule(self.updates)) * self.setup.lr_scale()
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         self._update()

@@ -20,7 +20,7 @@ from trainkeel.base.errors import RunError
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, Task
 
@@ -37,18 +37,19 @@ class TorchRuntime(Runtime):
         self._seed, self._device = settings.seed, device()
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
+        self._fsdp = settings.cluster.sharding == "fsdp" and self.peers.size > 1
         self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
         if self._on_cpu and sys.platform == "linux":
             _keep_freed_memory()
 
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task = task
-        state = task.init(self._reseed(step=0, rank=0))  # the same weights on every rank
+        state = task.init(self.reseed(0, 0))  # the same weights on every rank
         self._entries = set(state)
         return {"model": state["model"]} if model_only else state
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
-        rng = self._reseed(step, self.peers.rank)
+        rng = self.reseed(step, self.peers.rank)
         state, stats = self._task.train_step(state, self._send(batch), rng)
         if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
             raise RunError(
@@ -63,7 +64,7 @@ class TorchRuntime(Runtime):
         modes = {module: module.training for module in model.modules()}
 
         def eval_step(batch: Batch) -> Stats:
-            self._reseed(step=0, rank=self.peers.rank)
+            self.reseed(0, self.peers.rank)
             with torch.no_grad():
                 return self._task.eval_step(model, self._send(batch))
 
@@ -94,16 +95,41 @@ class TorchRuntime(Runtime):
         for name, tensor in self.parameters(state).items():
             yield name, to_numpy(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
 
-    def load_weights(self, state: State, weights: Mapping[str, np.ndarray]) -> State:
+    def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
         targets = self.parameters(state)
-        for name, array in weights.items():
-            target, value = targets[name], _tensor(array)
-            if hasattr(target, "device_mesh"):
-                from torch.distributed.tensor import distribute_tensor
-
-                value = distribute_tensor(value, target.device_mesh, target.placements)
-            target.copy_(value)
+        for name, value in weights.items():
+            _fill(targets[name], value)
         return state
+
+    @contextmanager
+    def using_weights(self, state: State, weights: Mapping[str, Any]) -> Iterator[State]:
+        own = {name: t.clone() for name, t in self.parameters(state).items() if name in weights}
+        try:
+            yield self.load_weights(state, weights)
+        finally:
+            self.load_weights(state, own)
+
+    def pack_array(self, array: torch.Tensor, parameter: Any) -> dict[str, Any]:
+        sharded = sync.is_sharded(array)
+        packed = {
+            "shape": tuple(array.shape),
+            "dtype": str(array.dtype).removeprefix("torch."),
+            "on_cpu": array.device != self._device,
+            "sharded": sharded,
+            # Such an array follows its parameter if the run continues with another sharding.
+            "as_parameter": parameter is not None
+            and (parameter.shape, sync.is_sharded(parameter)) == (array.shape, sharded),
+        }
+        small = not sharded and array.nbytes <= LARGEST_PACKED_BYTES
+        return packed | {"values": to_numpy(array)} if small else packed
+
+    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> torch.Tensor:
+        device = "cpu" if packed["on_cpu"] else self._device
+        array = torch.empty(packed["shape"], dtype=getattr(torch, packed["dtype"]), device=device)
+        sharded = sync.is_sharded(parameter) if packed["as_parameter"] else packed["sharded"]
+        if sharded and self._fsdp:
+            array = sync.shard_tensor(array)
+        return _fill(array, packed["values"]) if "values" in packed else array
 
     @contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
@@ -119,9 +145,9 @@ class TorchRuntime(Runtime):
         if self.peers.size > 1 and self._on_cuda:
             torch.distributed.destroy_process_group()
 
-    def _reseed(self, step: int, rank: int) -> torch.Generator:
-        """Each step's randomness follows from its number, so no RNG state needs saving."""
-        seed = xxhash.xxh3_64_intdigest(f"{self._seed} {step} {rank}".encode())
+    def reseed(self, *labels: object) -> torch.Generator:
+        """A step's labels are its number and the rank, so no RNG state needs saving."""
+        seed = xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *labels))).encode())
         if self._on_cuda:  # torch.manual_seed takes as long as a small step
             torch.cuda.default_generators[self._device.index].manual_seed(seed)
         elif not self._on_cpu:
@@ -155,6 +181,14 @@ def _snapshot(value: Any) -> Any:
     elif isinstance(value, Summary) and isinstance(value.value, torch.Tensor):
         value.value = value.value.detach()
     return value
+
+
+@torch.no_grad()
+def _fill(target: torch.Tensor, value: Any) -> torch.Tensor:
+    value = _tensor(value) if isinstance(value, np.ndarray) else value
+    if sync.is_sharded(target) and not sync.is_sharded(value):
+        value = sync.shard_tensor(value, like=target)
+    return target.copy_(value)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

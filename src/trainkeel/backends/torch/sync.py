@@ -4,6 +4,7 @@ Replicas don't use DistributedDataParallel. It regroups gradients after its firs
 changes the rounding of the step after a resume once there are three ranks.
 """
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,7 @@ class Ranks:
 
     def __init__(self, model: nn.Module, params: list[nn.Parameter]) -> None:
         self._model, self._params = model, params
-        self._sharded = any(hasattr(param, "to_local") for param in params)
+        self._sharded = any(map(is_sharded, params))
         saved = model.state_dict().keys()
         self._buffers = [name for name, _ in model.named_buffers() if name in saved]
 
@@ -40,16 +41,33 @@ class Ranks:
 
 def shard(model: nn.Module) -> None:
     """Each member of a ModuleList is gathered on its own, and the rest of the model as one."""
-    from torch.distributed.device_mesh import init_device_mesh  # slow to import
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard  # slow to import
 
-    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
     for block in [*dict.fromkeys(_blocks(model)), model]:
-        fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        fully_shard(block, mesh=_mesh(), reshard_after_forward=True)
+
+
+def shard_tensor(whole: torch.Tensor, like: Any = None) -> torch.Tensor:
+    """This rank's part of a tensor that every rank has, placed as `like` or as FSDP would."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    where = (_mesh(), [Shard(0)]) if like is None else (like.device_mesh, like.placements)
+    return distribute_tensor(whole, *where, src_data_rank=None)
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+@functools.cache
+def _mesh() -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return init_device_mesh(device().type, (dist.get_world_size(),))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

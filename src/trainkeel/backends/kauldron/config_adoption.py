@@ -1,30 +1,20 @@
-"""A session whose model, data and optimizer come from the user's Kauldron config."""
+"""Reconciling the user's Kauldron config file with the job's own config."""
 
 import copy
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from absl import flags
 from kauldron import kd
 
-from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import config_file
-from trainkeel.backends.kauldron.cursor import Cursor
-from trainkeel.backends.kauldron.pipeline import NOT_THE_SAME, unwrapped
 from trainkeel.backends.kauldron.settings import SHARED, given_keys
-from trainkeel.base import faults
-from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.errors import UsageError
 from trainkeel.config.keys import flatten
-from trainkeel.data.batches import Item
-from trainkeel.data.source import ArraySource, Data, DataSpec
 from trainkeel.engine.session import Session
-from trainkeel.engine.training import due
-from trainkeel.schedules import Constant
 
 log = logging.getLogger(__name__)
 
@@ -37,86 +27,25 @@ REPLACED = {
 
 
 @dataclass(frozen=True)
-class TrainerSetup:
-    init_state: Callable[[], kd.train.TrainState]
-    schedule: Constant  # holds only the length: a change to their schedules shows in the record
-
-
-@dataclass(kw_only=True)
-class ConfigSession(Session):
+class ConfigFile:
+    session: Session  # its config says what will really run
     trainer: kd.train.Trainer
-    given: set[str]
-    resumes: bool = False
+    given: set[str]  # the template's keys that someone chose
 
     def say(self, note: str) -> None:
         """For whatever doesn't run as the file has it."""
-        if self.peers.rank == 0:
+        if self.session.peers.rank == 0:
             log.info(f"backend.config: {note}")
 
-    def build_data(self, derived: dict[str, Any] | None = None) -> Data:
-        """A pipeline has no length or index, so the run records only the form of an example."""
-        specs = named({"batch": self.trainer.train_ds.element_spec}).items()
-        shapes = {name: [1, *(size or 1 for size in spec.shape[1:])] for name, spec in specs}
-        example = {name: np.zeros(shapes[name], spec.dtype) for name, spec in specs}
-        return Data(ArraySource(example), eval=None)
 
-    def build_setup(self, spec: DataSpec, steps: int) -> Any:
-        return TrainerSetup(self._init_state, Constant(steps))
-
-    def build_feed(self, data: Data, position: Any) -> Any:
-        self.resumes = bool(position)
-        return PipelineFeed(self, position)
-
-    def _init_state(self) -> kd.train.TrainState:
-        """An evaluator may read the optimizer's state, for an EMA, so eval.py restores that too."""
-        evaluates = self.job.kind == "eval"
-        state = self.trainer.init_state(
-            skip_transforms=self.resumes or evaluates,
-            skip_optimizer=evaluates and self.config.checkpointer.store is None,
-        )
-        if int(state.step):
-            raise UsageError("cfg.init_transform sets the step, but a new run starts from step 0.")
-        return state
-
-
-class PipelineFeed:
-    """As `TrainFeed`. A saved position is each rank's mark."""
-
-    def __init__(self, session: ConfigSession, saved: Any) -> None:
-        self._session, self._peers, self._saved = session, session.peers, saved
-        if saved and len(saved) != self._peers.size:
-            raise UsageError(
-                f"A Kauldron pipeline divides its data by process, and this run had {len(saved)}. "
-                "Continue with as many, or start a new run with run.init_from."
-            )
-        pipeline = unwrapped(session.trainer.train_ds)
-        self._cursor = Cursor(pipeline)
-        self.position = self._cursor.mark(thorough=False)
-        if not self._cursor.seeks:
-            session.say(
-                f"train_ds, a {type(pipeline).__name__}, doesn't save its position. A resume reads "
-                "it again up to that step, and is exact only if it gives the same batches."
-            )
-
-    def items(self, steps: range) -> Iterator[Item]:
-        if steps and self._saved and not self._cursor.seek(self._saved[self._peers.rank]):
-            log.warning(NOT_THE_SAME)
-        for step in steps:
-            faults.trip("read", step)
-            if (batch := next(self._cursor, None)) is None:
-                raise RunError(
-                    f"train_ds ran out after {step - 1} batches. Raise its num_epochs, or lower "
-                    "train.steps."
-                )
-            yield Item(batch, self._cursor.mark(due(step, self._session.config.checkpointer.every)))
-
-    def position_to_save(self) -> Any:
-        return self._peers.collect("the position in train_ds", self.position.pack())
-
-
-def adopt(session: Session) -> ConfigSession:
+def adopt(session: Session) -> ConfigFile:
     """Keys that were given go into the file's config, and the file's values into all others."""
     given, values = given_keys(session.job), flatten(session.job.config)
+    if session.config.hooks and session.job.kind == "train":
+        raise UsageError(
+            "backend.config runs no hooks, since its Trainer has its own state and optimizer. "
+            "Write a Kauldron evaluator in that file, or leave backend.config out."
+        )
     tf.config.set_visible_devices([], "GPU")  # or TensorFlow takes its memory
     flags.FLAGS.mark_as_parsed()  # Grain reads flags, and Kauldron's own main isn't running
 
@@ -136,8 +65,8 @@ def adopt(session: Session) -> ConfigSession:
     config["backend"]["record"] = record
     job = dataclasses.replace(session.job, config=config)
     session = dataclasses.replace(session, job=job, config=session.config.model_validate(config))
-    adopted = ConfigSession(**vars(session), trainer=trainer, given=given)
-    adopted.check_same_config()
+    session.check_same_config()
+    adopted = ConfigFile(session, trainer, given)
     for note in notes:
         adopted.say(note)
     return adopted

@@ -1,0 +1,1 @@
+"""Hooks, which work on every backend. See docs/hooks.md."""

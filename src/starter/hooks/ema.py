@@ -1,0 +1,31 @@
+"""An exponential moving average of the weights, which is evaluated and exported beside them."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from trainkeel.engine import LiveRun
+
+
+class Ema:
+    def __init__(self, decay: Annotated[float, Field(ge=0, lt=1)], every: int = 1) -> None:
+        self.every, self.keep = every, decay**every
+        self.average: dict[str, Any] = {}
+
+    def after_step(self, run: LiveRun) -> None:
+        for name, array in run.weights.items():
+            if "float" in str(array.dtype):  # a counter, such as batch norm's, isn't averaged
+                before = self.average.get(name, array)
+                self.average[name] = self.keep * before + (1 - self.keep) * array
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, Any]) -> None:
+        run.evaluate("ema", self.average)
+
+    def on_finish(self, run: LiveRun) -> None:
+        run.export("ema", self.average)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.average
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.average = state

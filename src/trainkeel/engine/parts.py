@@ -1,0 +1,124 @@
+"""Builds a job's parts from its config. A backend that has other parts subclasses `Parts`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from trainkeel.base.errors import UsageError
+from trainkeel.cluster.signals import Agreement
+from trainkeel.config.build import build, factory
+from trainkeel.data.batches import Layout
+from trainkeel.data.feed import TrainFeed
+from trainkeel.data.opening import open_data
+from trainkeel.data.source import Data, DataSpec
+from trainkeel.data.stream import Stream
+from trainkeel.engine.evaluation import Evaluation, identity
+from trainkeel.engine.loop import Loop
+from trainkeel.engine.progress import Progress
+from trainkeel.engine.session import Session
+from trainkeel.engine.stepper import Stepper
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.safety.evaluator import EvalContext
+from trainkeel.safety.metric_writer import PlainMetricWriter
+from trainkeel.safety.readiness import NoReadiness
+from trainkeel.task import Setup, State, Task
+
+
+class Parts:
+    """No method writes to the run folder."""
+
+    loop_class = Loop
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.config = session, session.config
+        self.runtime, self.peers = session.runtime, session.peers
+
+    def data(self, derived: dict[str, Any] | None = None) -> Data:
+        node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
+        data = open_data(node, derived, self.peers, self.session.on_failure)
+        if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
+            self.readiness().require_agreement()
+        return data
+
+    def steps(self, data: Data) -> int:
+        train = self.config.train
+        if train.epochs is None:
+            return train.steps or 0
+        if isinstance(data.train, Stream):
+            raise UsageError("A stream has no epochs. Set train.epochs=null, and train.steps.")
+        return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
+
+    def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
+        config, shape = self.config, spec.input_shape
+        return Setup(
+            data=spec,
+            model=factory("model", config.model, input_shape=shape, num_classes=spec.num_classes),
+            optimizer=factory("optimizer", config.optimizer),
+            schedule=build("schedule", config.schedule, steps=steps),
+            microbatches=microbatches,
+            precision=config.train.precision,
+            clip_norm=config.train.clip_norm,
+            sharding=config.cluster.sharding,
+            compile=self.runtime.compiles,
+            lr_scale=self.runtime.lr_scale,
+        )
+
+    def task(self, setup: Setup) -> Task:
+        return build("task", self.config.task, setup=setup)
+
+    def readiness(self) -> NoReadiness:
+        node = self.config.data_readiness
+        return build("data_readiness", node, peers=self.peers, stop=self.session.stop)
+
+    def feed(self, data: Data, position: Any, microbatches: int) -> TrainFeed:
+        peers, multiple = self.peers, self.runtime.devices * microbatches
+        layout = Layout(self.config.train.batch_size, peers.rank, peers.size, multiple)
+        return TrainFeed(data, layout, self.config.seed, peers, position)
+
+    def stepper(self, setup: Setup, feed: TrainFeed, progress: Progress, state: State) -> Stepper:
+        return self.make_stepper(
+            runtime=self.runtime,
+            activity=self.session.activity,
+            readiness=self.readiness(),
+            feed=feed,
+            schedule=setup.schedule,
+            lr=self.config.optimizer.lr,
+            progress=progress,
+            state=state,
+        )
+
+    def make_stepper(self, **fields: Any) -> Stepper:
+        return Stepper(**fields)
+
+    def writer(self) -> PlainMetricWriter:
+        node, path = self.config.metric_writer, self.session.path / "metrics.jsonl"
+        loggers = [build(f"logger.{name}", logger) for name, logger in self.config.logger.items()]
+        return build("metric_writer", node, peers=self.peers, loggers=loggers, path=path)
+
+    def checkpoints(self, folder: Path) -> Checkpoints | None:
+        config = self.config.checkpointer
+        if config.store is None:
+            return None
+        store = build("checkpointer.store", config.store)
+        return Checkpoints(folder, store, self.peers, config.keep)
+
+    def eval_context(self, num_classes: int | None) -> EvalContext:
+        agreement = Agreement(self.peers, self.session.stop)
+        return EvalContext(self.session.activity, lambda: agreement.poll().stop, num_classes)
+
+    def evaluation(self, data: Data, num_classes: int | None) -> Evaluation:
+        if not data.eval_sets:
+            raise UsageError("The data has no eval set. Give it one, or set evaluator=none.")
+        config, session = self.config, self.session
+        ours = {"every", "predictions"}
+        evaluator = build(
+            "evaluator",
+            config.evaluator.model_dump(by_alias=True, exclude=ours, exclude_none=True),
+            peers=self.peers,
+            folder=session.path / "evals",
+            devices=self.runtime.devices,
+            readiness=self.readiness(),
+            surroundings=self.eval_context(num_classes),
+        )
+        key = identity(session.job.config)
+        return Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)

@@ -1,0 +1,56 @@
+"""When to save, and what goes into a checkpoint."""
+
+import time
+from dataclasses import dataclass
+
+from trainkeel.base.errors import RunError
+from trainkeel.cluster.signals import Agreement, Decision
+from trainkeel.config.schema import Checkpointer
+from trainkeel.engine.hooks import Hooks
+from trainkeel.engine.stepper import Stepper
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.metrics_file import MetricsFile
+
+
+@dataclass
+class Saver:
+    stepper: Stepper
+    hooks: Hooks
+    checkpoints: Checkpoints | None
+    metrics_file: MetricsFile | None  # rank 0 has it
+    agreement: Agreement
+    config: Checkpointer
+
+    def __post_init__(self) -> None:
+        self._saved_step, self._saved_at = self.stepper.progress.step, time.monotonic()
+
+    def is_due(self) -> bool:
+        return self.stepper.progress.is_multiple_of(self.config.every)
+
+    def poll_stop_or_save(self) -> Decision:
+        """Also raises if a save has failed in the background."""
+        if self.checkpoints:
+            self.checkpoints.check()
+        seconds = self.config.every_seconds or float("inf")
+        return self.agreement.poll(save=time.monotonic() - self._saved_at > seconds)
+
+    def save(self) -> None:
+        """Saves the current step, unless it has been saved already."""
+        stepper, progress = self.stepper, self.stepper.progress
+        step = progress.step
+        if self._saved_step == step:
+            return
+        stepper.read_stats()
+        stepper.activity.enter("save")
+        if names := stepper.runtime.non_finite(stepper.state):
+            raise RunError(f"{names[0]} is not finite at step {step}, so the state wasn't saved")
+        if self.checkpoints:
+            if self.metrics_file:
+                self.metrics_file.sync()
+                progress.logged_bytes = self.metrics_file.size()
+            progress.position = stepper.feed.position_to_save()
+            progress.hooks, hook_arrays = self.hooks.pack()
+            stepper.activity.enter("save")
+            state = stepper.state | hook_arrays
+            self.checkpoints.save(step, state, progress.pack(), progress.best_step)
+        self._saved_step, self._saved_at = step, time.monotonic()

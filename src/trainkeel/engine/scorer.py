@@ -1,0 +1,74 @@
+"""Evaluating during training, keeping track of the best step, and exporting weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainkeel.config.schema import Train
+from trainkeel.engine.curves import Curves
+from trainkeel.engine.evaluation import Evaluation, Scores
+from trainkeel.engine.records import Records
+from trainkeel.engine.stepper import Stepper
+from trainkeel.loggers.console import number
+from trainkeel.run.weights import export_weights
+from trainkeel.task import State
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Scorer:
+    stepper: Stepper
+    evaluation: Evaluation | None
+    curves: Curves
+    records: Records
+    folder: Path
+    config: Train
+    _evaluated_step: int | None = None
+
+    def is_due(self, last: bool) -> bool:
+        progress = self.stepper.progress
+        if self.evaluation is None or self._evaluated_step == progress.step:
+            return False
+        return last or self.evaluation.is_due(progress)
+
+    def out_of_patience(self) -> str | None:
+        patience = self.config.patience
+        if patience is not None and self.stepper.progress.evaluations_since_best >= patience:
+            return f"{self.config.monitor} had stopped improving"
+        return None
+
+    def evaluate(self) -> dict[str, Any]:
+        """Returns the metrics, keyed as in metrics.jsonl."""
+        assert self.evaluation
+        progress, state = self.stepper.progress, self.stepper.state
+        scores = self.evaluation.run(state, progress.step)
+        if self.evaluation.note(scores, progress):
+            self.export("best", state)
+        self._report(scores)
+        self._evaluated_step = progress.step
+        return scores.metrics
+
+    def evaluate_other(self, name: str, state: State) -> dict[str, Any]:
+        """Evaluates a hook's weights, which have no say in which step is the best."""
+        if self.evaluation is None:
+            return {}
+        progress = self.stepper.progress
+        scores = self.evaluation.run(state, progress.step, name)
+        progress.metrics = progress.metrics | scores.metrics
+        self._report(scores)
+        return scores.metrics
+
+    def export(self, name: str, state: State) -> None:
+        runtime = self.stepper.runtime
+        self.stepper.activity.enter("save")
+        path = self.folder / f"{name}.safetensors" if runtime.peers.rank == 0 else None
+        export_weights(runtime.weights(state), path, runtime.safetensors_tag)
+
+    def _report(self, scores: Scores) -> None:
+        progress = self.stepper.progress
+        self.curves.write(scores.metrics | scores.summaries)
+        self.records.note_progress(progress)
+        shown = {k: number(v) for k, v in scores.metrics.items() if not k.endswith("/examples")}
+        log.info("  ".join([f"step {progress.step}", *map(" ".join, shown.items())]))

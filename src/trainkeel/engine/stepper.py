@@ -1,0 +1,113 @@
+"""Making training steps, and bringing their stats to the host."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from trainkeel.base import faults
+from trainkeel.base.errors import RunError
+from trainkeel.cluster import merging
+from trainkeel.cluster.activity import Activity
+from trainkeel.data.batches import Item
+from trainkeel.data.feed import TrainFeed
+from trainkeel.data.source import Batch
+from trainkeel.engine.progress import Progress
+from trainkeel.engine.runtime import Runtime
+from trainkeel.safety.readiness import NoReadiness
+from trainkeel.schedules import Schedule
+from trainkeel.stats import Stats, Summary
+from trainkeel.task import State
+
+MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
+
+
+@dataclass
+class Stepper:
+    runtime: Runtime
+    activity: Activity
+    readiness: NoReadiness
+    feed: TrainFeed
+    schedule: Schedule
+    lr: float
+    progress: Progress
+    state: State  # may lag behind `progress.step` until `settle` or `read_stats` is called
+
+    def __post_init__(self) -> None:
+        self._first_step, self.last_step = self.progress.step + 1, self.schedule.steps
+        self._lr_scale = 1.0  # as the latest step used it
+        self._unread: list[Stats] = []  # of the latest steps, still on the device
+        self._summaries: dict[str, Summary] = {}
+
+    def batches(self) -> Generator[Item, None, None]:
+        steps = range(self._first_step, self.last_step + 1)
+        with closing(self.readiness.watch(self.feed.items(steps), steps.start)) as ready:
+            self.activity.enter("read", self.readiness.timeout)
+            for item in ready:
+                yield item
+                self.activity.enter("read", self.readiness.timeout)
+
+    def step(self, item: Item) -> None:
+        self.activity.step = step = self.progress.step + 1
+        if step == self._first_step:
+            self.activity.enter("compile", self.activity.long_grace)
+        else:
+            self.activity.enter("step")
+        faults.trip("step", step)
+        if self._lr_scale != self.progress.lr_scale:
+            self._lr_scale = self.progress.lr_scale
+            self.state = self.runtime.scale_lr(self.state, self._lr_scale)
+        self.state, stats = self._update(item.batch, step)
+        if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:
+            raise RunError(
+                "a hook has set run.lr_scale, which this task ignores. Update with Descent, or "
+                "multiply your learning rate by setup.lr_scale() in each step."
+            )
+        self.progress.step, self.feed.position = step, item.position
+        self._unread.append(stats)
+        if len(self._unread) >= MOST_STEPS_UNREAD:
+            self.read_stats()
+
+    def settle(self) -> State:
+        """The state after the latest step. The device may still be computing it."""
+        self.state = self.runtime.settle(self.state)
+        return self.state
+
+    def read_stats(self) -> None:
+        """Waits for every step made so far. Between calls, the host runs a few steps ahead."""
+        if not self._unread:
+            return
+        self.activity.enter("step", self.activity.grace)
+        self.settle()
+        first = self.progress.step - len(self._unread) + 1
+        for step, stats in enumerate(merging.gather(self._unread, self.runtime.peers), first):
+            if bad := merging.non_finite_losses(stats):
+                self.activity.step = step
+                raise RunError(
+                    f"the {bad[0]} is not finite at step {step}. Try a lower optimizer.lr or "
+                    "train.clip_norm=1, or find the cause with debug=nans."
+                )
+            self._add_to_window(stats)
+        for name, value in self._unread[-1].items():
+            if isinstance(last := value[-1] if isinstance(value, list) else value, Summary):
+                self._summaries[name] = last
+        self._unread.clear()
+
+    def close_window(self) -> dict[str, Any]:
+        """The values to log for the steps since the last call."""
+        self.read_stats()
+        values = self._window_values()
+        self.progress.window, self._summaries = {}, {}
+        return values
+
+    # Kauldron's backend overrides these three.
+
+    def _update(self, batch: Batch, step: int) -> tuple[State, Stats]:
+        return self.runtime.train_step(self.state, batch, step)
+
+    def _add_to_window(self, stats: Stats) -> None:
+        self.progress.window = merging.merge(self.progress.window, stats)
+
+    def _window_values(self) -> dict[str, Any]:
+        lr = self.lr * float(self.schedule(self.progress.step - 1)) * self._lr_scale
+        return merging.report(self.progress.window) | self._summaries | {"lr": lr}
