@@ -45,6 +45,14 @@ class Runtime(ABC):
         """Runs any steps that were held back. Until then, don't read the state or their stats."""
         return state
 
+    def learning_rates(self, state: State) -> dict[str, float] | None:
+        """Those that the latest step used, keyed "lr" or "lr/NAME". None means the config's."""
+        return None
+
+    def replica_checksums(self, state: State) -> dict[str, Any]:
+        """Plain data for each array of which all ranks should hold the same copy."""
+        return {}
+
     @abstractmethod
     def evaluating(self, state: State) -> AbstractContextManager[Callable[[Batch], Stats]]:
         """Gives the eval step, for host batches. Training afterwards is unaffected."""

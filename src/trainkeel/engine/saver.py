@@ -4,12 +4,15 @@ import time
 from dataclasses import dataclass
 
 from trainkeel.base.errors import RunError
+from trainkeel.cluster.collective import assert_same
+from trainkeel.cluster.peers import CollectiveError
 from trainkeel.cluster.signals import Agreement, Decision
 from trainkeel.config.schema import Checkpointer
 from trainkeel.engine.hooks import Hooks
 from trainkeel.engine.stepper import Stepper
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.metrics_file import MetricsFile
+from trainkeel.task import State
 
 
 @dataclass
@@ -50,7 +53,18 @@ class Saver:
                 progress.logged_bytes = self.metrics_file.size()
             progress.position = stepper.feed.position_to_save()
             progress.hooks, hook_arrays = self.hooks.pack()
-            stepper.activity.enter("save")
             state = stepper.state | hook_arrays
+            self._check_replicas(state)
             self.checkpoints.save(step, state, progress.pack(), progress.best_step)
         self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _check_replicas(self, state: State) -> None:
+        """A checkpoint keeps one copy of a replicated array, so a resume would lose the others."""
+        runtime = self.stepper.runtime
+        if runtime.peers.size == 1:
+            return
+        try:
+            assert_same(runtime.peers, "the state", runtime.replica_checksums(state))
+        except CollectiveError as error:
+            mend = "Whatever isn't sharded must get the same updates on every rank."
+            raise CollectiveError(f"{error}. {mend}", error.ranks) from None

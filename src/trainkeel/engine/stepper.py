@@ -109,5 +109,6 @@ class Stepper:
         self.progress.window = merging.merge(self.progress.window, stats)
 
     def _window_values(self) -> dict[str, Any]:
-        lr = self.lr * float(self.schedule(self.progress.step - 1)) * self._lr_scale
-        return merging.report(self.progress.window) | self._summaries | {"lr": lr}
+        if (rates := self.runtime.learning_rates(self.state)) is None:
+            rates = {"lr": self.lr * float(self.schedule(self.progress.step - 1)) * self._lr_scale}
+        return rates | merging.report(self.progress.window) | self._summaries
