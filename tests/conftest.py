@@ -1,4 +1,5 @@
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of them compiles sr
 
 def pytest_configure():
     import tests.preloading  # noqa: F401 (notes the environment before a framework adds to it)
+
+
+@pytest.fixture(autouse=True)
+def _jobs_start_as_from_the_harness(monkeypatch):
+    """For those that the product starts from this process, as `run_drill` does."""
+    from tests.forkserver import forking_popen
+    from tests.preloading import environment, server_for_job
+
+    clean = environment()
+    for name in os.environ.keys() - clean.keys():
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(subprocess, "Popen", forking_popen(server_for_job))
 
 
 @pytest.fixture(scope="session")

@@ -27,15 +27,18 @@ PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 
 # A fork would miss a change to these, since Python or a library reads them as it starts.
 READ_AT_IMPORT = (
-    *("PYTHON", "LD_", "LC_", "LANG", "HOME", "OMP_", "MKL_", "OPENBLAS_", "TQDM_"),
+    *("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "TQDM_"),
     *("JAX_", "FLAX_", "XLA_", "TF_", "TF2_", "TPU_", "CUDA_", "TORCH_", "TORCHDYNAMO"),
 )
+SET_BY_THE_FORK = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
 # What trainkeel's worker sets before it imports a framework.
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 def read_at_import(env):
-    return {k: v for k, v in env.items() if k.startswith(READ_AT_IMPORT) and k != "PYTHONPATH"}
+    return {
+        k: v for k, v in env.items() if k.startswith(READ_AT_IMPORT) and k not in SET_BY_THE_FORK
+    }
 
 
 class Server:
@@ -164,8 +167,8 @@ def _serve(line):
     return request, ours
 
 
-def forking_popen(server):
-    """A Popen that forks `python -P -m trainkeel...`, if a fork can do all that it is asked."""
+def forking_popen(find_server):
+    """A Popen that forks `python -P -m trainkeel...` from `find_server(env)`, where a fork can."""
     understood = {"env", "stdin", "stdout", "stderr", "start_new_session", "process_group"}
     owner = os.getpid()
 
@@ -182,7 +185,7 @@ def forking_popen(server):
                 and options.get("stdin") == subprocess.DEVNULL
                 and all(hasattr(file, "fileno") for file in files)
                 and os.getpid() == owner
-                and server.suits(env)
+                and (server := find_server(env))
             ):
                 session, group = options.get("start_new_session"), options.get("process_group")
                 return server.fork(args[1:], env, os.getcwd(), *files, session, group)
@@ -251,7 +254,10 @@ def main():
     os.environ.update(set_by_libraries | request["env"])
     tempfile.tempdir = None  # it follows from the environment
     _reseed()
-    subprocess.Popen = forking_popen(Server(own_line, os.environ))
+    if (jax := sys.modules.get("jax")) and (devices := os.environ.get("JAX_NUM_CPU_DEVICES")):
+        jax.config.update("jax_num_cpu_devices", int(devices))
+    own = Server(own_line, os.environ)
+    subprocess.Popen = forking_popen(lambda env: own if own.suits(env) else None)
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
     _run(request["args"])
 

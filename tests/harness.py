@@ -52,18 +52,18 @@ class Process:
     So does another script, if `preload` names the backend whose libraries it imports.
     """
 
-    def __init__(self, command, env=None, cwd=ROOT, fresh=False, preload=None):
+    def __init__(self, command, env=None, cwd=ROOT, fresh=False, preload=None, own_session=False):
         self._file = file = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         command = [str(part) for part in command]
         path = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
         env = environment() | {"PYTHONPATH": path} | {k: str(v) for k, v in (env or {}).items()}
         if not fresh and (server := server_for(command, env, cwd, preload)):
-            self.popen = server.fork(command[1:], env, cwd, file, file)
+            self.popen = server.fork(command[1:], env, cwd, file, file, own_session)
         else:
             self.popen = subprocess.Popen(
-                command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=file, stderr=file
-            )
-        self.ended_at = None
+                command, env=env, cwd=cwd, start_new_session=own_session,
+                stdin=subprocess.DEVNULL, stdout=file, stderr=file,
+            )  # fmt: skip
 
     @property
     def output(self):
@@ -95,7 +95,6 @@ class Process:
             self.popen.wait(deadline)
         except subprocess.TimeoutExpired:
             pytest.fail(f"still running after {deadline} s:\n{self.output}")
-        self.ended_at = time.time()
         assert code is None or self.code == code, f"exit code {self.code}:\n{self.output}"
         return self
 
@@ -108,16 +107,16 @@ class Process:
 
 
 @contextmanager
-def started(*command, env=None, cwd=ROOT, fresh=False, preload=None):
-    process = Process(command, env, cwd, fresh, preload)
+def started(*command, **options):
+    process = Process(command, **options)
     try:
         yield process
     finally:
         process.kill()
 
 
-def python(*args, code=0, env=None, cwd=ROOT, deadline=DEADLINE, fresh=False, preload=None):
-    with started(sys.executable, *args, env=env, cwd=cwd, fresh=fresh, preload=preload) as process:
+def python(*args, code=0, deadline=DEADLINE, **options):
+    with started(sys.executable, *args, **options) as process:
         return process.wait(code, deadline)
 
 
@@ -183,6 +182,13 @@ class Run:
 
     def files(self):
         return {path: path.read_bytes() for path in self.dir.rglob("*") if path.is_file()}
+
+    def assert_failed(self, rank, phase, message):
+        """Any crash exits with 1, so a test of a failure names its cause."""
+        error = self.result["error"]
+        assert self.result["status"] == "failed"
+        assert (error["rank"], error["phase"]) == (rank, phase), error
+        assert message in error["message"], error
 
     def assert_equals(self, other):
         """Bit for bit."""

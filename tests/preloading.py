@@ -1,12 +1,14 @@
 """Which commands start as forks, and which libraries their server has imported."""
 
 import functools
+import json
 import os
 import re
 import sys
 from pathlib import Path
 
 from tests.forkserver import Server, read_at_import
+from trainkeel.config import job
 
 ROOT = Path(__file__).resolve().parents[1]
 ENABLED = sys.platform == "linux" and not os.environ.get("TRAINKEEL_TEST_FRESH")
@@ -35,6 +37,14 @@ def environment():
     """
     changed = read_at_import(os.environ)
     return {k: v for k, v in os.environ.items() if k not in changed} | read_at_import(_AT_START)
+
+
+def server_for_job(env):
+    """For a process that the product starts from within a test, as the drill does."""
+    if not ENABLED or read_at_import(env) != read_at_import(_AT_START):
+        return None
+    backend = json.loads(env.get(job.VARIABLE, "{}")).get("choices", {}).get("backend")
+    return _server(backend) if backend in LIBRARIES else None
 
 
 def server_for(command, env, cwd, backend=None):

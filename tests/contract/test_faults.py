@@ -1,6 +1,10 @@
-"""Any fault on any rank ends all ranks soon, with one message that names it."""
+"""Any fault on any rank ends all ranks, with one message that names it.
 
-import os
+Tests share their cores, so these only rule out a hang. `python -m benchmarks.run faults` holds the
+promise that it takes at most 5 s.
+"""
+
+import re
 
 import pytest
 
@@ -10,8 +14,7 @@ from trainkeel.base.faults import Fault
 pytestmark = pytest.mark.slow
 
 TIMEOUT = 4  # each configured one
-# The promise is 5 s. Tests share their cores, so they only rule out a hang unless told otherwise.
-PROMPTLY = float(os.environ.get("TRAINKEEL_TEST_PROMPTLY", 30))
+HUNG_AFTER = 30  # seconds: less than any limit that a job keeps by default
 
 # The fault; its timeout key; the phase; what the message says.
 TABLE = {
@@ -48,10 +51,7 @@ def test_fault_table(backend, name, rank, tmp_path):
     with run.start(*more, fault=Fault(*planted, rank, marker=str(marker))) as process:
         process.until(marker.exists)
         workers = process.descendants()
-        process.wait(75 if name == "SIGTERM" else 1)
-    late = process.ended_at - marker.stat().st_mtime - (TIMEOUT if timeout_key else 0)
-    print(f"ended {late:.1f} s after {name} on rank {rank} of {backend}")
-    assert late < PROMPTLY
+        process.wait(75 if name == "SIGTERM" else 1, HUNG_AFTER + (TIMEOUT if timeout_key else 0))
     assert not any(worker.is_running() for worker in workers)
     if name == "SIGTERM":
         assert run.result["status"] == "preempted"
@@ -82,3 +82,4 @@ def test_a_killed_rank_is_recorded_without_our_launcher(backend, rank, tmp_path)
         assert run.attempts[0]["status"] == "killed"
     else:
         assert run.result["error"]["rank"] == rank
+        assert re.search("its process has gone|no heartbeat", run.result["error"]["message"])

@@ -115,7 +115,9 @@ def test_logging_an_array_that_is_sharded_across_processes(backend, writer, tmp_
         assert found == {"train/rows": [1, 2, 3, 4, 5, 6, 7, 8]}
     else:  # JAX refuses. On torch, rank 0 starts a collective that rank 1 never joins.
         run.train(*more, "cluster.stall_timeout=5", code=1)
-        assert run.result["error"]["rank"] in (0, 1) and run.result["step"] <= 2
+        cause = {"jax": "spans non-addressable", "torch": "no progress for 5 s"}[backend]
+        run.assert_failed(0, "log", cause)
+        assert run.result["step"] <= 2
         assert not (run.dir / "histograms.json").exists()
 
 

@@ -166,6 +166,7 @@ def test_ranks_with_their_own_streams_end_together_and_resume_exactly(
     assert (reference.result["status"], reference.result["step"]) == ("finished", 26)
     assert reference.result["metrics"]["eval/examples"] == 70
     run.train(fault=Fault("SIGKILL", "step", 24, rank=1), code=1)
+    run.assert_failed(1, "step", "killed by SIGKILL")
     files = run.files()
     assert (
         "can't be divided anew"

@@ -111,6 +111,7 @@ def test_a_failure_reaches_wandb_and_doubles_nothing(tmp_path, server):
     # The plain writer waits for wandb to start, so that the failure finds it open.
     env, waiting = server.environment(tmp_path), "metric_writer=plain"
     run.train(waiting, fault=Fault("raise", "evaluation", 2), env=env, code=1)
+    run.assert_failed(0, "evaluation", "planted fault")
     assert b'"exitcode":1' in b"".join(server.bodies)
     run.train(waiting, env=env)
     sent = readers.wandb_numbers(server.rows)

@@ -191,7 +191,8 @@ def test_a_newer_format_is_refused(stopped):
 
 def test_a_failed_save_fails_the_run_and_spares_older_checkpoints(run, reference):
     run.train(code=1, fault=Fault("raise", "save", 40))
-    assert (run.result["error"]["phase"], run.checkpoints) == ("save", [10, 20, 30])
+    run.assert_failed(0, "save", "planted fault in save 40")
+    assert run.checkpoints == [10, 20, 30]
     run.train()
     run.assert_equals(reference)
 

@@ -1,5 +1,7 @@
 """Each layer beside the harm that it prevents, through train.py."""
 
+import re
+
 import pytest
 
 from tests.harness import PLAIN, Run, backends, tiny
@@ -25,7 +27,7 @@ def test_slow_storage_is_waited_for_only_with_readiness(two):
     slow = Fault("sleep", "read", 5, rank=1, seconds=12)
     off = two("off", "data_readiness=none", "cluster.stall_timeout=3")
     off.train(code=1, fault=slow)
-    assert "no progress" in off.result["error"]["message"]
+    off.assert_failed(1, "read", "no progress for 3 s")
     on = two("on", "data_readiness.warn_after=1", "cluster.stall_timeout=3")
     assert "for rank 1 to read step 5" in on.train(fault=slow).output
 
@@ -33,6 +35,8 @@ def test_slow_storage_is_waited_for_only_with_readiness(two):
 def test_batches_that_differ_across_ranks_are_explained_only_with_readiness(two):
     off = two("off", *blobs(odd=True), "data_readiness=none")
     assert "differ across ranks" not in off.train(code=1).output
+    off.assert_failed(1, "step", "12")  # a product of matrices that don't fit, in its own words
+    assert re.search("matmul|dot_general|cannot be multiplied", off.result["error"]["message"])
     on = two("on", *blobs(odd=True))
     on.train(code=1)
     assert on.result["error"]["message"] == (
@@ -54,7 +58,7 @@ def test_a_straggler_shows_only_with_allgather(two):
 def test_a_stalled_logger_ends_the_run_only_without_the_safe_writer(two):
     off = two("off", logger("Stalls"), "metric_writer=plain", "cluster.stall_timeout=3")
     off.train(code=1)
-    assert (off.result["error"]["rank"], off.result["error"]["phase"]) == (0, "log")
+    off.assert_failed(0, "log", "no progress for 3 s")
     on = two("on", logger("Stalls"), "metric_writer.close_timeout=1")
     assert "Stalls is stalled" in on.train().output
     assert max(on.curve("train/loss")) == 40
@@ -66,7 +70,13 @@ def test_a_killed_evaluation_starts_over_only_with_the_standard_evaluator(two):
         if evaluator == "standard":
             run.overrides = [arg for arg in run.overrides if "save_every" not in arg]
         run.train(code=1, fault=Fault("SIGKILL", "evaluation", 11, rank=1))
-        run.train(code=code, fault=Fault("raise", "evaluation", 2))
+        run.assert_failed(1, "evaluation", "killed by SIGKILL")
+        # Only an evaluation that starts over meets this fault.
+        output = run.train(code=code, fault=Fault("raise", "evaluation", 2)).output
+        if evaluator == "standard":
+            run.assert_failed(0, "evaluation", "planted fault in evaluation 2")
+        else:
+            assert "Continuing the evaluation of eval after batch 9" in output
 
 
 def test_a_logger_that_raises_costs_a_few_warnings(shared_run, tmp_path):

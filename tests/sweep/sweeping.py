@@ -12,10 +12,10 @@ class Sweep:
     def __init__(self, folder, *overrides, script="train.py"):
         self.dir, self.overrides, self.script = Path(folder), overrides, script
 
-    def start(self, *more, fault=None, env=None, prefix=()):
+    def start(self, *more, fault=None, env=None, **options):
         env = (env or {}) | (fault.environment() if fault else {})
         args = [self.script, "-m", *self.overrides, *more, f"hydra.sweep.dir={self.dir}"]
-        return started(*prefix, sys.executable, *args, env=env)
+        return started(sys.executable, *args, env=env, **options)
 
     def run(self, *more, code=0, fault=None, env=None):
         with self.start(*more, fault=fault, env=env) as process:

@@ -85,7 +85,7 @@ def test_finished_jobs_are_skipped_when_values_are_added_or_reordered(half_faile
     before = [first.job(f"optimizer.lr={lr}").files() for lr in (0.1, 0.2)]
     sweep = Sweep(first.dir, "optimizer.lr=2e-1,-2,0.1", *reversed(first.overrides))
     output = sweep.run(code=1).output
-    assert output.count("skipped") == 2
+    assert output.count("skipped") == 2 and "optimizer.lr=-2 isn't allowed" in output
     assert [sweep.job(f"optimizer.lr={lr}").files() for lr in (0.1, 0.2)] == before
 
 
@@ -111,7 +111,7 @@ def test_eval_sweeps_write_one_file_for_each_job(half_failed, tmp_path):
 def test_ctrl_c_saves_the_running_jobs_and_starts_no_more(tmp_path, launcher, running):
     endless = ("train.steps=1000000", "checkpointer.every=null", "evaluator.every=null")
     sweep = Sweep(tmp_path, *PLAIN, *endless, "seed=0,1,2", *launcher)
-    with sweep.start(prefix=["setsid"]) as process:
+    with sweep.start(own_session=True) as process:
         process.until(lambda: len(sweep.runs) == running)
         os.killpg(process.popen.pid, signal.SIGINT)  # as a terminal does
         process.wait(75)
@@ -152,9 +152,12 @@ def test_a_search_in_the_wrong_direction_stops_after_one_trial(tmp_path):
 
 
 @needs_joblib
-def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alone(tmp_path):
+def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alone(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
     sweep = Sweep(tmp_path / "sweep", *PLAIN, *JOBLIB, "seed=0,1", f"run.remote={tmp_path}/bucket")
-    with sweep.start(prefix=["env", "-u", "MKL_NUM_THREADS"]) as process:
+    with sweep.start() as process:
         process.until(lambda: list(sweep.dir.glob("*/.lock")))
         worker = next(p for p in process.descendants() if "trainkeel.launch.worker" in p.cmdline())
         assert "MKL_NUM_THREADS" not in worker.environ()

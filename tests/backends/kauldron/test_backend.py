@@ -22,11 +22,14 @@ def test_kills_in_an_evaluation_and_a_flipped_bit_leave_the_result_of_jax(tmp_pa
     on_jax, run = Run(tmp_path / "jax", "backend=jax", *job), Run(tmp_path / "run", KAULDRON, *job)
     on_jax.train()
     # The first attempt goes through Kauldron's own step, and the second joins steps.
-    run.train("backend.steps_per_call=1", code=-9, fault=Fault("SIGKILL", "evaluation", 8))
-    if 20 in run.checkpoints:  # it is committed in the background
-        flip_a_bit(run.dir / "checkpoints" / "20")
-    output = run.train().output
-    assert "checkpoints/20 is" in output and "Continuing the evaluation" in output
+    held = Fault("hang", "evaluation", 8, marker=str(tmp_path / "held"))
+    with run.start("backend.steps_per_call=1", fault=held) as process:
+        # Step 20's checkpoint is committed in the background, so the kill waits for it.
+        process.until(lambda: (tmp_path / "held").exists() and 20 in run.checkpoints)
+        process.kill()
+    flip_a_bit(run.dir / "checkpoints" / "20")
+    output = run.train(fresh=True).output
+    assert "checkpoints/20 is damaged" in output and "Continuing the evaluation" in output
     assert run.attempts[1]["from_step"] == 10
     assert run.curves == pytest.approx(on_jax.curves, abs=1e-5)
     ours, theirs = (load_file(r.dir / "model.safetensors") for r in (run, on_jax))
@@ -44,7 +47,7 @@ def test_two_processes_count_uneven_eval_sets_and_stop_together(tmp_path):
     run = Run(tmp_path / "run", KAULDRON, *TINY, *blobs(), *sets, "evaluator.batch_size=128")
     run.train("cluster.processes=2", code=1, fault=Fault("raise", "step", 25, rank=1))
     assert [run.curve(f"eval/n{n}/examples") for n in SIZES] == [{20: n} for n in SIZES]
-    assert (run.result["error"]["rank"], run.result["error"]["phase"]) == (1, "step")
+    run.assert_failed(1, "step", "planted fault in step 25")
 
 
 @pytest.mark.parametrize(

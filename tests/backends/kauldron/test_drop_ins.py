@@ -13,10 +13,12 @@ HERE = Path(__file__).parent
 def test_one_process_with_four_devices(tmp_path):
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     env = {"JAX_NUM_CPU_DEVICES": "4", "PYTEST_ADDOPTS": ""}
-    output = python("-m", "pytest", *options, HERE / "one_process.py", env=env, deadline=550).output
+    command = ["-m", "pytest", *options, HERE / "one_process.py"]
+    output = python(*command, env=env, deadline=550, preload="kauldron").output
     assert " passed" in output and "skipped" not in output
 
 
 def test_two_processes(tmp_path):
-    with ranks([[HERE / "two_processes.py", tmp_path]] * 2, {"JAX_NUM_CPU_DEVICES": "2"}) as nodes:
+    commands = [[HERE / "two_processes.py", tmp_path]] * 2
+    with ranks(commands, {"JAX_NUM_CPU_DEVICES": "2"}, preload="kauldron") as nodes:
         [node.wait(deadline=550) for node in nodes]

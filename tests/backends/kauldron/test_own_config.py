@@ -25,7 +25,7 @@ def test_a_killed_run_ends_as_stock_kauldron_does(tmp_path):
     assert (run.result["step"], run.checkpoints) == (10, [5, 8, 10])
     assert "Continuing the evaluation of eval after batch 5" in run.train().output
 
-    python("-m", "tests.backends.kauldron.stock", tmp_path)
+    python("-m", "tests.backends.kauldron.stock", tmp_path, preload="kauldron")
     ours, stock = load_file(run.dir / "model.safetensors"), np.load(tmp_path / "weights.npz")
     assert {k: v.tolist() for k, v in ours.items()} == {k: v.tolist() for k, v in stock.items()}
     rows = json.loads((tmp_path / "rows.json").read_text())
