@@ -202,6 +202,8 @@ def _import(libraries):
     for name in libraries:
         with suppress(ModuleNotFoundError):  # then a program that needs it fails by itself
             importlib.import_module(name)
+    if pydantic := sys.modules.get("pydantic"):
+        pydantic.TypeAdapter(int)  # its first use searches every installed package for plugins
     gc.freeze()  # a collection in a fork would copy every page
     gc.enable()
     assert threading.active_count() == 1, "a fork would lose these threads"

@@ -16,7 +16,7 @@ ENABLED = sys.platform == "linux" and not os.environ.get("TRAINKEEL_TEST_FRESH")
 CORE = (
     *("numpy.random", "hydra._internal.hydra", "omegaconf._impl", "msgpack", "tqdm", "xxhash"),
     *("pydantic.main", "pydantic.fields", "pydantic.type_adapter", "safetensors.numpy"),
-    *("multiprocessing.connection", "urllib.request"),
+    *("ml_dtypes", "concurrent.futures.thread", "multiprocessing.connection", "urllib.request"),
 )
 JAX = (*CORE, "jax", "flax.nnx", "optax", "orbax.checkpoint")
 TORCH = (*CORE, "torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp")
