@@ -15,6 +15,8 @@ export ARGS NAME KEEP EXTRAS VENV
 IN_VENV = exec "$(PYTHON)" tools/in_venv.py
 PYTEST = $(IN_VENV) all -m pytest
 ROUTINE = not services and not install and not exhaustive
+# A worker that runs out of tests takes some from another, so that all end together.
+SIDE_BY_SIDE = -n $(JOBS) --dist worksteal
 
 .PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
 	lint format schema bench fork
@@ -32,10 +34,10 @@ drill: ## try a config (ARGS) against kills and faults
 	@$(IN_VENV) job -m trainkeel drill
 
 test: ## run the tests; ARGS go to pytest
-	@$(PYTEST) -n $(JOBS) -m "$(ROUTINE)"
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "$(ROUTINE)"
 
 test-fast: ## run only the tests that don't train
-	@$(PYTEST) -n $(JOBS) -m "$(ROUTINE) and not slow"
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "$(ROUTINE) and not slow"
 
 test-services: ## test with real servers; needs Slurm, munge and SeaweedFS's weed on PATH
 	@$(PYTEST) -m services
@@ -44,7 +46,7 @@ test-install: ## test the wheel and forks, in new virtual environments
 	@$(PYTEST) -m install
 
 test-exhaustive: ## run the rest of each table that make test samples
-	@$(PYTEST) -n $(JOBS) -m "exhaustive and not services and not install"
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "exhaustive and not services and not install"
 
 lint: ## check style, types and the rules on imports
 	@$(IN_VENV) all
