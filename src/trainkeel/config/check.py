@@ -1,5 +1,6 @@
 """Everything that can be found wrong with a config before a framework is imported."""
 
+import difflib
 import importlib.util
 import re
 from typing import Any, TypeVar
@@ -7,7 +8,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.config.keys import flatten, nodes
+from trainkeel.base.tree import dotted, leaves
+from trainkeel.config.keys import DIRECTIVES, flatten, nodes
 from trainkeel.config.schema import Config
 
 C = TypeVar("C", bound=Config)
@@ -17,6 +19,7 @@ _CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")
 
 
 def check(config: dict[str, Any], schema: type[C]) -> C:
+    _check_spelling(config)
     try:
         checked = schema.model_validate(config)
     except ValidationError as error:
@@ -43,6 +46,17 @@ def refuse_credentials(url: str | None) -> None:
             "run.remote holds a password or a query, which would be saved with the config. "
             "Give credentials in the environment instead."
         )
+
+
+def _check_spelling(config: dict[str, Any]) -> None:
+    """A node with `_target` would pass for plain data, and `**kwargs` would swallow `_partial`."""
+    for path, _ in leaves(config):
+        for depth, name in enumerate(map(str, path)):
+            suspect = name != name.strip("_") and name not in DIRECTIVES
+            if suspect and (close := difflib.get_close_matches(name, DIRECTIVES, cutoff=0.8)):
+                raise UsageError(
+                    f"Unknown key {dotted(path[: depth + 1])}. Did you mean {close[0]}?"
+                )
 
 
 def _check_node(key: str, node: dict[str, Any], framework: str) -> None:

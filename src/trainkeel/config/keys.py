@@ -7,6 +7,17 @@ from pydantic.fields import FieldInfo
 
 from trainkeel.config.schema import EvalConfig, Open, Role
 
+# Keys that say how to build a node, and aren't arguments. The last two are ours, not Hydra's.
+DIRECTIVES = {
+    "_target_": str,
+    "_args_": list,
+    "_partial_": bool,
+    "_recursive_": bool,
+    "_convert_": str,
+    "_needs_": dict,
+    "_framework_": str,
+}
+
 
 def nodes(node: dict[str, Any], key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """This dict and every dict below it."""

@@ -1,6 +1,7 @@
 """Builds a job's parts from its config. A backend that has other parts subclasses `Parts`."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.safety.evaluator import EvalContext
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.safety.readiness import NoReadiness
+from trainkeel.schedules import Schedule
 from trainkeel.task import Setup, State, Task
 
 
@@ -49,12 +51,12 @@ class Parts:
         return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
 
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
-        config, shape = self.config, spec.input_shape
+        config = self.config
         return Setup(
             data=spec,
-            model=factory("model", config.model, input_shape=shape, num_classes=spec.num_classes),
+            model=self._model(spec),
             optimizer=factory("optimizer", config.optimizer),
-            schedule=build("schedule", config.schedule, steps=steps),
+            schedule=self._schedule(steps),
             microbatches=microbatches,
             precision=config.train.precision,
             clip_norm=config.train.clip_norm,
@@ -62,6 +64,27 @@ class Parts:
             compile=self.runtime.compiles,
             lr_scale=self.runtime.lr_scale,
         )
+
+    def _model(self, spec: DataSpec) -> Callable[..., Any]:
+        """The data fills in what the config leaves open."""
+        own = self.config.model.model_extra or {}
+        classes = own.get("num_classes")
+        if isinstance(classes, int) and classes < (spec.num_classes or 0):
+            raise UsageError(
+                f"model.num_classes={classes} is too few for the data's {spec.num_classes} "
+                "classes. Leave it out, and it follows the data."
+            )
+        known = {"input_shape": spec.input_shape, "num_classes": spec.num_classes}
+        offered = {name: value for name, value in known.items() if own.get(name) is None}
+        return factory("model", self.config.model, **offered)
+
+    def _schedule(self, steps: int) -> Schedule:
+        node = self.config.schedule.model_dump(by_alias=True, exclude_unset=True)
+        if node.get("steps") not in (None, steps) and self.session.job.kind == "train":
+            raise UsageError(
+                "schedule.steps is the length of the run. Set train.steps or train.epochs instead."
+            )
+        return build("schedule", node, steps=node.get("steps") or steps)
 
     def task(self, setup: Setup) -> Task:
         return build("task", self.config.task, setup=setup)
