@@ -3,4 +3,5 @@
 _target_: trainkeel.data.readers.arrays.arrays
 path: ??? # an .npz file, or a folder of .npy files, which are memory-mapped
 num_classes: null # by default, from the training labels
+keep_dtypes: [] # float64 fields that reach the task as they are, and not as float32
 workers: 0 # processes that read for each rank; they help a slow source, and change no result

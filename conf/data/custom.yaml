@@ -7,4 +7,5 @@ eval:
   _target_: ???
 num_classes: null
 evals: {} # further eval sets by name, as in +data.evals.shifted._target_=pkg.Cls
+keep_dtypes: [] # float64 fields that reach the task as they are, and not as float32
 workers: 0 # processes that read for each rank; they help a slow source, and change no result

@@ -14,6 +14,7 @@ from trainkeel.config.compose import SweepAsked, default_conf, run_hydra
 from trainkeel.config.job import Job
 from trainkeel.launch.help import help_text
 from trainkeel.launch.jobs import arguments, check_single, make_job
+from trainkeel.launch.streams import forgive_closed_streams
 
 __all__ = ["evaluate", "main", "train"]
 
@@ -28,6 +29,7 @@ Each command takes --help."""
 
 
 def main() -> int:
+    forgive_closed_streams()
     name, *args = sys.argv[1:] or [""]
     if name not in ("train", "eval", "drill", "report"):
         asked = name in ("-h", "--help")
@@ -49,6 +51,7 @@ def evaluate(args: list[str], program: list[str], conf: Path | None = None) -> i
 
 
 def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> int:
+    forgive_closed_streams()
     conf = conf or default_conf()
     if args in (["-h"], ["--help"]):
         print(help_text(kind, program, conf))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from trainkeel.base.arrays import widen
+from trainkeel.base.arrays import at_least_32_bits, widen, zero_where
 
 __all__ = [
     "Accuracy",
@@ -76,15 +76,21 @@ class Mean(Stat):
 
     @classmethod
     def of(cls, values: Any, weights: Any) -> Self:
-        """The weighted mean of `values`. For one value an example, the weights are the mask."""
+        """The weighted mean of `values`. For one value an example, the weights are the mask.
+
+        A value of weight 0 doesn't count, even if it is NaN. Sums are in float32 or wider.
+        """
         if values.shape != weights.shape:
             raise ValueError(
                 f"values of shape {tuple(values.shape)} need weights of the same shape, "
                 f"not {tuple(weights.shape)}"
             )
-        return cls((values * weights).sum(), weights.sum())
+        values, weights = at_least_32_bits(values), at_least_32_bits(weights)
+        return cls((zero_where(weights == 0, values) * weights).sum(), weights.sum())
 
     def compute(self) -> Any:
+        if np.ndim(self.weight):  # a mean for each class, say
+            return self.total / np.where(self.weight == 0, np.nan, self.weight)
         return self.total / self.weight if self.weight else None
 
 

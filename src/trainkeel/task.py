@@ -10,8 +10,8 @@ from trainkeel.stats import Stats
 
 __all__ = ["Setup", "State", "Task"]
 
-# `state["model"]` is what gets evaluated and exported. The other entries are the task's own
-# business, and all of them are checkpointed.
+# `state["model"]` is what gets evaluated and exported. The task decides what else is in it,
+# and every entry is checkpointed.
 State = dict[str, Any]
 
 

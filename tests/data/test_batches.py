@@ -6,8 +6,8 @@ from trainkeel.data import ArraySource, Data, fingerprint_files
 from trainkeel.data import fingerprint as fingerprinting
 from trainkeel.data.batches import Layout, eval_batches, train_batches
 from trainkeel.data.feed import EvalFeed
+from trainkeel.data.inspection import inspect_data
 from trainkeel.data.order import Shuffled
-from trainkeel.data.reading import inspect_data
 from trainkeel.data.subset import FirstExamples
 
 

@@ -115,7 +115,7 @@ def test_streams_that_differ_are_not_taken_for_parts_in_silence(caplog):
     def parts(rank):
         return Counting([20, 20], rank)
 
-    assert opened(parts, per_rank=True) == ["True"] * 2 and not caplog.text
+    assert opened(parts, per_rank=True) == ["True"] * 2 and "WARNING" not in caplog.text
     assert opened(parts) == ["True"] * 2 and "taken to be divided" in caplog.text
     assert all("per_rank is false" in error for error in opened(parts, per_rank=False))
     assert all("each time it is opened" in error for error in opened(lambda _: Unseeded(50)))

@@ -18,7 +18,7 @@ class CountsOutside(Classify):
 
 class UnseededStep(Classify):
     def loss(self, model, batch):
-        return super().loss(model, batch | {"inputs": batch["inputs"] * random.random()})
+        return super().loss(model, batch | {"inputs": batch["inputs"] * random.Random().random()})
 
 
 class CountsPadding(Classify):

@@ -96,7 +96,12 @@ def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
 @pytest.mark.parametrize(
     ("task", "trial", "detail", "cause"),
     [
-        ("UnseededStep", "repeat", "step 1: model.", "The step probably draws from random"),
+        (
+            "UnseededStep",
+            "repeat",
+            "step 1: model.",
+            "The step draws from a generator with no seed",
+        ),
         ("DoesNotRestore", "sigterm", "restored state, counter.count differs", "load_state_dict"),
         ("CountsPadding", "processes", "step 6: the same weights give eval/", "batch['mask']"),
     ],

@@ -30,7 +30,25 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+    whole = array.dtype.kind in "biu" and (array.dtype != np.uint64 or (array < 2**63).all())
+    return array.astype(np.int64 if whole else np.complex128 if np.iscomplexobj(array) else float)
+
+
+def at_least_32_bits(array: Any) -> Any:
+    """bfloat16 can't count past 256, and a product of two bytes overflows."""
+    if array.dtype.itemsize >= 4 or "bool" in str(array.dtype):
+        return array
+    return array.float() if hasattr(array, "detach") else array.astype(np.float32)
+
+
+def zero_where(condition: Any, array: Any) -> Any:
+    if "float" not in str(array.dtype):  # no other type has NaN
+        return array
+    if hasattr(array, "detach"):
+        is_tensor = hasattr(condition, "detach")
+        return array.masked_fill(condition if is_tensor else array.new_tensor(condition) > 0, 0)
+    on_device = array if isinstance(condition, np.ndarray | np.generic) else condition
+    return on_device.__array_namespace__().where(condition, 0, array)
 
 
 def like(example: Any, array: np.ndarray) -> Any:

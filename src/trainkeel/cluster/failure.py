@@ -1,4 +1,4 @@
-"""The one account of a failure that all ranks and result.json share."""
+"""A failure's rank, phase and cause, as all ranks and result.json report it."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,10 @@ class Failure:
 
 def _advice(phase: str) -> str:
     if phase in ("step", "compile"):
-        return "Raise train.microbatches or set it to auto, or try train.precision=bf16."
+        return (
+            "Raise train.microbatches or set it to auto, lower train.batch_size, or "
+            "try train.precision=bf16."
+        )
     if phase == "evaluation":
         return "Lower evaluator.batch_size."
     return "Use a smaller model, or more processes with cluster.sharding=fsdp."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.base.arrays import spans_ranks
+from trainkeel.base.arrays import is_array, spans_ranks, to_numpy
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.shards import fetch
@@ -34,7 +34,15 @@ def gather(steps: Sequence[Stats], peers: Peers) -> list[Stats]:
 
 
 def report(stats: Stats) -> dict[str, Any]:
-    return {k: v for name, stat in stats.items() for k, v in stat.report(name).items()}
+    """A stat may compute its value in any framework."""
+    values = {k: v for name, stat in stats.items() for k, v in stat.report(name).items()}
+    return {key: to_numpy(value)[()] if is_array(value) else value for key, value in values.items()}
+
+
+def summaries(stats: Stats) -> dict[str, Summary]:
+    """Those of one step. Of several microbatches, the last one's."""
+    latest = {name: v[-1] if isinstance(v, list) else v for name, v in stats.items()}
+    return {name: value for name, value in latest.items() if isinstance(value, Summary)}
 
 
 def non_finite_losses(stats: Stats) -> list[str]:

@@ -278,7 +278,7 @@ def name_ranks(ranks: Sequence[int], among: int = 0) -> str:
     named = ranks[:MOST_RANKS_NAMED]
     more = max(among, len(ranks)) - len(named)
     rest = f" and {more} more" if more else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, named))}{rest}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, named))}{rest}"
 
 
 def _children(node: int, end: int) -> list[tuple[int, int]]:

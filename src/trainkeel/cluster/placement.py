@@ -25,6 +25,11 @@ class Placement:
     def on_loopback(self) -> bool:
         return self.host == "localhost" or self.host.startswith("127.")
 
+    @property
+    def next_local_rank(self) -> int:
+        """The next rank on this machine, in a ring, if each machine has a block of ranks."""
+        return self.rank - self.local_rank + (self.local_rank + 1) % self.local_size
+
     def environment(self) -> dict[str, str]:
         return {
             "RANK": str(self.rank),

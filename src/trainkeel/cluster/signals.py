@@ -1,10 +1,12 @@
 """Signals as a flag that the loop reads, and ranks' agreement on when to act on it."""
 
+import functools
 import logging
 import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 from trainkeel.base.errors import INTERRUPTED
@@ -28,7 +30,8 @@ def catch_signals() -> threading.Event:
         interrupted = False
         while number := os.read(reader, 1)[0]:
             if number == signal.SIGINT and interrupted:
-                os.write(2, b"\nStopped at once, without saving.\n")
+                with suppress(OSError):
+                    os.write(2, b"\nStopped at once, without saving.\n")
                 os._exit(INTERRUPTED)
             if number in STOP_SIGNALS:
                 interrupted |= number == signal.SIGINT
@@ -42,7 +45,28 @@ def catch_signals() -> threading.Event:
         signal.signal(number, lambda *_: stop.set())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # held back by the launcher until now
     threading.Thread(target=listen, name="signals", daemon=True).start()
+    _spare_forked_children()
     return stop
+
+
+@functools.cache  # once is enough
+def _spare_forked_children() -> None:
+    """A child that kept our handlers would ignore Pool.terminate(), and stop this rank instead."""
+    saved = threading.local()
+
+    def block() -> None:  # until the child has its own handlers
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    def reset() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:  # the others reach a whole process group, and mean "save"
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
 
 
 class Decision(NamedTuple):
@@ -53,8 +77,8 @@ class Decision(NamedTuple):
 class Agreement:
     """Turns what any one rank wants into a decision that all take at the same call.
 
-    Ranks confer about twice a second, or less often in a job so large that this would slow it. Each
-    time, they settle after how many calls they next will.
+    Ranks poll each other about twice a second, or less often in a job so large that this would slow
+    it. Each poll also settles how many calls will pass before the next.
     """
 
     def __init__(self, peers: Peers, stop: threading.Event) -> None:
@@ -79,5 +103,5 @@ class Agreement:
 
 
 def _combine(a: list, b: list) -> list:
-    """The shortest wait is the cost of conferring: the other ranks also waited for that one."""
+    """The shortest wait is the cost of a poll: the other ranks also waited for that one."""
     return [*map(max, a[:3], b[:3]), min(a[3], b[3])]

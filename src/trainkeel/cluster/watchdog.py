@@ -7,6 +7,8 @@ ever when its host is frozen, so one thread makes the calls and another keeps th
 
 import faulthandler
 import logging
+import os
+import platform
 import re
 import sys
 import threading
@@ -45,6 +47,8 @@ class Beat(NamedTuple):
     ticks: int = 0
     excused: bool = True  # within the time that its phase is allowed
     writing: bool = False
+    pid: int = 0
+    parent: str = ""  # the same for ranks that one launcher started on one machine
 
 
 class Watchdog:
@@ -59,14 +63,16 @@ class Watchdog:
         self._activity, self._end = activity, end
         self._heartbeat_timeout, self._stall_timeout = heartbeat_timeout, stall_timeout
         self._peers = Peers()
-        self._neighbour = Beat()
+        self._neighbour = self._sibling_beat = Beat()
         self._heard = self._reached_store = self._awake_since = time.monotonic()
         self._ending = threading.Lock()
         self._stopped = threading.Event()
         self.stack_file: IO[str] | None = None
         threading.Thread(target=self._keep_time, name="watchdog", daemon=True).start()
 
-    def watch(self, peers: Peers) -> None:
+    def watch(self, peers: Peers, sibling: int) -> None:
+        """`sibling` is the rank that is likely to be the next on this machine."""
+        self._sibling = sibling % peers.size
         self._heard = self._reached_store = time.monotonic()
         self._peers = peers
         if peers.size > 1:
@@ -78,7 +84,7 @@ class Watchdog:
         reporter = [self._peers.rank <= 1]  # rank 1 stands in when rank 0 doesn't answer
         if self._peers.size > 1:
             args = (failure, verdict, reporter)
-            thread = threading.Thread(target=self._confer, args=args, daemon=True)
+            thread = threading.Thread(target=self._agree_on_failure, args=args, daemon=True)
             thread.start()
             thread.join(ACK_SECONDS + 0.5)
         self._end(verdict[0], reporter[0])
@@ -113,7 +119,7 @@ class Watchdog:
                 serial += 1
                 excused = self._overdue() <= 0
                 where = activity.phase, activity.step, activity.ticks
-                beat = Beat(serial, *where, excused, activity.is_writing())
+                beat = Beat(serial, *where, excused, activity.is_writing(), os.getpid(), _parent())
                 peers.store.set(f"watchdog/beat/{peers.rank}", wire.encode(list(beat)))
                 if posted := peers.store.get("watchdog/fault"):
                     self.fail(Failure(*wire.decode(posted)))
@@ -121,7 +127,7 @@ class Watchdog:
                 self._reached_store = time.monotonic()
                 if heard.serial != self._neighbour.serial:
                     self._neighbour, self._heard = heard, self._reached_store
-                if failure := self._stalled_together():
+                if failure := self._dead_sibling() or self._stalled_together():
                     self.fail(failure)
                 if self.stack_file:  # fires only if this thread is starved, and needs no GIL
                     faulthandler.dump_traceback_later(self._heartbeat_timeout, file=self.stack_file)
@@ -147,6 +153,17 @@ class Watchdog:
         if neighbour > 0 and now - self._reached_store > self._heartbeat_timeout / 2:
             return Failure(0, activity.phase, message, activity.step, frozen=True)
         return Failure(neighbour, self._neighbour.phase, message, self._neighbour.step, frozen=True)
+
+    def _dead_sibling(self) -> Failure | None:
+        """torchrun kills the survivors of a dead rank before its heartbeats would be missed."""
+        if not self._sibling_beat.pid:
+            self._sibling_beat = self._beat(self._sibling)
+        gone = self._sibling_beat.parent == _parent() and not _is_alive(self._sibling_beat.pid)
+        if not gone or self._stopped.wait(ACK_SECONDS):  # it may only be the first to finish
+            return None
+        last = self._beat(self._sibling)
+        message = "its process has gone. If nobody killed it, memory may have run out"
+        return Failure(self._sibling, last.phase, message, last.step, frozen=True)
 
     def _overdue(self) -> float:
         since = max(self._activity.since, self._awake_since)
@@ -178,7 +195,9 @@ class Watchdog:
         )
         return Failure(rank, phase, message, step)
 
-    def _confer(self, failure: Failure, verdict: list[Failure], reporter: list[bool]) -> None:
+    def _agree_on_failure(
+        self, failure: Failure, verdict: list[Failure], reporter: list[bool]
+    ) -> None:
         """Improves the verdict as far as it gets before the caller's deadline."""
         peers = self._peers
         with suppress(Exception):  # the store has gone with rank 0, which the verdict assumes
@@ -216,6 +235,18 @@ class Watchdog:
             return failure
         message = f"its process has gone. Rank {failure.rank} saw: {failure.message}"
         return replace(located or failure, rank=rank, message=message)
+
+
+def _parent() -> str:
+    return f"{platform.node()} {os.getppid()}"
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _main_modules() -> list[str]:

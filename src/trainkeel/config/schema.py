@@ -60,6 +60,7 @@ class Data(Open):
     path: Annotated[Any, SCORED | MOVABLE | PER_MACHINE | PATH] = None
     eval_path: Annotated[Any, SCORED | MOVABLE | PER_MACHINE | PATH] = None
     num_classes: Count | None = None
+    keep_dtypes: list[str] = []
     workers: Annotated[Whole, FREE | PER_MACHINE] = 0
 
 

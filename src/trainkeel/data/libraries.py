@@ -1,10 +1,13 @@
 """Letting other libraries' data sets fit as they are, with none of them imported."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainkeel.base.errors import UsageError
+from trainkeel.data.narrowing import say_narrowed
 from trainkeel.data.source import Data
 
 log = logging.getLogger(__name__)
@@ -19,10 +22,10 @@ def is_stream(source: Any) -> bool:
     return hasattr(source, "__iter__") and (iterable_only or not indexed)
 
 
-def adapt(data: Data) -> Data:
+def adapt(data: Data, keep_dtypes: Collection[str] = ()) -> Data:
     if not isinstance(data, Data):
         raise UsageError(f"data._target_ must give a trainkeel.data.Data, not a {type(data)}.")
-    data = data.map(_hugging_face)
+    data = data.map(partial(_hugging_face, keep_dtypes))
     names = getattr((_features(data.train) or {}).get("label"), "names", None)
     if names and data.num_classes in (None, len(names)):
         return replace(data, num_classes=len(names), class_names=data.class_names or list(names))
@@ -39,7 +42,7 @@ def _features(source: Any) -> dict[str, Any] | None:
     return source.features if hasattr(source, "rename_column") else None
 
 
-def _hugging_face(name: str, source: Any) -> Any:
+def _hugging_face(keep_dtypes: Collection[str], name: str, source: Any) -> Any:
     """Drops text columns, and calls the only class column "label" and the only other "inputs"."""
     features = _features(source)
     formatted = getattr(source, "format", {"type": None})["type"] if features else None
@@ -63,5 +66,11 @@ def _hugging_face(name: str, source: Any) -> Any:
         source = source.rename_column(label, "label")
     if lone:
         source = source.rename_column(numeric[0], "inputs")
-    # By default, rows come as lists of Python numbers, which is slow.
-    return source if formatted or is_stream(source) else source.with_format("numpy")
+    if formatted or is_stream(source):
+        return source
+    # By default, rows come as lists of Python numbers, which is slow. As NumPy's, they are float32.
+    if keep_dtypes:
+        return source.with_format("numpy", dtype=None)
+    for column in (c for c, kind in source.features.items() if "float64" in repr(kind)):
+        say_narrowed(column)
+    return source.with_format("numpy")

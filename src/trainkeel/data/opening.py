@@ -1,43 +1,53 @@
 """From a `data` config to sets that are ready to read."""
 
 import sys
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
 
+from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
 from trainkeel.config.build import build
 from trainkeel.data.libraries import adapt, is_stream
+from trainkeel.data.narrowing import Keeping
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
-from trainkeel.data.workers import InWorkers, Workers
+from trainkeel.data.workers import InWorkers, Recipe, Workers
 
 
 def open_data(
-    node: dict[str, Any], derived: dict[str, Any] | None, peers: Peers, on_failure: ExitStack
+    node: dict[str, Any],
+    derived: dict[str, Any] | None,
+    peers: Peers,
+    on_failure: ExitStack,
+    seed: int = 0,
 ) -> Data:
-    """All ranks must call this. `workers` is a key of any data config, and no builder sees it."""
+    """All ranks must call this. Any data config may have `workers` and `keep_dtypes`."""
     node = dict(node)
-    count = node.pop("workers", 0)
-    data = adapt(build("data", node, derived=derived))
+    count, kept = node.pop("workers", 0), node.pop("keep_dtypes", [])
+    chance.seed_for_building(seed, "data")
+    before = chance.states()
+    data = adapt(build("data", node, derived=derived), kept)
+    recipe = Recipe(node, derived, kept, seed, "torch" in chance.drawn_since(before))
     if is_stream(data.train) and any(s is data.train for s in data.eval_sets.values()):
         raise UsageError("Training and evaluation each need a stream object of their own.")
-    data = data.map(lambda name, source: open_source(source, name, peers))
+    data = data.map(lambda name, source: open_source(source, name, peers, kept))
     if not count:
         return data
     if all(isinstance(source, Stream) for source in data.sets.values()):
         raise UsageError("data.workers can't read a stream, which has one order. Set it to 0.")
-    workers = Workers(count, node, derived)
+    workers = Workers(count, recipe)
     on_failure.callback(workers.kill)
     return data.map(lambda name, s: s if isinstance(s, Stream) else InWorkers(s, name, workers))
 
 
-def open_source(source: Any, name: str, peers: Peers) -> Any:
+def open_source(source: Any, name: str, peers: Peers, keep_dtypes: Collection[str] = ()) -> Any:
     """Checks a source, and opens it if it is a stream. All ranks must call this."""
     if isinstance(source, Stream):
         return source
     if is_stream(source):
-        return Stream(source, name, peers)
+        return Stream(source, name, peers, keep_dtypes)
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         kind = type(source).__name__
         raise UsageError(f"The {name} set, a {kind}, needs __len__ and __getitem__.")
@@ -45,4 +55,4 @@ def open_source(source: Any, name: str, peers: Peers) -> Any:
         raise UsageError(f"The {name} set is empty. Check the data config.")
     if len(source) == sys.maxsize:  # how Grain says "for ever"
         raise UsageError(f"The {name} set is endless. Leave repeat() out: epochs follow anyway.")
-    return source
+    return Keeping(source, keep_dtypes) if keep_dtypes else source

@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-import random
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +10,8 @@ import numpy as np
 from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import RunError, UsageError, describe
-from trainkeel.data.source import Batch, Data, DataSpec
+from trainkeel.data.narrowing import narrow
+from trainkeel.data.source import Batch
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +44,18 @@ def augments(source: Any) -> bool:
 
 def read(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None = None) -> Batch:
     """With `seeds`, one an example, the source's `augment` is applied."""
+    return narrow(read_whole(source, indices, seeds), source)
+
+
+def read_whole(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None) -> Batch:
+    """As `read`, with every field in the source's own type."""
     if hasattr(source, "__getitems__"):
         examples = source.__getitems__(indices)
     else:
         examples = [_attributed(index, source.__getitem__, index) for index in indices]
     if isinstance(examples, Mapping):
         if seeds is None:
-            return {key: _narrow(to_numpy(array)) for key, array in examples.items()}
+            return {key: _native(to_numpy(array)) for key, array in examples.items()}
         examples = [{key: rows[i] for key, rows in examples.items()} for i in range(len(indices))]
     if seeds is not None:
         examples = [
@@ -69,7 +73,7 @@ def stack(examples: Sequence[Any], indices: Sequence[int]) -> Batch:
             raise ExampleError(
                 index, f"it has shapes {shapes}, but example {indices[0]} has {first}"
             )
-    return {key: _narrow(np.stack([row[key] for row in rows])) for key in first}
+    return {key: _native(np.stack([row[key] for row in rows])) for key in first}
 
 
 def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) -> None:
@@ -112,32 +116,6 @@ def warn_if_sorted(source: Any, count: int, key: str) -> None:
         )
 
 
-def inspect_data(data: Data) -> DataSpec:
-    """Takes the shapes from the first training example."""
-    if hasattr(data.train, "__getitem__"):
-        before = _global_random_states()
-        if callable(getattr(data.train, "augment", None)) and not augments(data.train):
-            log.info("The train set's augment doesn't take (example, rng), so it is left alone.")
-        batch = read(data.train, [0], [[0]] if augments(data.train) else None)
-        if any(_global_random_states()[name] != state for name, state in before.items()):
-            log.warning(
-                "The train set draws from a global random generator, so runs won't repeat or "
-                "resume exactly. Move that into its augment(example, rng) method."
-            )
-    else:
-        batch = data.train.example  # of a Stream
-    shapes = {key: array.shape[1:] for key, array in batch.items()}
-    dtypes = {key: array.dtype.name for key, array in batch.items()}
-    return DataSpec(shapes, dtypes, data.num_classes, data.class_names)
-
-
-def _global_random_states() -> dict[str, str]:
-    states = {"python": random.getstate(), "numpy": np.random.get_state()}
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state().numpy()
-    return {name: wire.digest(state) for name, state in states.items()}
-
-
 def _attributed(index: int, function: Any, *args: Any) -> Any:
     try:
         return function(*args)
@@ -159,7 +137,5 @@ def as_arrays(example: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _narrow(array: np.ndarray) -> np.ndarray:
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    return array.astype(np.float32) if array.dtype == np.float64 else array
+def _native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -7,7 +7,7 @@ has one position a rank, and so holds only for that number.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from trainkeel.base import wire
@@ -15,6 +15,7 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout
+from trainkeel.data.narrowing import narrow
 from trainkeel.data.reading import ExampleError, as_arrays, check_labels, stack
 from trainkeel.data.source import Batch
 
@@ -26,9 +27,12 @@ _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 
 
 class Stream:
-    def __init__(self, source: Any, name: str, peers: Peers) -> None:
+    def __init__(
+        self, source: Any, name: str, peers: Peers, keep_dtypes: Collection[str] = ()
+    ) -> None:
         """All ranks must call this. The stream's present position counts as its start."""
         self._source, self._name, self._peers = source, name, peers
+        self.keep_dtypes = keep_dtypes
         self._start: bytes | None = None
         head, example = collective_call(peers, f"opening the {name} stream", self._try_out)
         own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
@@ -42,7 +46,7 @@ class Stream:
         self.parts = peers.size if self.divided else 1
         if differ:
             self._check_division(head)
-        self.example: Batch = peers.fold("a stream's example", example, lambda a, b: a or b)
+        self.example = narrow(peers.fold("a stream's example", example, lambda a, b: a or b), self)
         self.identity = {"examples": "streamed", "fingerprint": fingerprint}
         if hasattr(source, "host_stats"):
             self.host_stats = source.host_stats
@@ -70,7 +74,7 @@ class Stream:
             first, stop = (0, len(taken)) if self.divided else layout.share(0, len(taken))
             rows = range(first, stop) or range(1)  # with no share, one is the pattern for padding
             indices = [count + row for row in rows]
-            batch = stack([taken[row] for row in rows], indices)
+            batch = narrow(stack([taken[row] for row in rows], indices), self)
             check_labels(batch, indices, num_classes)
             count += len(taken)
             # Some streams start again once they have ended, so an end is never asked for twice.
@@ -104,7 +108,7 @@ class Stream:
         return saved[self._peers.rank if self.divided else 0]
 
     def _check_division(self, head: str | None) -> None:
-        """Whole streams in different orders would pass for parts, and count once for each rank."""
+        """If each rank shuffles the whole stream with no seed, it looks sharded but isn't."""
         problem = f"The {self._name} stream begins differently on each rank"
         if not self.divided:
             raise UsageError(f"{problem}, though per_rank is false. Give its shuffle a fixed seed.")

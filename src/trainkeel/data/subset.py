@@ -11,6 +11,7 @@ class FirstExamples:
     """The source's first `count` examples, never augmented."""
 
     def __init__(self, source: Any, count: int) -> None:
+        self.keep_dtypes = getattr(source, "keep_dtypes", ())
         if isinstance(source, Stream):
             if source.divided:
                 raise UsageError("The ranks' streams have no one first batch. Use one process.")

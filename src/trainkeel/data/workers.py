@@ -4,6 +4,7 @@ Each worker builds the data from its config, so nothing is pickled and nothing i
 whole batches just as the rank itself would, so their number changes no result.
 """
 
+import importlib
 import logging
 import os
 import queue
@@ -17,14 +18,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainkeel.base import wire
+from trainkeel.base import chance, wire
 from trainkeel.base.errors import RunError, describe
 from trainkeel.config.build import build
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt
-from trainkeel.data.reading import Request, read
+from trainkeel.data.narrowing import narrow
+from trainkeel.data.reading import Request, read_whole
 from trainkeel.data.source import Batch
 
 log = logging.getLogger(__name__)
@@ -38,11 +40,29 @@ _PROGRAM = (
 )
 
 
+class Recipe(NamedTuple):
+    """All that a worker needs to build the same data as its rank."""
+
+    node: dict[str, Any]
+    derived: dict[str, Any] | None
+    keep_dtypes: list[str]
+    seed: int
+    draws_from_torch: bool
+
+    def build(self) -> dict[str, Any]:
+        if self.draws_from_torch:  # as random_split does. It must be imported to be seeded
+            importlib.import_module("torch")
+        chance.seed_for_building(self.seed, "data")
+        sets = adapt(build("data", self.node, derived=self.derived), self.keep_dtypes).sets
+        chance.seed_for_building(os.getpid())  # or all workers would draw the same noise
+        return sets
+
+
 class Workers:
     """They start at the first read, and end when this process does, however it ends."""
 
-    def __init__(self, count: int, node: dict[str, Any], derived: dict[str, Any] | None) -> None:
-        self.count, self._recipe = count, wire.encode([node, derived])
+    def __init__(self, count: int, recipe: Recipe) -> None:
+        self.count, self._recipe = count, wire.encode(recipe)
         self._requests: queue.SimpleQueue[tuple[Any, Future]] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen] = []
         self._starting = threading.Lock()
@@ -117,10 +137,10 @@ class InWorkers:
                 waiting.append((request, self._workers.submit(message)))
                 if len(waiting) >= 2 * self._workers.count:
                     oldest, future = waiting.popleft()
-                    yield oldest, future.result()
+                    yield oldest, narrow(future.result(), self._source)
             while waiting:
                 oldest, future = waiting.popleft()
-                yield oldest, future.result()
+                yield oldest, narrow(future.result(), self._source)
         finally:
             for _, future in waiting:
                 future.cancel()
@@ -160,20 +180,20 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     logging.getLogger("trainkeel").setLevel(logging.ERROR)  # the rank has said it all already
-    node, derived = wire.decode(inbox.get())
+    recipe = Recipe(*wire.decode(inbox.get()))
     sets: dict[str, Any] = {}
     checked = set()
     while True:
         name, identity, indices, seeds = wire.decode(inbox.get())
         try:
-            sets = sets or adapt(build("data", node, derived=derived)).sets
+            sets = sets or recipe.build()
             if name not in checked and identify(sets[name]) != identity:
                 raise RunError(
                     f"a data worker built another {name} set than its rank did. Either the files "
                     "changed, or the set is built at random: give it a fixed seed"
                 )
             checked.add(name)
-            answer = wire.encode([read(sets[name], indices, seeds), None, None])
+            answer = wire.encode([read_whole(sets[name], indices, seeds), None, None])
         except Exception as error:
             answer = wire.encode([None, describe(error), traceback.format_exc()])
         line.send_bytes(answer)

@@ -17,11 +17,12 @@ SOURCE = (
 )
 UNSEEDED_INIT = (
     "The first state doesn't follow from the seed: the model or the task's init probably draws "
-    "from random or numpy.random. Use the rng that init is given."
+    "from a generator with no seed, such as default_rng(). Use the rng that init is given."
 )
 UNSEEDED_STEP = (
     "The same state and batch gave another result, with no resume. The step probably draws from "
-    "random or numpy.random: use the rng that it is given. On a GPU, set train.deterministic=true."
+    "a generator with no seed: use the rng that it is given. On a GPU, set "
+    "train.deterministic=true."
 )
 OUTSIDE = (
     "The task or a hook keeps state outside the checkpoint, which a resume loses{suspects}. "
@@ -136,8 +137,9 @@ def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
         for rank, (line, expected) in enumerate(zip(lines, wanted[step], strict=True)):
             if not (names := _differing(line["state"], expected["state"])):
                 continue
-            what = names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
-            what += (" differ" if names[1:] else " differs") + f" on rank {rank}" * (len(lines) > 1)
+            more = len(names) - 1
+            what = f"{names[0]} and {more} more differ" if more else f"{names[0]} differs"
+            what += f" on rank {rank}" if len(lines) > 1 else ""
             if step == from_step:
                 when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
                 raise Failed(f"step {step}: in the {when} state, {what}", cause)

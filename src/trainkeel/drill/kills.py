@@ -57,7 +57,8 @@ def _one_run(
             raise Failed("the run failed on its own", attempt.last_words())
         attempt.expect(FAILED)
         torn = len([*run.path.glob("checkpoints/*")]) > len(run.checkpoints())
-        phases[error["phase"] + " beside a save" * (torn and error["phase"] != "save")] += 1
+        phase = error["phase"]
+        phases[f"{phase} beside a save" if torn and phase != "save" else phase] += 1
         starts.append(max(run.checkpoints(), default=0))
     check_end(run, reference)
     run.discard()

@@ -150,7 +150,7 @@ class Runs:
             if attempt.code == BAD_INPUT:
                 raise UsageError(attempt.refusal())
             if attempt.code != FINISHED:
-                where = f" in {plan.processes} processes" * (plan.processes > 1)
+                where = f" in {plan.processes} processes" if plan.processes > 1 else ""
                 self._broken[plan] = Failed(f"it fails{where} with no fault", attempt.last_words())
                 raise self._broken[plan]
             if (reached := run.result()["step"]) < plan.steps:

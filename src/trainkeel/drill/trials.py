@@ -1,5 +1,6 @@
 """The trials, in order."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,17 @@ from trainkeel.drill import compare
 from trainkeel.drill.chain import chain
 from trainkeel.drill.kills import random_kills
 from trainkeel.drill.plan import Plan, make_plan
+from trainkeel.drill.rows import check_rows
 from trainkeel.drill.runs import Runs
-from trainkeel.drill.verdict import Failed, Verdict
+from trainkeel.drill.verdict import Failed, Skipped, Verdict
 
 CHAINED = ("sigterm", "kill-step", "kill-evaluation", "kill-save", "read", "damage")
-TRIALS = ("repeat", *CHAINED, "frozen", "processes")
+TRIALS = ("repeat", *CHAINED, "frozen", "processes", "rows")
 STEPS = 12
+_DIVIDED_DATA = re.compile(
+    "can't be divided anew|divides its data by process|has its own stream|ranks' streams"
+    "|stream is empty on rank"
+)
 
 
 def run_drill(
@@ -56,7 +62,7 @@ def _verdicts(runs: Runs, plan: Plan, trials: list[str], kills: int) -> Iterator
     if "repeat" in trials:
         yield (verdict := _try("repeat", lambda: _repeat(runs, plan)))
         if verdict.status == "fail":
-            for trial in trials[1:] + ["kills"] * bool(kills):
+            for trial in trials[1:] + (["kills"] if kills else []):
                 yield Verdict(trial, "skip", "needs a run that repeats")
             return
     if chained := [trial for trial in trials if trial in CHAINED]:
@@ -65,12 +71,10 @@ def _verdicts(runs: Runs, plan: Plan, trials: list[str], kills: int) -> Iterator
         yield from _chain(runs, lambda: _with_ranks(runs, plan), ["frozen"])
     if "processes" in trials:
         yield _try("processes", lambda: _other_count(runs, plan))
+    if "rows" in trials:
+        yield _try("rows", lambda: check_rows(runs, plan))
     if kills:
         yield _try("kills", lambda: random_kills(runs, plan, kills))
-
-
-class Refused(Exception):
-    """The config rules the trial out."""
 
 
 def _try(trial: str, function: Callable[[], str]) -> Verdict:
@@ -78,7 +82,7 @@ def _try(trial: str, function: Callable[[], str]) -> Verdict:
         return Verdict(trial, "pass", function())
     except Failed as failure:
         return failure.verdict(trial)
-    except Refused as reason:
+    except Skipped as reason:
         return Verdict(trial, "skip", str(reason))
 
 
@@ -87,7 +91,7 @@ def _chain(runs: Runs, plan: Callable[[], Plan], trials: list[str]) -> Iterator[
         yield from chain(runs, plan(), trials)
     except Failed as failure:  # of the reference
         yield from map(failure.verdict, trials)
-    except Refused as reason:
+    except Skipped as reason:
         yield from (Verdict(trial, "skip", str(reason)) for trial in trials)
 
 
@@ -120,8 +124,15 @@ def _with_ranks(runs: Runs, plan: Plan) -> Plan:
     try:
         runs.reference(plan)
     except UsageError as error:
-        raise Refused(f"in 2 processes: {error}") from None
+        raise _refusal(f"in 2 processes: {error}") from None
     return plan
+
+
+def _refusal(message: str) -> Exception:
+    """Data that the ranks divide may rule out another process count. Nothing else should."""
+    if _DIVIDED_DATA.search(message):
+        return Skipped(message)
+    return Failed("another process count was refused", message)
 
 
 def _other_count(runs: Runs, plan: Plan) -> str:
@@ -137,12 +148,12 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     shutil.rmtree(run.path / "evals", ignore_errors=True)  # or its progress would be reused
     attempt = run.train(processes=other)
     if attempt.code == BAD_INPUT:
-        raise Refused(attempt.refusal())
+        raise _refusal(attempt.refusal())
     attempt.expect(FINISHED)
     if not step or run.from_step() != step:
         raise Failed(f"it started from step {run.from_step()}, not {step}", attempt.last_words())
     compare.check_same_examples(run, reference)
     compare.check_same_evaluation(run, reference, step)
     run.discard()
-    same = "same examples" + ", same evaluation" * reference.evaluated()
+    same = "same examples, same evaluation" if reference.evaluated() else "same examples"
     return f"went from {plan.processes} to {other} at step {step}: {same}"

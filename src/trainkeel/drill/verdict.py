@@ -12,6 +12,10 @@ class Verdict:
     cause: str = ""  # of a failure: the likely cause, and the mend
 
 
+class Skipped(Exception):
+    """The config rules the trial out."""
+
+
 class Failed(Exception):
     def __init__(self, detail: str, cause: str = "") -> None:
         super().__init__(detail)

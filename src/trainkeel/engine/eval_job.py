@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base import chance
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import EvalConfig
-from trainkeel.data.reading import inspect_data, read
+from trainkeel.data.inspection import inspect_data
+from trainkeel.data.reading import read
 from trainkeel.data.record import data_record, spec_from
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
@@ -52,6 +54,7 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
 
     task = parts.task(parts.setup(spec, steps=1))
     evaluation = parts.evaluation(data, spec.num_classes)
+    chance.seed_for_building(config.seed, "init")
     blank = session.runtime.init(task, model_only=True)
     state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step

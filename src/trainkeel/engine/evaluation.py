@@ -1,11 +1,14 @@
 """A run's eval sets under its evaluator, for train.py and eval.py alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from hydra.utils import get_object
 
+from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
 from trainkeel.base.files import code_checksums
 from trainkeel.cluster import merging
@@ -18,7 +21,7 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import Runtime
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.evaluator import Evaluator
-from trainkeel.stats import Predictions, Stats
+from trainkeel.stats import Predictions, Stats, Summary
 from trainkeel.task import State
 
 
@@ -28,7 +31,7 @@ class Scores:
 
     metrics: dict[str, Any] = field(default_factory=dict)  # scalars
     better: dict[str, str | None] = field(default_factory=dict)  # "min" or "max", where known
-    summaries: dict[str, Any] = field(default_factory=dict)  # for the loggers, on rank 0
+    summaries: dict[str, Any] = field(default_factory=dict)  # for the loggers only
 
 
 @dataclass
@@ -47,20 +50,22 @@ class Evaluation:
         """`variant` names weights other than the run's own, as in eval/ema/loss."""
         self.activity.enter("evaluation")
         weights = digest_weights(self.runtime.weights(state))
-        merged = {}
+        merged: dict[str, Stats] = {}
+        summaries: dict[str, Summary] = {}
         with self.runtime.evaluating(state) as eval_step:
-
-            def wanted(batch: Batch) -> Stats:
-                return self._filter(eval_step(batch))
-
             for name, source in self.sets.items():
                 label = f"{variant}.{name}" if variant else name
+                latest: dict[str, Summary] = {}
+                step_on = partial(self._step, eval_step, latest)
                 merged[name] = self.evaluator.run(
-                    wanted, source, weights, label, step, self.identity
+                    step_on, source, weights, label, step, self.identity
                 )
+                summaries |= {key_prefix(name, variant) + k: v for k, v in latest.items()}
                 if bad := merging.non_finite_losses(merged[name]):
                     raise RunError(f"the {bad[0]} on the {label} set is not finite at step {step}")
-        return _scores(merged, variant)
+        scores = _scores(merged, variant)
+        scores.summaries |= summaries
+        return scores
 
     def note(self, scores: Scores, progress: Progress) -> bool:
         """Returns whether this step is the best so far."""
@@ -87,7 +92,13 @@ class Evaluation:
             return mode
         raise UsageError(f"Is a higher {train.monitor} better? Set train.monitor_mode=max or min.")
 
-    def _filter(self, stats: Stats) -> Stats:
+    def _step(self, eval_step: Callable, summaries: dict[str, Summary], batch: Batch) -> Stats:
+        """Keeps the latest batch's summaries, and drops predictions that weren't asked for."""
+        chance.seed_for_step(self.config.seed, "evaluation", self.runtime.peers.rank)
+        stats = eval_step(batch)
+        summaries |= merging.summaries(stats)
+        if "examples" in stats:  # the evaluator counts under that name
+            stats["task_examples"] = stats.pop("examples")
         if self.config.evaluator.predictions:
             return stats
         return {name: stat for name, stat in stats.items() if not isinstance(stat, Predictions)}
@@ -110,8 +121,10 @@ def _scores(sets: dict[str, Stats], variant: str = "") -> Scores:
     for set_name, stats in sets.items():
         prefix = key_prefix(set_name, variant)
         for name, stat in stats.items():
-            for key, value in stat.report(name).items():
-                if np.ndim(value) == 0:  # arrays are in the evaluation's own result.json
+            for key, value in merging.report({name: stat}).items():
+                if isinstance(value, str | Summary):
+                    scores.summaries[prefix + key] = value
+                elif np.ndim(value) == 0:  # arrays are in the evaluation's own result.json
                     finite = value is not None and np.isfinite(value)
                     scores.metrics[prefix + key] = np.asarray(value).item() if finite else None
                     scores.better[prefix + key] = stat.better or ("min" if key == "loss" else None)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainkeel.base import trace
+from trainkeel.base import chance, trace
 from trainkeel.base.errors import RunError, did_you_mean
 from trainkeel.data.source import Batch
 from trainkeel.engine.curves import Curves
@@ -104,6 +104,7 @@ class Hooks:
     def __init__(self, hooks: list[Hook], stepper: Stepper, curves: Curves, scorer: Scorer) -> None:
         self.stepper, self.curves, self.scorer = stepper, curves, scorer
         self._hooks, self._run = hooks, LiveRun(self)
+        self.task = hooks[0].object
         self._stepping = [hook for hook in hooks if "after_step" in hook.methods]
 
     def on_start(self) -> None:
@@ -133,6 +134,7 @@ class Hooks:
             run._begin_call(hook.phase(method))
             stepper.activity.enter(run._phase)
             stepper.runtime.reseed(stepper.progress.step, hook.name, method)
+            chance.seed_for_step(stepper.seed, stepper.progress.step, hook.name, method)
             entries = set(stepper.state)
             getattr(hook.object, method)(run, *map(dict, dicts))
             if odd := entries ^ stepper.state.keys():  # a resume restores only what `init` makes

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
@@ -37,7 +38,7 @@ class Parts:
 
     def data(self, derived: dict[str, Any] | None = None) -> Data:
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
-        data = open_data(node, derived, self.peers, self.session.on_failure)
+        data = open_data(node, derived, self.peers, self.session.on_failure, self.config.seed)
         if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
             self.readiness().require_agreement()
         return data
@@ -87,7 +88,14 @@ class Parts:
         return build("schedule", node, steps=node.get("steps") or steps)
 
     def task(self, setup: Setup) -> Task:
-        return build("task", self.config.task, setup=setup)
+        chance.seed_for_building(self.config.seed, "task")  # and the hooks, which are built next
+        task = build("task", self.config.task, setup=setup)
+        if getattr(task, "coupled_rows", False) and setup.microbatches > 1:
+            raise UsageError(
+                "This task declares coupled_rows, so microbatches would change its loss. "
+                "Set train.microbatches=1, and lower train.batch_size if memory is short."
+            )
+        return task
 
     def readiness(self) -> NoReadiness:
         node = self.config.data_readiness
@@ -105,6 +113,7 @@ class Parts:
             readiness=self.readiness(),
             feed=feed,
             schedule=setup.schedule,
+            seed=self.config.seed,
             lr=self.config.optimizer.lr,
             progress=progress,
             state=state,

@@ -1,4 +1,4 @@
-"""Everything besides the task's state that shapes the rest of a run. A checkpoint holds it all."""
+"""What a checkpoint holds besides the task's state, so that a resumed run goes on as before."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -39,7 +39,7 @@ class Progress:
         return replace(cls(**packed), window=merging.unpack(packed["window"]))
 
     def note_evaluation(self, metrics: dict[str, Any], monitor: str, mode: str) -> bool:
-        """Returns whether this is the best so far. Of equals, the first counts."""
+        """Returns whether this is the best so far. In a tie, the earlier step stays the best."""
         self.metrics, self.evaluation_owed = metrics, False
         value, best = metrics[monitor], self.best
         if best and (best["metric"], best["mode"]) != (monitor, mode):

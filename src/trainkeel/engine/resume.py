@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
 from trainkeel.engine.parts import Parts
@@ -58,6 +59,7 @@ def starting_state(
     parts: Parts, task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
 ) -> State:
     runtime = parts.runtime
+    chance.seed_for_building(parts.config.seed, "init")
     state = runtime.init(task)
     if checkpoints and progress.step:
         check_shapes(progress.shapes, runtime, state)

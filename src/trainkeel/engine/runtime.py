@@ -35,7 +35,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def init(self, task: Task, model_only: bool = False) -> State:
-        """The first state. The calls below then use this task."""
+        """Returns the initial state. The methods below then use this task."""
 
     @abstractmethod
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
@@ -63,7 +63,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def parameters(self, state: State) -> dict[str, Any]:
-        """The model's arrays by name, where they lie."""
+        """The model's arrays by name, still on their devices."""
 
     @abstractmethod
     def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:

@@ -23,7 +23,8 @@ class Session:
     activity: Activity
     stop: threading.Event  # set by a signal or the time limit, on this rank only
     path: Path  # the run folder
-    began: Callable[[int], None]  # takes the number of microbatches, once the folder may be written
+    # To call once the folder may be written, with the number of microbatches if it may be raised.
+    began: Callable[[int | None], None]
     on_failure: ExitStack = field(default_factory=ExitStack)  # unwound before the process ends
 
     @property

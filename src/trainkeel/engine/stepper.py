@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from trainkeel.base import faults
+from trainkeel.base import chance, faults
 from trainkeel.base.errors import RunError
 from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
@@ -29,6 +29,7 @@ class Stepper:
     readiness: NoReadiness
     feed: TrainFeed
     schedule: Schedule
+    seed: int
     lr: float
     progress: Progress
     state: State  # may lag behind `progress.step` until `settle` or `read_stats` is called
@@ -36,6 +37,7 @@ class Stepper:
     def __post_init__(self) -> None:
         self._first_step, self.last_step = self.progress.step + 1, self.schedule.steps
         self._lr_scale = 1.0  # as the latest step used it
+        chance.seed_for_building(self.seed, self.progress.step, self.runtime.peers.rank, "reads")
         self._unread: list[Stats] = []  # of the latest steps, still on the device
         self._summaries: dict[str, Summary] = {}
 
@@ -57,6 +59,7 @@ class Stepper:
         if self._lr_scale != self.progress.lr_scale:
             self._lr_scale = self.progress.lr_scale
             self.state = self.runtime.scale_lr(self.state, self._lr_scale)
+        chance.seed_for_step(self.seed, step, self.runtime.peers.rank)
         self.state, stats = self._update(item.batch, step)
         if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:
             raise RunError(
@@ -88,9 +91,8 @@ class Stepper:
                     "train.clip_norm=1, or find the cause with debug=nans."
                 )
             self._add_to_window(stats)
-        for name, value in self._unread[-1].items():
-            if isinstance(last := value[-1] if isinstance(value, list) else value, Summary):
-                self._summaries[name] = last
+        for stats in self._unread:
+            self._summaries |= merging.summaries(stats)
         self._unread.clear()
 
     def close_window(self) -> dict[str, Any]:

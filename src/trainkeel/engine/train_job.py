@@ -13,7 +13,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
-from trainkeel.data.reading import inspect_data
+from trainkeel.data.inspection import inspect_data
 from trainkeel.data.record import data_record
 from trainkeel.data.source import Data
 from trainkeel.data.subset import FirstExamples
@@ -83,7 +83,7 @@ def train(session: Session, parts: Parts | None = None) -> str:
     built = _build(parts, inputs, claim.mirror)
     start = find_start(built.checkpoints, claim.result)
     stepper = _restore(parts, inputs, built, start)
-    records = _begin(session, claim, inputs, built.checkpoints, start)
+    records = _begin(session, claim, inputs, built, start)
     _open_outputs(session, claim, inputs, built.writer, stepper)
     loop = _assemble(parts, inputs, built, stepper, records)
     session.on_failure.callback(_salvage, loop)
@@ -168,9 +168,7 @@ def _restore(parts: Parts, inputs: Inputs, built: Built, start: Start) -> Steppe
     return stepper
 
 
-def _begin(
-    session: Session, claim: Claim, inputs: Inputs, checkpoints: Checkpoints | None, start: Start
-) -> Records:
+def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: Start) -> Records:
     """Records this attempt in the run folder."""
     attempt = None
     if session.peers.rank == 0:
@@ -179,12 +177,12 @@ def _begin(
     session.peers.barrier("beginning the run")
     if claim.mirror:
         claim.mirror.fetch_log()
-    session.began(inputs.microbatches)
+    session.began(None if getattr(built.task, "coupled_rows", False) else inputs.microbatches)
     records = Records(claim.folder, attempt, claim.mirror)
     session.on_failure.callback(records.note_time, status="failed")
     if start.problem:
         raise RunError(start.problem)
-    if checkpoints:
+    if checkpoints := built.checkpoints:
         checkpoints.set_aside(start.damaged)
         checkpoints.on_commit = records.note_checkpoint
         session.activity.is_writing = lambda: checkpoints.writing

@@ -1,4 +1,4 @@
-"""The life of one rank's process: joining the others, doing the job, and always ending."""
+"""One rank's process: it joins the others, does the job, and exits whatever happens."""
 
 import ctypes
 import faulthandler
@@ -33,13 +33,15 @@ from trainkeel.config.schema import Config, EvalConfig
 from trainkeel.engine import eval_job, train_job
 from trainkeel.engine.session import Session
 from trainkeel.launch.launcher import WORKER
+from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
+from trainkeel.launch.streams import forgive_closed_streams
 from trainkeel.run.folder import record_failure
 from trainkeel.run.logs import RankLog
 
 log = logging.getLogger("trainkeel.launch.worker")
 
 SECONDS_TO_SALVAGE = 35.0
-SECONDS_FOR_THE_CULPRIT = 1.0  # to tell its own story, which has the cause
+SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank does
 
 
 class Worker:
@@ -57,9 +59,10 @@ class Worker:
         self.session: Session | None = None
         self._log_file: IO[str] | None = None
         self._traceback = ""
-        self._microbatches = 1
+        self._microbatches: int | None = None  # if there may be more of them
 
     def run(self) -> int:
+        before = leftovers()
         try:
             session = self.session = self._join()
             jobs = {"train": train_job.train, "eval": eval_job.evaluate, **session.runtime.jobs}
@@ -67,7 +70,9 @@ class Worker:
             if status == "preempted":
                 command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
                 outside = session.peers.size > self.config.cluster.processes
-                how = f", under the same launcher ({session.peers.size} processes)" * outside
+                how = (
+                    f", under the same launcher ({session.peers.size} processes)" if outside else ""
+                )
                 log.info(f"To continue{how}:\n  {shlex.join(command)}")
             self.watchdog.leave()
             session.runtime.close()
@@ -77,7 +82,8 @@ class Worker:
             self._fail(error)
         code = FINISHED if status == "finished" else PREEMPTED
         if session.peers.size > 1:
-            _exit(code)  # frameworks' own exit handlers can wait for ranks that have left
+            exit_now(code)  # frameworks' own exit handlers can wait for ranks that have left
+        limit_exit(code, before)
         gc.freeze()  # spares the interpreter's exit a long, useless collection
         return code
 
@@ -96,7 +102,7 @@ class Worker:
         os.environ.update(RANK=str(peers.rank), WORLD_SIZE=str(peers.size))
         # The watchdog's limits come first, because its messages say more.
         peers.timeout = 2 * (cluster.stall_timeout + cluster.startup_timeout)
-        self.watchdog.watch(peers)
+        self.watchdog.watch(peers, self.placement.next_local_rank)
         path = str(config.run.dir)
         if not self.job.named_dir:
             path = peers.fold("naming the run folder", path, lambda first, _: first)
@@ -106,7 +112,7 @@ class Worker:
         session.check_same_config()
         return session
 
-    def _began(self, microbatches: int) -> None:
+    def _began(self, microbatches: int | None) -> None:
         assert self.session
         self._microbatches = microbatches
         self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
@@ -140,10 +146,10 @@ class Worker:
             if report or not self.session:
                 self._report(failure)
         finally:
-            _exit(failure.exit_code)
+            exit_now(failure.exit_code)
 
     def _report(self, failure: Failure) -> None:
-        if self.scratch:  # the launcher may know better, and has the last word
+        if self.scratch:  # the launcher prints it, unless it has seen a rank being killed
             write_atomically(self.scratch / "failure.json", json.dumps(asdict(failure)).encode())
         else:
             print(failure, file=sys.stderr)
@@ -153,15 +159,19 @@ class Worker:
     def _retry_with_more_microbatches(self) -> None:
         """Each rank replaces its own process, which frees all memory under any launcher."""
         session, train = self.session, self.config.train
-        if not session or train.microbatches != "auto":
+        if not session or train.microbatches != "auto" or self._microbatches is None:
             return
         if self._microbatches * session.peers.size * session.runtime.devices >= train.batch_size:
             return
         microbatches = 2 * self._microbatches
         if session.peers.rank == 0:
-            log.warning(f"Out of memory. Continuing with {microbatches} microbatches.")
+            log.warning(
+                f"Out of memory. Continuing with {microbatches} microbatches. That changes a loss "
+                "which compares rows, so such a task should set coupled_rows = True."
+            )
         config = self.job.config | {"run": self.job.config["run"] | {"dir": str(session.path)}}
         job = replace(self.job, config=config, named_dir=True, microbatches=microbatches)
+        kill_children()
         for descriptor in map(int, os.listdir("/dev/fd")):
             with suppress(OSError):
                 os.set_inheritable(descriptor, descriptor <= 2)
@@ -212,16 +222,10 @@ def _die_with(launcher: int) -> None:
     threading.Thread(target=watch, name="launcher", daemon=True).start()
 
 
-def _exit(code: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(code)
-
-
 if __name__ == "__main__":
+    forgive_closed_streams()
     handed_over = Job.from_environment()
     sys.path[:] = handed_over.import_path
     if handed_over.launcher_pid:
         _die_with(handed_over.launcher_pid)
-    _exit(Worker(handed_over).run())
+    exit_now(Worker(handed_over).run())

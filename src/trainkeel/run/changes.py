@@ -52,6 +52,7 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         if not has_role(key, ignored) and "._needs_" not in key and "._framework_" not in key
     }
     keys["hooks"] = list(config.get("hooks", {}))  # they are called in this order
+    keys.setdefault("data.keep_dtypes", [])
     if keys.get("train.epochs") or not decays:
         keys.pop("train.steps", None)
     if not decays:

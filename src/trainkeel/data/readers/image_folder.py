@@ -119,7 +119,7 @@ class Images:
                 for at in tqdm(blocks, "Checking images", disable=None, leave=False, delay=1):
                     problems += filter(None, pool.map(problem, range(len(self))[at : at + 256]))
             if problems:
-                more = [f"And {len(problems) - 20} more."] * (len(problems) > 20)
+                more = [f"And {len(problems) - 20} more."] if len(problems) > 20 else []
                 raise UsageError("\n".join(problems[:20] + more))
             marker.touch()
 

@@ -12,7 +12,7 @@ _LEFT_BY_SYSTEMS = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.i
 def existing(key: str, path: str) -> Path:
     found = Path(path).expanduser()
     if not found.exists():
-        hint = " A relative path starts from the current folder." * (not found.is_absolute())
+        hint = "" if found.is_absolute() else " A relative path starts from the current folder."
         raise UsageError(f"{key}: there is no {found.absolute()}.{hint}")
     return found
 

@@ -19,7 +19,7 @@ def check_fraction(fraction: float) -> None:
 
 
 def log_classes(names: list[str]) -> None:
-    more = f", and {len(names) - 20:,} more" * (len(names) > 20)
+    more = f", and {len(names) - 20:,} more" if len(names) > 20 else ""
     log.info(f"Classes: {', '.join(names[:20])}{more}.")
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trainkeel.base.errors import UsageError
+from trainkeel.data.narrowing import LARGEST_EXACT
 from trainkeel.data.readers import cells
 from trainkeel.data.readers.paths import existing
 from trainkeel.data.readers.sheet import Sheet, plain, read_sheet
@@ -47,6 +48,10 @@ def table(
 
     def source(inputs: np.ndarray, labels: np.ndarray) -> ArraySource:
         scaled = (inputs - learnt["mean"]) / learnt["scale"]
+        if np.abs(scaled).max(initial=0) > LARGEST_EXACT:
+            log.warning(
+                f"{path} has inputs too large for float32 to hold. Set data.normalize=true."
+            )
         return ArraySource({"inputs": scaled.astype(np.float32), "label": labels})
 
     sheet = read_sheet(existing("data.path", path), label, encoding)

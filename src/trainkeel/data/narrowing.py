@@ -1,0 +1,57 @@
+"""float64 fields reach the task as float32, unless `data.keep_dtypes` names them."""
+
+import functools
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from trainkeel.data.source import Batch
+
+log = logging.getLogger(__name__)
+
+LARGEST_EXACT = 2**24  # above it, float32 can't tell whole numbers apart
+
+
+class Keeping:
+    """A source with fields that keep their type. In all else it is the source itself."""
+
+    def __init__(self, source: Any, keep_dtypes: Collection[str]) -> None:
+        self._source, self.keep_dtypes = source, keep_dtypes
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+
+def narrow(batch: Batch, source: Any) -> Batch:
+    kept = getattr(source, "keep_dtypes", ())
+    return {
+        key: _narrowed(key, array) if array.dtype == np.float64 and key not in kept else array
+        for key, array in batch.items()
+    }
+
+
+@functools.cache  # so that each is said once
+def say_narrowed(key: str, badly: bool = False) -> None:
+    harm = f", which can't hold its values above {LARGEST_EXACT:,} exactly" if badly else ""
+    log.log(
+        logging.WARNING if badly else logging.INFO,
+        f"The data's {key} is float64, and reaches the task as float32{harm}. "
+        f"To keep it, add '+data.keep_dtypes=[{key}]'.",
+    )
+
+
+def _narrowed(key: str, array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(np.float32)
+    changed = array[(narrowed != array) & ~np.isnan(array)]
+    if changed.size:
+        say_narrowed(key, bool(np.abs(changed).max() > LARGEST_EXACT))
+    return narrowed
