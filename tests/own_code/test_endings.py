@@ -6,6 +6,7 @@ import shlex
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -23,6 +24,8 @@ class Busy(Blobs):
         super().__init__(size)
         if starts == "thread":
             threading.Thread(target=queue.Queue().get).start()
+        elif starts == "executor":
+            ThreadPoolExecutor().submit(queue.Queue().get)
         elif starts == "pools":
             for _ in range(10):  # each ends its workers with SIGTERM
                 with multiprocessing.Pool(3) as pool:
@@ -51,7 +54,7 @@ def is_alive(pid):
 
 @pytest.mark.parametrize(
     ("starts", "code"),
-    [("pools", 0), ("daemon", 0), ("child", 0), ("thread", 0), ("thread", 75), ("daemon", 1)],
+    [("pools", 0), ("daemon", 0), ("child", 0), ("executor", 0), ("thread", 75), ("daemon", 1)],
 )
 def test_a_source_may_start_processes_and_threads(starts, code, tmp_path):
     source = *blobs(starts=starts, notes=tmp_path / "pids"), f"data.train._target_={__name__}.Busy"
@@ -61,7 +64,7 @@ def test_a_source_may_start_processes_and_threads(starts, code, tmp_path):
         process.wait(code, deadline=90)
     assert run.result["status"] == {0: "finished", 75: "preempted", 1: "failed"}[code]
     children = [*map(int, (tmp_path / "pids").read_text().split())]
-    assert bool(children) == (starts != "thread")
+    assert bool(children) == (starts not in ("thread", "executor"))
     deadline = time.monotonic() + 10
     while alive := [*filter(is_alive, children)]:
         if time.monotonic() > deadline:

@@ -249,16 +249,18 @@ def _is_alive(pid: int) -> bool:
     return True
 
 
-def _main_modules() -> list[str]:
+def main_thread_modules() -> list[str]:
     """The modules on the main thread's stack, innermost first."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)]
+    return (
+        [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)] if frame else []
+    )
 
 
 def in_debugger() -> bool:
-    return "pydevd" in sys.modules or ("bdb" in sys.modules and "bdb" in _main_modules())
+    return "pydevd" in sys.modules or ("bdb" in sys.modules and "bdb" in main_thread_modules())
 
 
 def _main_thread_may_be_waiting() -> bool:
-    ours = (m for m in _main_modules() if m.split(".")[0] not in sys.stdlib_module_names)
+    ours = (m for m in main_thread_modules() if m.split(".")[0] not in sys.stdlib_module_names)
     return f"{next(ours, '')}.".startswith(tuple(f"{name}." for name in _WAITING_IN))

@@ -7,27 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.data.source import Batch
+from trainkeel.data.source import Batch, Wrapper
 
 log = logging.getLogger(__name__)
 
 LARGEST_EXACT = 2**24  # above it, float32 can't tell whole numbers apart
 
 
-class Keeping:
-    """A source with fields that keep their type. In all else it is the source itself."""
+class Keeping(Wrapper):
+    """A source with fields that keep their type."""
 
     def __init__(self, source: Any, keep_dtypes: Collection[str]) -> None:
         self._source, self.keep_dtypes = source, keep_dtypes
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._source[index]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
 
 
 def narrow(batch: Batch, source: Any) -> Batch:

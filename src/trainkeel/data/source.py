@@ -77,6 +77,21 @@ class DataSpec:
             )
 
 
+class Wrapper:
+    """Stands in for a source, in all that a subclass doesn't define."""
+
+    _source: Any
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+
 class ArraySource:
     """Arrays of equal length, in memory or memory-mapped. A batch is one gather from each."""
 

@@ -27,7 +27,7 @@ from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt
 from trainkeel.data.narrowing import narrow
 from trainkeel.data.reading import Request, read_whole
-from trainkeel.data.source import Batch
+from trainkeel.data.source import Batch, Wrapper
 
 log = logging.getLogger(__name__)
 
@@ -112,17 +112,11 @@ class Workers:
                 future.set_exception(error)
 
 
-class InWorkers:
-    """A source whose batches the workers read. In all else it is the source itself."""
+class InWorkers(Wrapper):
+    """A source whose batches the workers read."""
 
     def __init__(self, source: Any, name: str, workers: Workers) -> None:
         self._source, self._name, self._workers = source, name, workers
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._source[index]
 
     def __getattr__(self, name: str) -> Any:
         if name == "host_stats":  # this copy does no reading, so its figures would mislead

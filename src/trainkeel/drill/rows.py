@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,7 @@ def check_rows(runs: Runs, plan: Plan) -> str:
     found = json.loads((run.path / FOUND).read_bytes())
     whole, halves = found["losses"] or (None, None)
     if whole is None or halves is None:
-        raise Skipped("outside its train step, the task gives no loss for a batch of several rows")
+        raise Skipped("the task computes no loss in evaluation mode")
     rounding = ROUNDING[config["train"]["precision"]]
     coupled = not math.isclose(whole, halves, rel_tol=rounding, abs_tol=rounding / 100)
     if coupled and not found["declared"]:
@@ -56,15 +57,16 @@ class Probe:
         stepper, task = run._hooks.stepper, run._hooks.task
         if hasattr(task, "loss") and hasattr(task, "metrics"):
             task.metrics = task.loss  # of a LossTask, the training loss is the one that matters
-        batch, measured = self._batch, []
-        with stepper.runtime.evaluating(run.state) as eval_step:
-            for part in (batch, _half(batch, 0), _half(batch, 1)):
-                chance.seed_for_building("rows")
-                measured += merging.gather([eval_step(part)], stepper.runtime.peers)
         losses = None
-        if all("loss" in stats for stats in measured) and len(batch["mask"]) > 1:
-            whole, first, second = (stats["loss"] for stats in measured)
-            losses = whole.compute(), first.merge(second).compute()
+        # A loss may work only in training, as one that takes gradients itself does.
+        with stepper.runtime.evaluating(run.state) as eval_step, suppress(Exception):
+
+            def loss(batch: Batch) -> Any:
+                chance.seed_for_building("rows")
+                return merging.gather([eval_step(batch)], stepper.runtime.peers)[0]["loss"]
+
+            halves = loss(_half(self._batch, 0)).merge(loss(_half(self._batch, 1)))
+            losses = loss(self._batch).compute(), halves.compute()
         if run.rank == 0:
             declared = bool(getattr(task, "coupled_rows", False))
             write_json(run.path / FOUND, {"losses": losses, "declared": declared})

@@ -8,6 +8,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from trainkeel.cluster.watchdog import main_thread_modules
+
 SECONDS_TO_LEAVE = 3.0  # for leftover threads and children, once the program has ended
 
 
@@ -35,7 +37,8 @@ def limit_exit(code: int, before: set[object]) -> None:
     ours = leftovers() - before
 
     def watch() -> None:
-        threading.main_thread().join()  # returns when the program has run its last line
+        while "__main__" in main_thread_modules():  # the program hasn't run its last line
+            time.sleep(0.1)
         time.sleep(SECONDS_TO_LEAVE)
         while leftovers() & before - {threading.main_thread()}:  # the caller's own work
             time.sleep(0.1)
