@@ -17,12 +17,14 @@ from trainkeel.config.compose import quote
 TARGET_SECONDS = 5
 TIMEOUT = 4  # each configured one
 MOST_SECONDS = 300
-# Reading runs ahead of training, but by this step it is past compiling, a save and an evaluation.
-LATE = 125
+STEP = 45  # after compiling, a save and an evaluation
+READ = 375  # reading runs up to 128 batches ahead, and the job first trains on those
 JOB = (
     *("experiment=digits", "cluster.processes=2", "train.steps=1000", "train.batch_size=32"),
-    *("checkpointer.every=10", "evaluator.every=40", "evaluator.batch_size=32"),
+    "evaluator.batch_size=32",
 )
+OFTEN = "checkpointer.every=10", "evaluator.every=40"
+SELDOM = "checkpointer.every=200", "evaluator.every=200"  # none falls between a read and its step
 
 
 class Case(NamedTuple):
@@ -32,16 +34,16 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "read": Case(("raise", "read", LATE), "planted fault in read"),
-    "step": Case(("raise", "step", LATE), "planted fault in step"),
-    "save": Case(("raise", "save", 120), "planted fault in save"),
+    "read": Case(("raise", "read", READ), "planted fault in read"),
+    "step": Case(("raise", "step", STEP), "planted fault in step"),
+    "save": Case(("raise", "save", 50), "planted fault in save"),
     "evaluation": Case(("raise", "evaluation", 5), "planted fault in evaluation"),
-    "SIGKILL": Case(("SIGKILL", "step", LATE), "killed by SIGKILL"),
-    "SIGSTOP": Case(("SIGSTOP", "step", LATE), "no heartbeat", "cluster.heartbeat_timeout"),
-    "stuck-step": Case(("hang", "step", LATE), "no progress", "cluster.stall_timeout"),
-    "stuck-save": Case(("hang", "save", 120), "no progress", "cluster.stall_timeout"),
-    "stuck-read": Case(("hang", "read", LATE), "didn't read step", "data_readiness.timeout"),
-    "SIGTERM": Case(("SIGTERM", "step", LATE), "To continue"),
+    "SIGKILL": Case(("SIGKILL", "step", STEP), "killed by SIGKILL"),
+    "SIGSTOP": Case(("SIGSTOP", "step", STEP), "no heartbeat", "cluster.heartbeat_timeout"),
+    "stuck-step": Case(("hang", "step", STEP), "no progress", "cluster.stall_timeout"),
+    "stuck-save": Case(("hang", "save", 50), "no progress", "cluster.stall_timeout"),
+    "stuck-read": Case(("hang", "read", READ), "didn't read step", "data_readiness.timeout"),
+    "SIGTERM": Case(("SIGTERM", "step", STEP), "To continue"),
 }
 
 
@@ -61,6 +63,7 @@ def _seconds(bench: Bench, backend: str, case: Case, rank: int) -> float:
     fired = folder / "fired"
     fault = Fault(*case.planted, rank, marker=str(fired))
     args = [f"backend={backend}", *JOB, f"run.dir={quote(str(folder / 'run'))}"]
+    args += SELDOM if fault.point == "read" else OFTEN
     args += [f"{case.timeout_key}={TIMEOUT}"] if case.timeout_key else []
     try:
         done = subprocess.run(
