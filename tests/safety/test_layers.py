@@ -141,7 +141,9 @@ def test_progress_is_reused_only_for_the_same_evaluation(tmp_path):
     assert batches_computed(source=SOURCE[::-1]) == 11
     assert batches_computed(batch_size=6) == 9
     assert batches_computed() == 5
-    assert batches_computed() == 0
+    assert batches_computed() == 11
+    with pytest.raises(InterruptedError):
+        batches_computed(fail_after=8)
     for path in tmp_path.glob("eval/*/progress.msgpack"):
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert batches_computed() == 11

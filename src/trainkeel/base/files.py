@@ -2,14 +2,13 @@
 
 import errno
 import fcntl
-import inspect
 import json
 import logging
 import math
 import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,15 +61,6 @@ def checksum(path: Path) -> str:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()
-
-
-def code_checksums(definitions: Iterable[Any]) -> list[str]:
-    """Checksums of the source files of these functions, and of these classes and their bases."""
-    found = set()
-    for definition in (base for each in definitions for base in getattr(each, "__mro__", [each])):
-        with suppress(TypeError, OSError):  # it is built in, or was defined in a notebook
-            found.add(checksum(Path(inspect.getfile(definition))))
-    return sorted(found)
 
 
 def try_lock(path: Path) -> IO[str] | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,18 +12,43 @@ from trainkeel.base import wire
 from trainkeel.base.files import checksum, write_atomically
 from trainkeel.data.cache import cache_dir
 
+MOST_FILES_NAMED = 2000  # of more, only their folders are remembered
+
+_fingerprinted: dict[str, str] = {}  # each file or folder so far, with a short checksum
+
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
     """A hash of the files' contents in order, redone only when a size or a time changes."""
     paths = [path.absolute() for path in paths]
     stamp = wire.digest([[(s := path.stat()).st_size, s.st_mtime_ns] for path in paths])
-    memo = cache_dir() / "fingerprints" / wire.digest([os.fsencode(path) for path in paths])
-    with suppress(OSError, ValueError, KeyError):
-        return json.loads(memo.read_text())[stamp]
-    result = wire.digest([checksum(path) for path in paths])
-    with suppress(OSError):  # a read-only home costs only time
-        write_atomically(memo, json.dumps({stamp: result}).encode())
+    memo = cache_dir() / "checksums" / wire.digest([os.fsencode(path) for path in paths])
+    try:
+        result, named = json.loads(memo.read_text())[stamp]
+    except (OSError, ValueError, KeyError):
+        checksums = [checksum(path) for path in paths]
+        result, named = wire.digest(checksums), _by_name(paths, checksums)
+        with suppress(OSError):  # a read-only home costs only time
+            write_atomically(memo, json.dumps({stamp: [result, named]}).encode())
+    _fingerprinted.update(named)
     return result
+
+
+def fingerprinted_files() -> tuple[Path, dict[str, str]]:
+    """The folder that holds all the data files read so far, and their checksums by name in it."""
+    tokens = str(cache_dir().absolute() / "tokens")  # made from files that are listed themselves
+    files = {k: v for k, v in _fingerprinted.items() if not k.startswith(tokens)}
+    root = os.path.commonpath([os.path.dirname(name) for name in files] or [os.sep])
+    return Path(root), {os.path.relpath(name, root): files[name] for name in sorted(files)}
+
+
+def _by_name(paths: list[Path], checksums: list[str]) -> dict[str, str]:
+    names = [str(path) for path in paths]
+    while len(set(names)) > MOST_FILES_NAMED:
+        names = [os.path.dirname(name) for name in names]
+    groups = defaultdict(list)
+    for name, found in zip(names, checksums, strict=True):
+        groups[name].append(found)
+    return {name: wire.digest(found)[:12] for name, found in groups.items()}
 
 
 def identify(source: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from trainkeel.remote.location import Location
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
+from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     if output:
         _check_output(output)
     setup = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
-    assert setup
+    if not setup:
+        raise UsageError(f"{session.path / 'data.json'} is missing. Put it back.")
     saved, record = setup
     if saved["backend"]["_target_"] != config.backend.target:
         raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
@@ -59,7 +61,8 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step
     try:
-        metrics = evaluation.run(state, step).metrics
+        with one_evaluation():
+            metrics = evaluation.run(state, step).metrics
     except Stopped:
         return "preempted"
     if output and peers.rank == 0:

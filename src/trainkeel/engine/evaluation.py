@@ -6,11 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from hydra.utils import get_object
 
 from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
-from trainkeel.base.files import code_checksums
 from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.keys import flatten, has_role
@@ -110,10 +108,8 @@ def key_prefix(set_name: str, variant: str = "") -> str:
 
 
 def identity(config: dict[str, Any]) -> dict[str, Any]:
-    """What decides a result besides the weights and the data: settings, and the code they name."""
-    keys = {key: value for key, value in flatten(config).items() if has_role(key, SCORED)}
-    targets = [get_object(name) for key, name in keys.items() if key.endswith("._target_")]
-    return keys | {"code": code_checksums(targets)}
+    """The settings that decide a result, besides the weights, the data and the code."""
+    return {key: value for key, value in flatten(config).items() if has_role(key, SCORED)}
 
 
 def _scores(sets: dict[str, Stats], variant: str = "") -> Scores:

@@ -10,6 +10,7 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.saver import Saver
 from trainkeel.engine.scorer import Scorer
 from trainkeel.engine.stepper import Stepper
+from trainkeel.safety.resumable_pass import one_evaluation
 
 
 @dataclass
@@ -62,7 +63,8 @@ class Loop:
             self.evaluate()
 
     def evaluate(self) -> None:
-        self.hooks.after_evaluation(self.scorer.evaluate())
+        with one_evaluation():
+            self.hooks.after_evaluation(self.scorer.evaluate())
 
     def finish(self) -> None:
         """However training ended, its last step is logged, saved, evaluated and exported."""

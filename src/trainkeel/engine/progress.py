@@ -17,6 +17,7 @@ class Progress:
     logged_keys: dict[str, int] = field(default_factory=dict)  # the latest ones, with their step
     evaluation_owed: bool = False  # this step is to be evaluated, and hasn't been yet
     metrics: dict[str, Any] = field(default_factory=dict)  # the last evaluation's
+    metrics_step: int | None = None  # and its step
     best: dict[str, Any] | None = None  # its metric, mode, step and value
     evaluations_since_best: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays

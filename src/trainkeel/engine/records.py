@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainkeel.engine.progress import Progress
+from trainkeel.loggers.console import number, table
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.folder import RunFolder
@@ -35,6 +36,7 @@ class Records:
     def note_progress(self, progress: Progress, **fields: Any) -> None:
         if self._attempt:
             known = {"step": progress.step, "metrics": progress.metrics, "best": progress.best}
+            known["metrics_step"] = progress.metrics_step
             self._folder.update(**known, **fields)
 
     def close(self, progress: Progress, status: str) -> None:
@@ -44,3 +46,17 @@ class Records:
         if self._mirror:
             self._mirror.finish(status)
         self.note_progress(progress, status=status)
+
+
+def summary(result: dict[str, Any]) -> str:
+    """The last evaluation and the best, each under its own step."""
+    lines = []
+    if metrics := result.get("metrics"):
+        step = result.get("metrics_step")
+        lines += [
+            f"Last evaluation, at step {step}:" if step else "Last evaluation:",
+            table(metrics),
+        ]
+    if best := result.get("best"):
+        lines += [f"Best {best['metric']}: {number(best['value'])}, at step {best['step']}."]
+    return "\n".join(lines)

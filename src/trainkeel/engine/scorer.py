@@ -12,6 +12,7 @@ from trainkeel.engine.records import Records
 from trainkeel.engine.stepper import Stepper
 from trainkeel.loggers.console import number
 from trainkeel.run.weights import export_weights
+from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class Scorer:
         if self.evaluation is None:
             return {}
         progress = self.stepper.progress
-        scores = self.evaluation.run(state, progress.step, name)
+        with one_evaluation():
+            scores = self.evaluation.run(state, progress.step, name)
         progress.metrics = progress.metrics | scores.metrics
         self._report(scores)
         return scores.metrics
@@ -68,6 +70,7 @@ class Scorer:
 
     def _report(self, scores: Scores) -> None:
         progress = self.stepper.progress
+        progress.metrics_step = progress.step
         self.curves.write(scores.metrics | scores.summaries)
         self.records.note_progress(progress)
         shown = {k: number(v) for k, v in scores.metrics.items() if not k.endswith("/examples")}

@@ -13,6 +13,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
+from trainkeel.data.fingerprint import fingerprinted_files
 from trainkeel.data.inspection import inspect_data
 from trainkeel.data.record import data_record
 from trainkeel.data.source import Data
@@ -25,19 +26,19 @@ from trainkeel.engine.hooks import Hooks
 from trainkeel.engine.loop import Loop
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.performance import Performance
-from trainkeel.engine.records import Records
+from trainkeel.engine.records import Records, summary
 from trainkeel.engine.resume import Start, find_start, starting_state
 from trainkeel.engine.saver import Saver
 from trainkeel.engine.scorer import Scorer
 from trainkeel.engine.session import Session
 from trainkeel.engine.stepper import Stepper
 from trainkeel.loggers import RunInfo
-from trainkeel.loggers.console import ProgressBar, table
+from trainkeel.loggers.console import ProgressBar
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.changes import check_changes
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.folder import RunFolder, read_setup
+from trainkeel.run.folder import RunFolder, setup_to_continue
 from trainkeel.safety.allgather import StatsAllgather
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.task import Setup, Task
@@ -78,7 +79,9 @@ def train(session: Session, parts: Parts | None = None) -> str:
     inputs = _check_inputs(parts, claim.result)
     if _has_finished(claim.result, inputs):
         log.info(f"{session.path} has already finished, at step {claim.result['step']}.")
-        log.info(table(claim.result["metrics"]))
+        log.info(summary(claim.result))
+        for change in inputs.changes if session.peers.rank == 0 else ():
+            log.warning(f"Its results are from before this change: {change}")
         return "finished"
     built = _build(parts, inputs, claim.mirror)
     start = find_start(built.checkpoints, claim.result)
@@ -118,11 +121,12 @@ def _check_inputs(parts: Parts, result: dict[str, Any]) -> Inputs:
     spec = inspect_data(data)
     setup, record = parts.setup(spec, parts.steps(data), microbatches), data_record(data, spec)
     assert_same(session.peers, "the data", record)
+    folder, record["files"] = fingerprinted_files()
 
     def compare() -> list[str]:
         now = session.job.config, record
-        before = read_setup(session.path) or now
-        return check_changes(before, now, config.run.allow_changes, setup.schedule.decays)
+        before = setup_to_continue(session.path, result) or now
+        return check_changes(before, now, config.run.allow_changes, setup.schedule.decays, folder)
 
     changes = rank_zero_call(session.peers, "comparing the config with the run's", compare)
     return Inputs(data, record, setup, microbatches, changes)
@@ -246,8 +250,7 @@ def _close(session: Session, loop: Loop, records: Records, status: str) -> None:
         return
     reason = loop.early_stop() if progress.step < loop.stepper.last_step else None
     because = f", as {reason}" if reason else ""
-    rows = progress.metrics | ({"best step": progress.best_step} if progress.best else {})
-    log.info(f"Finished at step {progress.step}{because}.\n{table(rows)}".rstrip())
+    log.info(f"Finished at step {progress.step}{because}.\n{summary(vars(progress))}".rstrip())
     log.info(f"Run folder: {session.path}")
 
 

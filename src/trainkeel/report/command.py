@@ -60,7 +60,7 @@ def report(folder: Path, output: Path) -> None:
         ) from None
     for title, table in shown.items():
         print(f"{title}{tables.as_text(table)}\n")
-    for problem in (problem for run in sweep.runs for problem in run.problems):
+    for problem in sweep.problems:
         print(f"Warning: {problem}", file=sys.stderr)
     print(f"Wrote {output / 'report.html'} and report.csv")
 

@@ -47,7 +47,7 @@ def run_page(run: Run) -> str:
     return _page(
         run.path.name,
         _facts(tables.facts(run)),
-        *_problems([run]),
+        *_problems(run.problems),
         *_time(run),
         *_curves(plots, marked, rest),
         *_confusions(run),
@@ -69,7 +69,7 @@ def sweep_page(name: str, sweep: Sweep) -> str:
     return _page(
         name,
         _facts({"runs": len(runs), **Counter(run.status for run in sweep.runs)}),
-        *_problems(sweep.runs),
+        *_problems(sweep.problems),
         tag("h2", "Across seeds"),
         _note("Mean ± sample standard deviation of the finished runs, the best first."),
         _table([{"": _swatch(color)} | row for (_, color), row in seeds]),
@@ -189,8 +189,8 @@ def _facts(facts: tables.Row) -> Html:
     )
 
 
-def _problems(runs: list[Run]) -> list[Html]:
-    return [tag("p", problem, class_="bad") for run in runs for problem in run.problems]
+def _problems(problems: list[str]) -> list[Html]:
+    return [tag("p", problem, class_="bad") for problem in problems]
 
 
 def _image(png: bytes, name: str) -> Html:

@@ -36,6 +36,7 @@ class Run:
     attempts: list[dict[str, Any]] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int | None = None
+    data: dict[str, Any] = field(default_factory=dict)  # each set's length and fingerprint
     problems: list[str] = field(default_factory=list)  # what couldn't be read
 
     @property
@@ -76,6 +77,7 @@ def read_run(path: Path) -> Run:
     elif error := run.result.get("error"):
         run.error = _redacted(f"rank {error['rank']}, in {error['phase']}: {error['message']}")
     run.config = flatten(redact(run.read(path / "config.yaml", lambda b: yaml.load(b, _YAML))))
+    run.data = run.read(path / "data.json").get("sets", {})
     numbered = {int(p.stem): p for p in path.glob("attempts/*.json") if p.stem.isdecimal()}
     records = ((number, run.read(numbered[number])) for number in sorted(numbered))
     run.attempts = [record | {"number": number} for number, record in records if record]

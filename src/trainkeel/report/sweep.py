@@ -34,7 +34,17 @@ class Group:
 
 class Sweep:
     def __init__(self, runs: list[Run]) -> None:
+        self.problems = [problem for run in runs for problem in run.problems]
+        if versions := _data_versions(runs):
+            self.problems.append(
+                "Runs with the same data settings were trained on different data. The column "
+                "data.contents tells them apart, and no mean mixes them."
+            )
+            for run in (run for run in runs if run.data):
+                run.config["data.contents"] = versions[repr(run.data)]
         self.keys = _varied_keys(runs)
+        if versions and "data.contents" not in self.keys:
+            self.keys.append("data.contents")
         monitors = Counter((r.best["metric"], r.best["mode"]) for r in runs if r.best)
         self.monitor: str | None  # the one that most runs have
         self.monitor, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
@@ -79,6 +89,20 @@ def setting(run: Run, key: str) -> Any:
         except (OmegaConfBaseException, yaml.YAMLError):
             value = run.overrides[key]
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+
+def _data_versions(runs: list[Run]) -> dict[str, str]:
+    """A name for each version of the data, if the runs' settings don't explain why it differs."""
+    found = defaultdict(set)
+    for run in (run for run in runs if run.data):
+        keys = [key for key in run.config if key.startswith("data.") and key != "data.workers"]
+        keys += ["train.overfit", "train.batch_size"] if run.config.get("train.overfit") else []
+        found[repr([(key, run.config[key]) for key in sorted(keys)])].add(repr(run.data))
+    if all(len(contents) == 1 for contents in found.values()):
+        return {}
+    by_age = sorted(runs, key=lambda run: run.attempts[-1].get("started", 0) if run.attempts else 0)
+    versions = dict.fromkeys(repr(run.data) for run in by_age if run.data)
+    return {contents: f"version {number}" for number, contents in enumerate(versions, 1)}
 
 
 def _varied_keys(runs: list[Run]) -> list[str]:

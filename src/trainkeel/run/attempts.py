@@ -15,6 +15,7 @@ from typing import Any
 from trainkeel.base.files import write_atomically, write_json
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.job import Job
+from trainkeel.run import user_code
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ SECONDS_BETWEEN_WRITES = 2.0
 
 class Attempt:
     def __init__(self, folder: Path, job: Job, activity: Activity, processes: int) -> None:
-        earlier = [int(p.stem) for p in (folder / "attempts").glob("*.json") if p.stem.isdigit()]
+        earlier = read_attempts(folder)
         number = max(earlier, default=0) + 1
         self._path, self._activity = folder / "attempts" / f"{number}.json", activity
         self._written = 0.0
@@ -38,6 +39,9 @@ class Attempt:
             "python": platform.python_version(),
             "packages": _packages(),
         }
+        self._modules = 0  # how many were loaded when the code was last looked at
+        self._known_code = {k: v for a in earlier.values() for k, v in a.get("code", {}).items()}
+        self._warn_of_changed_code()
         if diff := _git("diff", "--no-ext-diff", "--no-color", "HEAD"):
             write_atomically(self._path.with_suffix(".diff"), diff)
         _close_if_open(self._path.with_stem(str(number - 1)))
@@ -46,6 +50,9 @@ class Attempt:
     def update(self, **fields: Any) -> None:
         """With no fields, writes only every few seconds."""
         if fields or time.monotonic() - self._written > SECONDS_BETWEEN_WRITES:
+            if self._modules != len(sys.modules):  # some are imported late
+                self._modules = len(sys.modules)
+                self._record_code(user_code.sources())
             activity = self._activity
             seconds = dict(activity.seconds)
             running = time.monotonic() - activity.since
@@ -53,6 +60,40 @@ class Attempt:
             self._record |= fields | {"step": activity.step, "seconds": seconds}
             write_json(self._path, self._record)
             self._written = time.monotonic()
+
+    def _warn_of_changed_code(self) -> None:
+        changed = user_code.changed_since(self._known_code)
+        self._record["code_changed"] = list(changed)
+        self._record_code(changed)
+        if changed:
+            log.warning(
+                f"The code has changed since this run's last attempt: {', '.join(changed)}. The "
+                f"run goes on with the new code. Each version is in {self._path.parent}/*.code.txt."
+            )
+
+    def _record_code(self, sources: dict[str, bytes]) -> None:
+        """Also keeps a copy of each file that is new to the run, or has changed."""
+        code = {name: user_code.checksum(content) for name, content in sources.items()}
+        self._record["code"] = self._record.get("code", {}) | code
+        if new := [name for name in code if self._known_code.get(name) != code[name]]:
+            copies = self._path.with_suffix(".code.txt")
+            before = copies.read_bytes() if copies.exists() else b""
+            added = (b"==> %s <==\n%s\n" % (os.fsencode(name), sources[name]) for name in new)
+            write_atomically(copies, b"".join([before, *added]))
+            self._known_code |= code
+
+
+def read_attempts(folder: Path) -> dict[int, dict[str, Any]]:
+    """By number, in order. A record that is damaged is empty."""
+    paths = {int(p.stem): p for p in folder.glob("attempts/*.json") if p.stem.isdecimal()}
+    return {number: parse_attempt(paths[number].read_bytes()) for number in sorted(paths)}
+
+
+def parse_attempt(content: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(record := json.loads(content), dict):
+            return record
+    return {}
 
 
 def _close_if_open(path: Path) -> None:

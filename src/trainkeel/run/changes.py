@@ -3,6 +3,7 @@
 import inspect
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hydra.utils import get_object
@@ -13,11 +14,15 @@ from trainkeel.config.schema import FIXED, FREE, MOVABLE
 
 
 def check_changes(
-    before: tuple[dict, dict], after: tuple[dict, dict], allowed: list[str] | str, decays: bool
+    before: tuple[dict, dict],
+    after: tuple[dict, dict],
+    allowed: list[str] | str,
+    decays: bool,
+    data_folder: Path,
 ) -> list[str]:
     """Refuses changes that weren't allowed, and describes those that were.
 
-    `before` and `after` are each a config and a data record.
+    `before` and `after` are each a config and a data record, whose files are in `data_folder`.
     """
     allowed = [allowed] if isinstance(allowed, str) else allowed
     old, new = _shaping(*before, decays), _shaping(*after, decays)
@@ -27,6 +32,8 @@ def check_changes(
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")
     changed = differences(old, new, lambda key: _default(key, new))
     changes = {key: f"{key}: {was} -> {now}" for key, (was, now) in changed.items()}
+    if "data.contents" in changes:
+        changes["data.contents"] = f"data.contents: {_other_data(before[1], after[1], data_folder)}"
     refused = [key for key in changes if has_role(key, FIXED) or not is_under(key, allowed)]
     if not refused:
         return list(changes.values())
@@ -57,11 +64,36 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         keys.pop("train.steps", None)
     if not decays:
         keys.pop("train.epochs", None)
-    keys["data.contents"] = ", ".join(
-        f"{name} {found['examples']} examples {found['fingerprint'] or ''}".strip()
-        for name, found in sorted(sets.items())
-    )
+    keys["data.contents"] = sets
     return keys
+
+
+def _other_data(before: dict, after: dict, folder: Path) -> str:
+    """Which sets differ, and which files. A file that has only moved isn't named."""
+    told = []
+    for name in sorted({*before["sets"], *after["sets"]}):
+        was, now = before["sets"].get(name), after["sets"].get(name)
+        if not (was and now):
+            told.append(f"the {name} set is {'new' if now else 'gone'}")
+        elif was["examples"] != now["examples"]:
+            told.append(f"the {name} set had {was['examples']} examples and has {now['examples']}")
+        elif was != now:
+            told.append(f"the {name} set has other contents")
+    old, new = before.get("files", {}), after["files"]
+    old_sums, new_sums = set(old.values()), set(new.values())
+    files = {
+        "Changed": [k for k in new if k in old and old[k] != new[k]],
+        "New": [k for k in new if old and k not in old and new[k] not in old_sums],
+        "Gone": [k for k in old if k not in new and old[k] not in new_sums],
+    }
+    if not any(files.values()):
+        files = {"Read from": [k for k in new if k not in old] or list(new)}
+    lines = ["; ".join(told)]
+    for how, names in files.items():
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        if names:
+            lines.append(f"{how}: {', '.join(str(folder / name) for name in names[:5])}{more}")
+    return "\n    ".join(lines)
 
 
 def _default(key: str, keys: dict[str, Any]) -> Any:

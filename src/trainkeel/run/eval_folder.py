@@ -1,6 +1,8 @@
 """evals/<name>/<step>-<key>/: one evaluation's progress, predictions and result."""
 
+import filecmp
 import logging
+import shutil
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +17,7 @@ from trainkeel.base.files import sync, to_json, try_lock, write_atomically
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+RESULTS = ("result.json", "predictions.jsonl")
 
 
 class EvalFolder:
@@ -25,11 +28,16 @@ class EvalFolder:
         self.path: Path | None = None
         self._lock: IO[str] | None = None
         self._rows = self._bytes = 0  # written to predictions.jsonl so far
-        # eval.py and a live job may do the same evaluation, so the second takes a numbered folder.
+        self._saved_rows = 0, 0
+        self._earlier: list[Path] = []
+        # An evaluation that is made again, or by two jobs at once, takes a numbered folder.
         for number in count(1) if root else ():
             assert root
             suffix = f"-{number}" if number > 1 else ""
             self.path = root / quote(name, safe="") / f"{step}-{key[:12]}{suffix}"
+            if _is_complete(self.path):
+                self._earlier.append(self.path)
+                continue
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = try_lock(self.path / ".lock")
@@ -55,10 +63,14 @@ class EvalFolder:
             log.warning(f"The progress in {self.path} is damaged, so the evaluation starts again.")
             file.replace(file.with_suffix(".damaged"))
             return None
-        self._rows, self._bytes = saved["rows"], saved["bytes"]
+        self._saved_rows = saved["rows"], saved["bytes"]
         return saved["tally"]
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def keep_predictions(self) -> None:
+        """For a pass that continues from what `load` returned."""
+        self._rows, self._bytes = self._saved_rows
+
+    def save(self, progress: dict[str, Any] | None) -> None:
         if self.path:
             if self._bytes:
                 sync(self.path / "predictions.jsonl")
@@ -81,3 +93,23 @@ class EvalFolder:
         if self.path:
             content = to_json({"step": self.step, "metrics": metrics}) + "\n"
             write_atomically(self.path / "result.json", content.encode())
+
+    def complete(self) -> None:
+        """Drops the progress, or the whole folder if an earlier one has the very same results."""
+        if not self.path:
+            return
+        names = [name for name in RESULTS if (self.path / name).exists()]
+        same = (filecmp.cmpfiles(self.path, p, names, shallow=False)[0] for p in self._earlier)
+        if names in same:
+            self.close()
+            shutil.rmtree(self.path, ignore_errors=True)
+        elif (self.path / "progress.msgpack").exists():
+            self.save(None)  # emptied, since a remote copy wouldn't follow its removal
+
+
+def _is_complete(path: Path) -> bool:
+    if not (path / "result.json").exists():
+        return False
+    progress = path / "progress.msgpack"
+    saved = wire.unseal(progress.read_bytes()) if progress.exists() else None
+    return not (saved and saved["tally"])

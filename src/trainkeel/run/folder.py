@@ -17,6 +17,7 @@ from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
 
 FORMAT = 1
+SETUP = ("config.yaml", "data.json")
 
 
 class RunFolder:
@@ -110,15 +111,31 @@ def parse_result(content: bytes, folder: Path | str) -> dict[str, Any]:
 
 
 def read_setup(folder: Path) -> tuple[Any, Any] | None:
-    """The config and the data record of the last attempt."""
-    if not (folder / "config.yaml").exists():
+    """The config and the data record of the last attempt, unless either is missing."""
+    if not all((folder / name).exists() for name in SETUP):
         return None
     try:
         config = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
-        return config, json.loads((folder / "data.json").read_bytes())
+        record = json.loads((folder / "data.json").read_bytes())
+        if not (isinstance(config, dict) and "backend" in config and "sets" in record):
+            raise ValueError("it lacks keys that every run has")
     except Exception as error:
         problem = str(error).splitlines()[0]
         raise UsageError(f"config.yaml or data.json in {folder} is damaged: {problem}") from None
+    return config, record
+
+
+def setup_to_continue(folder: Path, result: dict[str, Any]) -> tuple[Any, Any] | None:
+    """As `read_setup`, but only a run that has nothing to continue from may be without one."""
+    setup = read_setup(folder)
+    trained = result.get("checkpoint") or result.get("status") == "finished"
+    if setup is None and (trained or any(folder.glob("checkpoints/*/manifest.json"))):
+        missing = next(folder / name for name in SETUP if not (folder / name).exists())
+        raise UsageError(
+            f"{missing} is missing, so this job's settings and data can't be compared with the "
+            "run's. Put it back, or use a new run.dir, with run.init_from to keep the weights."
+        )
+    return setup
 
 
 def refuse_newer(path: Path | str, found: int, known: int) -> None:

@@ -19,7 +19,7 @@ from trainkeel.data.stream import Stream
 from trainkeel.run.eval_folder import EvalFolder
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.readiness import DataReadiness, NoReadiness
-from trainkeel.safety.resumable_pass import EvalContext, ResumablePass
+from trainkeel.safety.resumable_pass import EvalContext, ResumablePass, when_complete
 from trainkeel.stats import Predictions, Stats, Sum
 
 
@@ -87,14 +87,15 @@ class Evaluator:
             this_pass = _Pass(self, name, eval_step, feed, folder)
             this_pass.run()
             folder.write_result(merging.report(this_pass.stats))
+            when_complete(folder.complete)
         return this_pass.stats
 
 
 class CheckpointedEvaluator(Evaluator):
-    """Saves its progress every `save_every` batches, continues from it, and keeps its result.
+    """Saves its progress every `save_every` batches, and continues from it if it was cut short.
 
-    Progress is keyed by the name, the weights, the data and the settings, so a change in any of
-    these starts it again. Pass whatever else decides the result as `identity`.
+    A change of the name, the weights, the data, the settings or your code starts it again. Pass
+    whatever else decides the result as `identity`.
     """
 
     keeps_progress = True
@@ -153,7 +154,11 @@ class _Pass(ResumablePass):
         return self.folder.load()
 
     def restore(self, saved: dict[str, Any]) -> bool:
-        self.position, self.stats = saved["position"], merging.unpack(saved["stats"])
+        stats = merging.unpack(saved["stats"])
+        if merging.non_finite_losses(stats):  # it has failed, and the cause may have been mended
+            return False
+        self.position, self.stats = saved["position"], stats
+        self.folder.keep_predictions()
         return True
 
 

@@ -1,9 +1,13 @@
-"""The loop that goes once through a data set, saves its progress, and continues from it."""
+"""The loop that goes once through a data set, saves its progress, and continues from it.
+
+Saved progress serves only to continue an evaluation that was cut short, under the same code.
+"""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +16,32 @@ from trainkeel.base.errors import Stopped
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
+from trainkeel.run import user_code
 
 log = logging.getLogger(__name__)
+
+_waiting: ContextVar[list[Callable[[], None]] | None] = ContextVar("waiting", default=None)
+
+
+@contextmanager
+def one_evaluation() -> Iterator[None]:
+    """Makes several passes one evaluation: if a later one is cut short, the finished ones keep."""
+    actions: list[Callable[[], None]] = []
+    token = _waiting.set(actions)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+    for action in actions:
+        when_complete(action)
+
+
+def when_complete(action: Callable[[], None]) -> None:
+    """Calls `action` once the whole evaluation has ended well. Outside of one, that is now."""
+    if (actions := _waiting.get()) is None:
+        action()
+    else:
+        actions.append(action)
 
 
 @dataclass
@@ -29,6 +57,7 @@ class ResumablePass(ABC):
     """A subclass holds the position and the totals, and this class decides when to do what.
 
     All ranks call the same methods in the same order, except `load`, which runs on rank 0 alone.
+    After `run`, the caller drops the saved progress, through `when_complete`.
     """
 
     most_unmerged = 32  # how many outputs may wait on the device
@@ -43,6 +72,7 @@ class ResumablePass(ABC):
         self.batches = 0  # counted so far, in earlier attempts too
         self._unmerged: list[Any] = []
         self._compiled = False
+        user_code.sources()  # read now, in case they are edited while the pass runs
 
     @abstractmethod
     def read(self) -> Generator[Any, None, None]:
@@ -110,16 +140,26 @@ class ResumablePass(ABC):
     def _checkpoint(self, finished: bool) -> None:
         self._flush()
         if self.keeps_progress:
-            self.save({"batches": self.batches, "finished": finished})
+            code = user_code.checksums()
+            self.save({"batches": self.batches, "finished": finished, "code": code})
+
+    def _load_if_same_code(self) -> dict[str, Any] | None:
+        if (saved := self.load()) is None or "code" not in saved:
+            return None
+        if changed := user_code.changed_since(saved["code"]):
+            log.info(f"{min(changed)} has changed, so the evaluation of {self.name} starts again.")
+            return None
+        return saved
 
     def _resume(self) -> bool:
         """Takes up any saved progress, and returns whether that pass had finished."""
-        saved = rank_zero_call(self.peers, f"reading the progress of {self.name}", self.load)
+        label = f"reading the progress of {self.name}"
+        saved = rank_zero_call(self.peers, label, self._load_if_same_code)
         if saved is None or not self.restore(saved):
             return False
         self.batches = saved["batches"]
         if saved["finished"]:
-            log.info(f"Reusing the finished evaluation of {self.name}.")
+            log.info(f"Continuing an evaluation that had finished {self.name}.")
         else:
             log.info(f"Continuing the evaluation of {self.name} after batch {self.batches}.")
         return saved["finished"]

@@ -15,10 +15,10 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.job import Job
-from trainkeel.config.keys import differences, flatten
 from trainkeel.launch.jobs import make_job
 from trainkeel.launch.launcher import GRACE_SECONDS, launch, noting
-from trainkeel.run.folder import read_result, read_setup
+from trainkeel.run.attempts import read_attempts
+from trainkeel.run.folder import read_result
 from trainkeel.sweep import names, tasks
 from trainkeel.sweep.place import Place
 from trainkeel.sweep.plan import Sweep
@@ -69,16 +69,17 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
 
 
 def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int]) -> None:
-    if record.ended_well_before(sweep) and _is_finished(job):
-        record.status, record.exit_code = "skipped", FINISHED
-    elif sweep.is_stopping():
+    """A finished job starts too: only by opening its data can it tell that nothing has changed."""
+    if sweep.is_stopping():
         record.status, record.exit_code = "not started", PREEMPTED
         return
-    else:
-        if rank == 0:
-            record.begin(sweep)
-        record.exit_code, record.error = _launch(sweep, job, record.number, received)
-        record.status = {FINISHED: "finished", PREEMPTED: "stopped"}.get(record.exit_code, "failed")
+    before = _attempts_if_finished(job)
+    if rank == 0:
+        record.begin(sweep)
+    record.exit_code, record.error = _launch(sweep, job, record.number, received)
+    record.status = {FINISHED: "finished", PREEMPTED: "stopped"}.get(record.exit_code, "failed")
+    if record.exit_code == FINISHED and before and before == _attempts_if_finished(job):
+        record.status = "skipped"
     if rank == 0 and record.exit_code in (FINISHED, PREEMPTED):
         _note_metric(sweep, job, record)
 
@@ -125,13 +126,10 @@ def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
         done.set()
 
 
-def _is_finished(job: Job) -> bool:
-    """Saves starting a process. In any doubt the job starts, and judges for itself."""
+def _attempts_if_finished(job: Job) -> int | None:
     folder = Path(job.config["run"]["dir"])
-    if job.kind != "train" or read_result(folder).get("status") != "finished":
-        return False
-    setup = read_setup(folder)
-    return setup is not None and not differences(flatten(setup[0]), flatten(job.config))
+    finished = job.kind == "train" and read_result(folder).get("status") == "finished"
+    return len(read_attempts(folder)) if finished else None
 
 
 def _note_metric(sweep: Sweep, job: Job, record: Record) -> None:
@@ -141,7 +139,7 @@ def _note_metric(sweep: Sweep, job: Job, record: Record) -> None:
             output = json.loads(Path(job.config["output"]).expanduser().read_bytes())
             record.metric, record.value = metric, output["metrics"].get(metric)
     elif best := read_result(Path(job.config["run"]["dir"])).get("best"):
-        record.metric, record.value = metric, best["value"]
+        record.metric, record.value = best["metric"], best["value"]
         if sweep.direction and not sweep.direction.startswith(best["mode"]):
             sweep.stop()
             raise UsageError(

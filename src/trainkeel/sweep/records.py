@@ -1,7 +1,6 @@
 """How each job of a sweep ended, and the table of them all."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -31,11 +30,6 @@ class Record:
     def end(self, sweep: Sweep) -> None:
         write_json(self._path(sweep), asdict(self))
         write_json(sweep.mailbox / f"{self.number}.json", asdict(self))
-
-    def ended_well_before(self, sweep: Sweep) -> bool:
-        with suppress(OSError, ValueError, KeyError):
-            return json.loads(self._path(sweep).read_bytes())["exit_code"] == FINISHED
-        return False
 
     def _path(self, sweep: Sweep) -> Path:
         return sweep.folder / ".jobs" / f"{self.name}.json"

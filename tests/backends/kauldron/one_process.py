@@ -153,7 +153,7 @@ def test_an_interrupted_evaluation_continues_on_a_store_with_no_rename(
 
         stream.reads.clear()
         assert outcome(ours.evaluate(state, 2)) == whole
-        assert stream.reads == [1]
+        assert stream.reads == list(range(1, 8))
         other = state.replace(params=jax.tree.map(lambda a: a * 2, state.params))
         assert outcome(ours.evaluate(other, 2))[0] != whole[0]
     assert not (tmp_path / "mocked").exists()

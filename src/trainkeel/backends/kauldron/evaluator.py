@@ -22,10 +22,9 @@ from trainkeel.backends.kauldron.pipeline import unwrapped
 from trainkeel.backends.kauldron.progress_files import ProgressFiles
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError
-from trainkeel.base.files import code_checksums
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.run.weights import digest_weights
-from trainkeel.safety.resumable_pass import EvalContext, ResumablePass
+from trainkeel.safety.resumable_pass import EvalContext, ResumablePass, when_complete
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,9 @@ Share = tuple[Any, remainders.Rows]  # this rank's batch, which may be None, and
 
 
 class CheckpointedEvaluator(kd.evals.Evaluator):
-    """Counts each example once, continues after a kill, and keeps its result.
+    """Counts each example once, and continues after a kill.
 
-    Progress is keyed by the step, the weights, the settings, their code and the first batch.
+    A change of the step, the weights, the settings, the first batch or your code starts it again.
     """
 
     save_every: int | None = 50  # in batches; with None, progress isn't saved
@@ -53,6 +52,7 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
         with jax.transfer_guard("allow"):
             this_pass = _Pass(self, state, step)
             this_pass.run()
+        when_complete(this_pass.drop_progress)
         aux = this_pass.merged
         if jax.process_index() == 0:
             self.writer.write_scalars(step, {"examples": this_pass.examples})
@@ -90,8 +90,7 @@ class CheckpointedEvaluator(kd.evals.Evaluator):
         ours = {field.name for field in dataclasses.fields(CheckpointedEvaluator)}
         added = (f.name for f in dataclasses.fields(self) if f.repr and f.name not in ours)
         parts += [getattr(self, name) for name in added]  # the fields that a subclass adds
-        measures = jax.tree.leaves([self.losses, self.metrics, self.summaries])
-        parts += [_length(ds), code_checksums(map(type, [self, self.model, *measures]))]
+        parts.append(_length(ds))
         for value in (getattr(ds, field.name) for field in dataclasses.fields(ds) if field.repr):
             is_data = isinstance(value, Sized) and not isinstance(value, str) and len(value) > 100
             parts.append(len(value) if is_data else value)
@@ -168,6 +167,10 @@ class _Pass(ResumablePass):
         saved = progress | {"examples": self.examples, "aux": aux, "marks": marks}
         rank_zero_call(self.peers, label, lambda: self._files.save(saved))
 
+    def drop_progress(self) -> None:
+        if self.evaluator.save_every and self.peers.rank == 0:
+            self._files.save(None)
+
     def load(self) -> dict[str, Any] | None:
         if saved := self._files.load():
             self._marks = saved.pop("marks")  # they can be large, so each rank is sent only its own
@@ -180,6 +183,9 @@ class _Pass(ResumablePass):
             self._start()
             return False
         self.examples, self.merged = saved["examples"], states.unpack(saved["aux"], self._like)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.merged.loss_states)):
+            self._start()  # it has failed, and the cause may have been mended
+            return False
         return True
 
     def _start(self) -> None:

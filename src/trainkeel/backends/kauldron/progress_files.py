@@ -31,7 +31,8 @@ class ProgressFiles:
         self._saves = newest["number"] + 1
         return newest["progress"]
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def save(self, progress: dict[str, Any] | None) -> None:
+        """After None, there is nothing to load."""
         where = {"format": FORMAT, "key": self._key, "number": self._saves}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

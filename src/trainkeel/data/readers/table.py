@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from trainkeel.base.errors import UsageError
+from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.narrowing import LARGEST_EXACT
 from trainkeel.data.readers import cells
 from trainkeel.data.readers.paths import existing
@@ -69,6 +70,9 @@ def table(
         evaluated = source(
             *read(read_sheet(existing("data.eval_path", eval_path), label, encoding))
         )
+    for key, name in {"data.path": path, "data.eval_path": eval_path}.items():
+        if name and (file := existing(key, name)).is_file():
+            fingerprint_files([file])  # so that a refusal of changed data can name it
     names = learnt["class_names"]
     return Data(source(train, labels[~held]), evaluated, len(names), {}, names, learnt)
 

@@ -1,0 +1,84 @@
+"""The user's code: every loaded module that isn't Python's, an installed package's or trainkeel's.
+
+A file is named as it is imported, such as starter/torch/mlp.py, so a checkout may move.
+"""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+_INSTALLED = (
+    os.path.dirname(os.__file__) + os.sep,
+    sysconfig.get_path("scripts") + os.sep,
+    str(Path(__file__).parents[1]) + os.sep,
+)
+# Each file is read once, soon after its import: a later edit doesn't change what is running.
+_sources: dict[str, bytes] = {}
+_seen: dict[str, Any] = {}  # each module's spec, which a reload replaces
+
+
+def sources() -> dict[str, bytes]:
+    """The contents of the user's files that this process has loaded so far."""
+    for name, module in sys.modules.copy().items():
+        spec = _attribute(module, "__spec__")
+        if name not in _seen or _seen[name] is not spec:
+            _seen[name] = spec
+            _read(name, module)
+    return dict(sorted(_sources.items()))
+
+
+def checksums() -> dict[str, str]:
+    return {name: checksum(content) for name, content in sources().items()}
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def changed_since(earlier: Mapping[str, str]) -> dict[str, bytes]:
+    """The files of `earlier`, a result of `checksums`, that now differ, with their contents.
+
+    One that isn't loaded may be imported later, so it is looked for on the import path.
+    """
+    loaded = sources()
+    found = {name: loaded[name] if name in loaded else _on_import_path(name) for name in earlier}
+    return {k: now for k, now in found.items() if now is not None and checksum(now) != earlier[k]}
+
+
+def _read(name: str, module: Any) -> None:
+    file = _attribute(module, "__file__")
+    # What a library generates, such as torch's compiled kernels, lies outside its own folder.
+    package = _attribute(sys.modules.get(name.partition(".")[0]), "__file__")
+    if not (isinstance(file, str) and file.endswith(".py")) or any(
+        map(_is_installed, (file, package))
+    ):
+        return
+    depth = name.count(".") + 1 + file.endswith("__init__.py")
+    with suppress(OSError):
+        _sources["/".join(Path(file).parts[-depth:])] = Path(file).read_bytes()
+
+
+def _is_installed(file: Any) -> bool:
+    if not isinstance(file, str):
+        return False
+    return file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _attribute(module: Any, name: str) -> Any:
+    """Without `getattr`, which would make a lazy module load."""
+    is_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__").get(name) if is_module else None
+
+
+def _on_import_path(name: str) -> bytes | None:
+    for folder in sys.path:
+        with suppress(OSError):
+            return Path(folder, name).read_bytes()
+    return None
