@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,14 +19,30 @@ from trainkeel.base.tree import KeyPath, map_leaves
 
 log = logging.getLogger(__name__)
 
+_guards: dict[Path, Callable[[], None]] = {}
+
+
+def guard(folder: Path, check: Callable[[], None]) -> None:
+    """From now on, this process writes under `folder` only as long as `check` doesn't raise."""
+    _guards[folder] = check
+
+
+def check_guards(path: Path) -> None:
+    """Atomic writes call this themselves."""
+    for folder, check in _guards.items():
+        if path.is_relative_to(folder):
+            check()
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file to write, which then takes the place of `path`."""
+    check_guards(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         yield draft
+        check_guards(path)
         sync(draft)
         draft.replace(path)
     finally:

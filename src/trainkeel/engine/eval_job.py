@@ -19,7 +19,9 @@ from trainkeel.engine.resume import check_shapes, shapes_of
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
+from trainkeel.remote.history import check_not_moved_on
 from trainkeel.remote.location import Location
+from trainkeel.run import exports
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
@@ -136,6 +138,7 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
     try:
         remote = Location(url)
         with remote.reaching():
+            check_not_moved_on(remote, local.root.parent)
             return FetchingCheckpoints(local, remote, local.owns_local_dir)
     except UsageError as error:
         if not local.steps() or local.peers.size > 1:
@@ -171,11 +174,13 @@ def _best_step(session: Session) -> int:
 
 def _load_export(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
     """A run with checkpointer=none still has its final and its best weights."""
-    best = config.checkpoint == "best"
-    step = _best_step(session) if best else read_result(session.path)["step"]
-    path = session.path / ("best.safetensors" if best else "model.safetensors")
+    name = "best" if config.checkpoint == "best" else "model"
+    result, path = read_result(session.path), exports.path_of(session.path, name)
+    step = _best_step(session) if name == "best" else result["step"]
     if not path.exists() or config.checkpoint not in ("best", "last", step):
         raise UsageError(f"{session.path} kept no weights for checkpoint={config.checkpoint}.")
+    if "exports" in result and not exports.is_as_recorded(session.path, name, result["exports"]):
+        raise UsageError(f"{path} isn't the file that the run wrote at step {step}. Put that back.")
     weights = matching_weights(path, shapes_of(session.runtime, state))
     check_shapes({name: array.shape for name, array in weights.items()}, session.runtime, state)
     return session.runtime.load_weights(state, weights), step

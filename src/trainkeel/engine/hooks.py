@@ -42,7 +42,7 @@ class LiveRun:
 
     @property
     def path(self) -> Path:
-        return self._hooks.scorer.folder
+        return self._hooks.scorer.exporter.folder
 
     @property
     def state(self) -> State:

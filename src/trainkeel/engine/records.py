@@ -1,12 +1,18 @@
 """result.json and the attempt's record, kept current by rank 0. Other ranks' calls do nothing."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from trainkeel.base.errors import RunError
 from trainkeel.engine.progress import Progress
 from trainkeel.loggers.console import number, table
 from trainkeel.remote.mirror import Mirror
+from trainkeel.run import exports
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.folder import RunFolder
+
+SCORES = ("metrics", "metrics_step", "best")  # in result.json, as in `Progress`
 
 
 class Records:
@@ -17,16 +23,15 @@ class Records:
         if self._attempt:
             self._attempt.update(**fields)
 
+    def note_failure(self) -> None:
+        with suppress(RunError):  # the folder may be the cause
+            self.note_time(status="failed")
+
     def note_start(self, progress: Progress, planned_steps: int) -> None:
-        fields = {"checkpoint": progress.step or None, "planned_steps": planned_steps}
-        if (
-            self._attempt
-            and progress.evaluation_owed
-            and self._folder.result["step"] == progress.step
-        ):
-            self._folder.update(**fields)  # it may already hold that evaluation, which is newer
-        else:
-            self.note_progress(progress, **fields)
+        if self._attempt:
+            kept = exports.retire_for_start(self._folder.path, self._folder.result, progress.step)
+            fields = {"checkpoint": progress.step or None, "planned_steps": planned_steps}
+            self.note_progress(progress, exports=kept, **fields)
         self.note_time(from_step=progress.step)
 
     def note_checkpoint(self, step: int) -> None:
@@ -34,10 +39,33 @@ class Records:
             self._folder.update(checkpoint=step, step=max(step, self._folder.result["step"]))
 
     def note_progress(self, progress: Progress, **fields: Any) -> None:
-        if self._attempt:
-            known = {"step": progress.step, "metrics": progress.metrics, "best": progress.best}
-            known["metrics_step"] = progress.metrics_step
-            self._folder.update(**known, **fields)
+        if not self._attempt:
+            return
+        result = self._folder.result
+        scores = {key: getattr(progress, key) for key in SCORES}
+        # The checkpoint is from before its step's evaluation, which the last attempt may have made.
+        if progress.evaluation_owed and evaluated_step(result) == progress.step:
+            scores = {key: result.get(key) for key in SCORES} | {"metrics_step": progress.step}
+        kept = dict(fields.pop("exports", result.get("exports", {})))
+        if "best" in kept and kept["best"]["step"] != (scores["best"] or {}).get("step"):
+            exports.retire(self._folder.path, "best")
+            del kept["best"]
+        self._folder.update(step=progress.step, exports=kept, **scores, **fields)
+
+    def note_export(self, name: str, step: int, draft: Path, progress: Progress) -> None:
+        """The file gets its name only now, so that it is never ahead of result.json."""
+        file = exports.path_of(self._folder.path, name)
+        known = self._folder.result["exports"] | {name: exports.describe(draft, step)}
+        self.note_progress(progress, exports=known)
+        draft.replace(file)
+        if name == "model":
+            Path(f"{file}.stale").unlink(missing_ok=True)
+
+    def best_without_export(self) -> int | None:
+        result = self._folder.result
+        return (
+            result["best"]["step"] if result["best"] and "best" not in result["exports"] else None
+        )
 
     def close(self, progress: Progress, status: str) -> None:
         """The status is written last, so a run never claims success with an upload missing."""
@@ -46,6 +74,13 @@ class Records:
         if self._mirror:
             self._mirror.finish(status)
         self.note_progress(progress, status=status)
+
+
+def evaluated_step(result: dict[str, Any]) -> int | None:
+    """That of the last evaluation. An older run's result.json has only the best one's."""
+    if "metrics_step" in result:
+        return result["metrics_step"]
+    return (result.get("best") or {}).get("step")
 
 
 def summary(result: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.progress import Progress
+from trainkeel.engine.records import evaluated_step
 from trainkeel.engine.runtime import Runtime
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
@@ -26,7 +27,7 @@ class Start:
     problem: str | None = None  # why the run can't go on
 
 
-def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start:
+def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluates: bool) -> Start:
     """`result` is result.json as the last attempt left it. A remote's checkpoint is downloaded."""
     committed, finished = result.get("checkpoint"), result.get("status") == "finished"
     if checkpoints is None:
@@ -40,7 +41,13 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any]) -> Start
     if step is not None:
         if committed and committed > step and committed not in damaged:
             log.warning(f"Checkpoint {committed} was committed, but it or its manifest has gone.")
-        return Start(Progress.unpack(checkpoints.read_progress(step)), damaged)
+        progress = Progress.unpack(checkpoints.read_progress(step))
+        if progress.evaluation_owed and not evaluates:
+            progress.evaluation_owed = False
+            if evaluated_step(result) == step:  # it was made after the save, and won't be again
+                progress.metrics, progress.best = result["metrics"], result["best"]
+                progress.metrics_step = step
+        return Start(progress, damaged)
     found = "".join(f"\n  {checkpoints.path(s)}: {what}" for s, what in damaged.items())
     if finished:  # and it stays so
         raise UsageError(

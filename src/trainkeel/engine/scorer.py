@@ -2,16 +2,15 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trainkeel.config.schema import Train
 from trainkeel.engine.curves import Curves
 from trainkeel.engine.evaluation import Evaluation, Scores
+from trainkeel.engine.exporter import Exporter
 from trainkeel.engine.records import Records
 from trainkeel.engine.stepper import Stepper
 from trainkeel.loggers.console import number
-from trainkeel.run.weights import export_weights
 from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.task import State
 
@@ -24,7 +23,7 @@ class Scorer:
     evaluation: Evaluation | None
     curves: Curves
     records: Records
-    folder: Path
+    exporter: Exporter
     config: Train
     _evaluated_step: int | None = None
 
@@ -45,9 +44,11 @@ class Scorer:
         assert self.evaluation
         progress, state = self.stepper.progress, self.stepper.state
         scores = self.evaluation.run(state, progress.step)
+        progress.metrics_step = progress.step
         if self.evaluation.note(scores, progress):
             self.export("best", state)
         self._report(scores)
+        self.exporter.recover_best()  # in case the last attempt found this step the best
         self._evaluated_step = progress.step
         return scores.metrics
 
@@ -63,14 +64,10 @@ class Scorer:
         return scores.metrics
 
     def export(self, name: str, state: State) -> None:
-        runtime = self.stepper.runtime
-        self.stepper.activity.enter("save")
-        path = self.folder / f"{name}.safetensors" if runtime.peers.rank == 0 else None
-        export_weights(runtime.weights(state), path, runtime.safetensors_tag)
+        self.exporter.export(name, state, self.stepper.progress.step)
 
     def _report(self, scores: Scores) -> None:
         progress = self.stepper.progress
-        progress.metrics_step = progress.step
         self.curves.write(scores.metrics | scores.summaries)
         self.records.note_progress(progress)
         shown = {k: number(v) for k, v in scores.metrics.items() if not k.endswith("/examples")}

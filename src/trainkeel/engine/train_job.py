@@ -20,6 +20,7 @@ from trainkeel.data.source import Data
 from trainkeel.data.subset import FirstExamples
 from trainkeel.engine.curves import Curves
 from trainkeel.engine.evaluation import Evaluation
+from trainkeel.engine.exporter import Exporter
 from trainkeel.engine.hook_specs import Hook, build_hooks
 from trainkeel.engine.hook_state import restore_hooks
 from trainkeel.engine.hooks import Hooks
@@ -84,7 +85,7 @@ def train(session: Session, parts: Parts | None = None) -> str:
             log.warning(f"Its results are from before this change: {change}")
         return "finished"
     built = _build(parts, inputs, claim.mirror)
-    start = find_start(built.checkpoints, claim.result)
+    start = find_start(built.checkpoints, claim.result, evaluates=built.evaluation is not None)
     stepper = _restore(parts, inputs, built, start)
     records = _begin(session, claim, inputs, built, start)
     _open_outputs(session, claim, inputs, built.writer, stepper)
@@ -156,7 +157,6 @@ def _build(parts: Parts, inputs: Inputs, mirror: Mirror | None) -> Built:
 def _restore(parts: Parts, inputs: Inputs, built: Built, start: Start) -> Stepper:
     """Brings the data, the task's state and the hooks to the step that this attempt starts at."""
     progress, steps = start.progress, inputs.setup.schedule.steps
-    progress.evaluation_owed &= built.evaluation is not None
     assert_same(parts.peers, "the step to resume from", progress.step)
     if progress.step > steps:
         raise UsageError(
@@ -183,7 +183,7 @@ def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: 
         claim.mirror.fetch_log()
     session.began(None if getattr(built.task, "coupled_rows", False) else inputs.microbatches)
     records = Records(claim.folder, attempt, claim.mirror)
-    session.on_failure.callback(records.note_time, status="failed")
+    session.on_failure.callback(records.note_failure)
     if start.problem:
         raise RunError(start.problem)
     if checkpoints := built.checkpoints:
@@ -203,7 +203,7 @@ def _open_outputs(
     if writer.file:
         writer.file.rewind(progress.step, progress.logged_bytes)
     if claim.mirror:
-        claim.mirror.start(progress.best_step)
+        claim.mirror.start(claim.folder.result.get("attempt_id", ""), progress.best_step)
     run_id, config = claim.folder.result.get("id", ""), _saved_config(session)
     writer.start(RunInfo(session.path, run_id, progress.step, config, session.job.sweep))
     count = writer.write_overview(progress.step, runtime.parameters(stepper.state))
@@ -226,7 +226,9 @@ def _assemble(
     performance = Performance(stepper, built.stats, [built.task, inputs.data.train])
     bar = ProgressBar(progress.step, stepper.last_step, shown=session.peers.rank == 0)
     curves = Curves(stepper, built.writer, performance, records, bar, config.train.log_every)
-    scorer = Scorer(stepper, built.evaluation, curves, records, session.path, config.train)
+    exporter = Exporter(stepper, built.checkpoints, records, session.path)
+    exporter.recover_best()
+    scorer = Scorer(stepper, built.evaluation, curves, records, exporter, config.train)
     hooks = Hooks(built.hooks, stepper, curves, scorer)
     agreement = Agreement(session.peers, session.stop)
     saver = Saver(

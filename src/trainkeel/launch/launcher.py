@@ -67,7 +67,8 @@ def _attempt(job: Job, outside: Placement, received: list[int]) -> Outcome:
                     os.killpg(worker.pid, signal.SIGKILL)  # the group includes its data workers
                 worker.wait()
         if outcome.failure and (scratch / "began").exists():
-            record_failure(Path((scratch / "began").read_text()), outcome.failure)
+            folder, attempt_id = ((scratch / note).read_text() for note in ("began", "attempt_id"))
+            record_failure(Path(folder), attempt_id, outcome.failure)
     return outcome
 
 

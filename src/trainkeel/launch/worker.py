@@ -35,7 +35,7 @@ from trainkeel.engine.session import Session
 from trainkeel.launch.launcher import WORKER
 from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
 from trainkeel.launch.streams import forgive_closed_streams
-from trainkeel.run.folder import record_failure
+from trainkeel.run.folder import read_result, record_failure
 from trainkeel.run.logs import RankLog
 
 log = logging.getLogger("trainkeel.launch.worker")
@@ -58,7 +58,7 @@ class Worker:
         self.watchdog = Watchdog(self.activity, *timeouts, end=self._end)
         self.session: Session | None = None
         self._log_file: IO[str] | None = None
-        self._traceback = ""
+        self._traceback = self._attempt_id = ""
         self._microbatches: int | None = None  # if there may be more of them
 
     def run(self) -> int:
@@ -117,7 +117,9 @@ class Worker:
         self._microbatches = microbatches
         self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
         faulthandler.enable(self._log_file)
+        self._attempt_id = read_result(self.session.path).get("attempt_id", "")
         if self.scratch:
+            write_atomically(self.scratch / "attempt_id", self._attempt_id.encode())
             write_atomically(self.scratch / "began", os.fsencode(self.session.path))
 
     def _fail(self, error: BaseException) -> NoReturn:
@@ -154,7 +156,7 @@ class Worker:
         else:
             print(failure, file=sys.stderr)
         if self.session and self._log_file:
-            record_failure(self.session.path, failure)
+            record_failure(self.session.path, self._attempt_id, failure)
 
     def _retry_with_more_microbatches(self) -> None:
         """Each rank replaces its own process, which frees all memory under any launcher."""

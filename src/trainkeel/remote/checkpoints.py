@@ -13,8 +13,8 @@ from functools import partial
 from trainkeel.base import faults
 from trainkeel.base.files import write_atomically
 from trainkeel.cluster.collective import collective_call
+from trainkeel.remote.history import check_same_run
 from trainkeel.remote.location import Location
-from trainkeel.remote.records import check_same_run
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run import manifest
 from trainkeel.run.checkpoints import Checkpoints
@@ -81,11 +81,18 @@ class MirroredCheckpoints(FetchingCheckpoints):
         super().set_aside(damaged)
         if self.peers.rank == 0:
             for step in sorted(set(damaged) & set(self.on_remote)):
-                shelf = f"set_aside/{step}-damaged-{time.time_ns()}"
-                self.remote.remove_checkpoint(step, keep_as=shelf)
+                self._shelve_on_remote(step, "damaged")
                 self.on_remote.remove(step)
-                log.warning(f"Checkpoint {step} on {self.remote.url} was moved to {shelf}.")
             self._uploader.records.checkpoint = max(self.on_remote, default=None)
+
+    def set_aside_latecomers(self) -> None:
+        """Those that an older job uploaded after this one had chosen where to start."""
+        for step in sorted(set(self.remote.steps()) - set(self.on_remote)):
+            self._shelve_on_remote(step, "diverged")
+
+    def check(self) -> None:
+        super().check()
+        self._uploader.check()
 
     def upload_missing(self, best: int | None) -> None:
         """Those that an earlier attempt committed here, but didn't get to upload."""
@@ -97,6 +104,19 @@ class MirroredCheckpoints(FetchingCheckpoints):
         for step in self.peers.fold("listing uploads", list(missing), lambda first, _: first):
             files = missing.get(step, {})
             self._uploader.submit(partial(self._upload, step, files, files, best))
+
+    def _shelve_on_remote(self, step: int, problem: str) -> None:
+        shelf = f"set_aside/{step}-{problem}-{time.time_ns()}"
+        self.remote.remove_checkpoint(step, keep_as=shelf)
+        log.warning(f"Checkpoint {step} on {self.remote.url} was moved to {shelf}.")
+
+    def _fetch(self, step: int) -> str | None:
+        """Rank 0's disk has been compared with the remote, but the others haven't."""
+        if self.peers.rank > 0 and step in self.on_remote and step in self.steps():
+            theirs = self.remote.read(f"checkpoints/{step}/{manifest.NAME}")
+            if theirs != (self.path(step) / manifest.NAME).read_bytes():
+                self.shelve(step, "diverged (the remote has another)")
+        return super()._fetch(step)
 
     def _torn(self) -> set[int]:
         return super()._torn() - set(self.on_remote)

@@ -1,6 +1,8 @@
 """The files of one run under an fsspec URL."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,16 @@ from trainkeel.base.files import replacing
 from trainkeel.run import manifest
 from trainkeel.run.folder import parse_result
 
+SLOWEST_BYTES_PER_SECOND = 2**20  # a transfer gets the time that this takes, besides the timeout
+
 
 class Location:
     def __init__(self, url: str) -> None:
         import fsspec  # here, so that runs without a remote start sooner
 
         self.url = url.rstrip("/")
+        self.timeout: float | None = None  # seconds for each request but a download
+        self.before_writing: Callable[[], None] = lambda: None
         try:
             self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
@@ -39,16 +45,16 @@ class Location:
 
     def files(self, folder: str) -> list[str]:
         """Everything under `folder`, named from the run's root."""
-        found = self._fs.find(self._path(folder))
+        found = self._call("find", self._path(folder))
         names = [f"{folder}/{p.split(self._path(folder) + '/', 1)[-1]}" for p in found]
         return [name for name in names if not {"", ".."} & set(name.split("/"))]
 
     def exists(self, name: str) -> bool:
-        return self._fs.exists(self._path(name))
+        return self._call("exists", self._path(name))
 
     def read(self, name: str) -> bytes | None:
         try:
-            return self._fs.cat_file(self._path(name))
+            return self._call("cat_file", self._path(name))
         except FileNotFoundError:
             return None
 
@@ -58,7 +64,7 @@ class Location:
     def names(self, folder: str) -> list[str]:
         """The files and folders directly in `folder`."""
         try:
-            paths = self._fs.ls(self._path(folder), detail=False)
+            paths = self._call("ls", self._path(folder), detail=False)
         except FileNotFoundError:
             return []
         return [path.rstrip("/").rsplit("/", 1)[-1] for path in paths]
@@ -76,29 +82,59 @@ class Location:
             self._fs.get_file(self._path(name), str(draft))
 
     def upload(self, name: str, source: Path | bytes) -> None:
+        self.before_writing()
         path = draft = self._path(name)
         if not self._fs.async_impl:  # an object appears whole, but a file on a disk doesn't
-            self._fs.makedirs(path.rsplit("/", 1)[0], exist_ok=True)
+            self._call("makedirs", path.rsplit("/", 1)[0], exist_ok=True)
             draft = f"{path}.tmp"
         if isinstance(source, bytes):
-            self._fs.pipe_file(draft, source)
+            self._call("pipe_file", draft, source, size=len(source))
         else:
-            self._fs.put_file(str(source), draft)
+            self._call("put_file", str(source), draft, size=source.stat().st_size)
         if draft != path:
-            self._fs.mv(draft, path)
+            self.rename(f"{name}.tmp", name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.before_writing()
+        size = self._size(name) if self._fs.async_impl else 0  # an object is copied
+        self._call("mv", self._path(name), self._path(new_name), size=size)
 
     def remove_checkpoint(self, step: int, keep_as: str | None = None) -> None:
         """The manifest goes first, so that what is left at any moment isn't a checkpoint."""
+        self.before_writing()
         folder = f"checkpoints/{step}"
         for name in sorted(self.files(folder), key=lambda n: n != f"{folder}/{manifest.NAME}"):
             if keep_as:
                 copy = self._path(keep_as + name.removeprefix(folder))
                 if not self._fs.async_impl:
-                    self._fs.makedirs(copy.rsplit("/", 1)[0], exist_ok=True)
-                self._fs.cp_file(self._path(name), copy)
-            self._fs.rm_file(self._path(name))
+                    self._call("makedirs", copy.rsplit("/", 1)[0], exist_ok=True)
+                self._call("cp_file", self._path(name), copy, size=self._size(name))
+            self._call("rm_file", self._path(name))
         if not self._fs.async_impl and self.exists(folder):
-            self._fs.rm(self._path(folder), recursive=True)  # now only empty folders
+            self._call("rm", self._path(folder), recursive=True)  # now only empty folders
+
+    def _call(self, method: str, *args: Any, size: int = 0, **options: Any) -> Any:
+        """A request on a hung mount can't be cancelled, so its thread is left behind."""
+        function = getattr(self._fs, method)
+        if self.timeout is None:
+            return function(*args, **options)
+        answer: Future[Any] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(function(*args, **options))
+            except BaseException as error:
+                answer.set_exception(error)
+
+        thread = threading.Thread(target=ask, name="remote request", daemon=True)
+        thread.start()
+        thread.join(seconds := self.timeout + size / SLOWEST_BYTES_PER_SECOND)
+        if not answer.done():
+            raise TimeoutError(f"the store didn't answer within {seconds:.0f} s")
+        return answer.result()
+
+    def _size(self, name: str) -> int:
+        return self._call("size", self._path(name))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

@@ -1,54 +1,22 @@
-"""Copying everything but checkpoints between a run folder and its remote."""
+"""Uploading everything but checkpoints, and fetching what eval.py needs of that."""
 
 import json
-import logging
 import shutil
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base.errors import UsageError
-from trainkeel.base.files import to_json, write_atomically
+from trainkeel.base.files import check_guards, to_json, write_atomically
 from trainkeel.remote.location import Location
 from trainkeel.run import manifest
 from trainkeel.run.folder import read_result
-
-log = logging.getLogger(__name__)
+from trainkeel.run.home import mark_home
 
 EXPORTS = ("best.safetensors", "model.safetensors")
 FILES = ("data.json", "config.yaml", "metrics.jsonl")
 FOLDERS = ("evals", "attempts")
-
-
-def pull(remote: Location, folder: Path, local: dict[str, Any]) -> None:
-    """Brings the folder up to date, if the remote has seen attempts that it hasn't.
-
-    `local` is the folder's own result.json.
-    """
-    theirs = remote.result()
-    if not theirs:
-        for name in ("result.json", *FILES, *EXPORTS, *FOLDERS, "checkpoints"):
-            if remote.read(name) if "." in name else remote.files(name):
-                raise UsageError(f"{remote.url} holds a {name} of no run. Choose another remote.")
-        return
-    check_same_run(remote, folder)
-    evals, attempts = map(remote.files, FOLDERS)
-    if local and all((folder / name).exists() for name in attempts if name.endswith(".json")):
-        return
-    log.info(f"Fetching the run from {remote.url}.")
-    # result.json marks the folder as a run's, and the attempts mark the copy as complete.
-    exports = [name for name in remote.names("") if name.endswith(".safetensors")]
-    for name in ("result.json", *filter(remote.exists, FILES), *exports, *evals, *attempts):
-        remote.download(name, folder / name)
-
-
-def check_same_run(remote: Location, folder: Path) -> None:
-    ours, theirs = read_result(folder), remote.result()
-    if ours and theirs and ours.get("id") != theirs.get("id"):
-        raise UsageError(
-            f"{remote.url} and {folder} hold different runs. Use an empty run.dir for the remote "
-            "one, or another run.remote for the local one."
-        )
 
 
 def fetch_records(url: str, folder: Path) -> None:
@@ -72,6 +40,7 @@ def _refresh(remote: Location, copy: Path) -> None:
     exports = () if remote.steps() else filter(remote.exists, EXPORTS)
     for name in ("result.json", "config.yaml", "data.json", *exports):
         remote.download(name, copy / name)
+    mark_home(copy)
 
 
 class Pusher:
@@ -93,13 +62,21 @@ class Pusher:
             write_atomically(path, theirs + ours[shared:])
 
     def push(self, **result_fields: Any) -> None:
+        with suppress(FileNotFoundError):  # a repeated evaluation's folder may go meanwhile
+            return self._push(**result_fields)
+        return self._push(**result_fields)
+
+    def _push(self, **result_fields: Any) -> None:
+        check_guards(self._folder)
         if self._rank == 0 and not self._sent:
             self._push_result()  # first of all, since it marks the place as this run's
         paths = [self._folder / self._log]
         if self._rank == 0:
+            self._retire_exports()
+            paths += (self._folder / "attempts").glob("[!.]*")  # they say whose the rest is
             paths += [self._folder / name for name in FILES]
             paths += self._folder.glob("[!.]*.safetensors")
-            paths += [path for name in FOLDERS for path in (self._folder / name).rglob("[!.]*")]
+            paths += (self._folder / "evals").rglob("[!.]*")
         stamps = {p: ((s := p.stat()).st_size, s.st_mtime_ns) for p in paths if p.is_file()}
         changed = [p for p, stamp in stamps.items() if self._sent.get(str(p)) != stamp]
         # An evaluation's progress points into its predictions: it is read first and sent last.
@@ -111,6 +88,13 @@ class Pusher:
             self._sent[str(path)] = stamps[path]
         if self._rank == 0:
             self._push_result(**result_fields)
+
+    def _retire_exports(self) -> None:
+        for stale in self._folder.glob("*.safetensors.stale"):
+            if not stale.with_suffix("").exists() and str(stale) not in self._sent:
+                if self._remote.exists(stale.stem):
+                    self._remote.rename(stale.stem, stale.name)
+                self._sent[str(stale)] = True
 
     def _push_result(self, **fields: Any) -> None:
         result = json.loads((self._folder / "result.json").read_bytes())

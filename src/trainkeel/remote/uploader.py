@@ -28,11 +28,17 @@ class Uploader:
         self._error: Exception | None = None
 
     def start(self) -> None:
+        """Begins with what has been submitted so far, and then the records."""
         self._work.put(partial(self.retry, self.records.push))
         threading.Thread(target=self._serve, name="upload", daemon=True).start()
 
     def submit(self, work: Callable[[], object]) -> None:
         self._work.put(work)
+
+    def check(self) -> None:
+        """Raises if the job has lost the right to upload."""
+        if isinstance(self._error, RunError):
+            raise self._error
 
     def finish(self, **result_fields: Any) -> None:
         """Returns once all that was submitted, and the records, are on the remote."""
@@ -56,6 +62,8 @@ class Uploader:
         while True:
             try:
                 result = call()
+            except RunError:  # the folder or the remote is no longer this job's
+                raise
             except Exception as error:
                 if not self._failing:
                     log.warning(f"Can't upload to {self._url}, so retrying: {describe(error)}")

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from trainkeel.base import faults, wire
 from trainkeel.base.errors import RunError
+from trainkeel.base.files import check_guards
 from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import CollectiveError, Peers
 from trainkeel.run import manifest
@@ -101,6 +102,7 @@ class Checkpoints:
     def save(self, step: int, state: Any, progress: dict[str, Any], best: int | None) -> None:
         """Returns once the state is copied. Writing and committing go on in a thread."""
         self.wait()
+        collective_call(self.peers, f"saving checkpoint {step}", lambda: check_guards(self.root))
         written = self.store.save(state, self.path(step) / "state")
         saving: Future[None] = Future()
         self._saving = saving
@@ -135,8 +137,10 @@ class Checkpoints:
 
         def describe_own() -> manifest.Files:
             self.writing = True
+            check_guards(folder)
             paths = written()
             if peers.rank == 0:
+                check_guards(folder)
                 paths.append(folder / PROGRESS)
                 paths[-1].write_bytes(progress)
             faults.trip("save", step)

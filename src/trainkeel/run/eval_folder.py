@@ -12,7 +12,7 @@ import numpy as np
 
 from trainkeel.base import wire
 from trainkeel.base.errors import RunError
-from trainkeel.base.files import sync, to_json, try_lock, write_atomically
+from trainkeel.base.files import check_guards, sync, to_json, try_lock, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class EvalFolder:
             if _is_complete(self.path):
                 self._earlier.append(self.path)
                 continue
+            check_guards(self.path)
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = try_lock(self.path / ".lock")
@@ -72,6 +73,7 @@ class EvalFolder:
 
     def save(self, progress: dict[str, Any] | None) -> None:
         if self.path:
+            check_guards(self.path)
             if self._bytes:
                 sync(self.path / "predictions.jsonl")
             where = {"format": FORMAT, "key": self.key, "rows": self._rows, "bytes": self._bytes}
@@ -82,6 +84,7 @@ class EvalFolder:
             return
         if len({len(column) for column in columns.values()}) > 1:
             raise RunError(f"the Predictions {list(columns)} differ in their number of rows")
+        check_guards(self.path)
         with (self.path / "predictions.jsonl").open("ab") as file:
             file.truncate(self._bytes)  # drops rows written after the last save
             for values in zip(*columns.values(), strict=True):

@@ -1,6 +1,7 @@
 """Taking a run folder, and keeping its result.json."""
 
 import json
+import logging
 import os
 import secrets
 import socket
@@ -11,10 +12,13 @@ from typing import IO, Any
 
 from omegaconf import OmegaConf
 
-from trainkeel.base.errors import UsageError
-from trainkeel.base.files import try_lock, write_atomically, write_json
+from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.files import guard, try_lock, write_atomically, write_json
 from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
+from trainkeel.run.home import Original, find_original, mark_home
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 SETUP = ("config.yaml", "data.json")
@@ -26,7 +30,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.result: dict[str, Any] = {}
+        self.original: Original | None = None  # if this is a copy that has yet to get its own id
         self._lock: IO[str] | None = None
+        self._holder = ""  # what this job wrote in the lock file
         self._created: list[Path] = []
         self._updating = threading.Lock()
 
@@ -46,7 +52,9 @@ class RunFolder:
                 f"{self.path} is in use by a running job ({lock.read_text() or 'starting'}). "
                 "Stop that job, or choose another run.dir."
             )
-        return self.reload()
+        guard(self.path, self._check_owned)
+        self.original = find_original(self.path, self.reload().get("id"))
+        return self.result
 
     def reload(self) -> dict[str, Any]:
         self.result = self._read()
@@ -54,19 +62,26 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Removes what claiming created, if the run never began."""
-        for path in self._created:
+        for path in self._created if not self._lock or self._is_owned() else ():
             with suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()
 
     def begin(self, config: dict[str, Any], data: dict[str, Any], **fields: Any) -> None:
         self._created = []
         if self._lock:
+            self._holder = f"process {os.getpid()} on {socket.gethostname()}"
             self._lock.truncate(0)
-            self._lock.write(f"process {os.getpid()} on {socket.gethostname()}")
+            self._lock.write(self._holder)
             self._lock.flush()
         fresh = {"format": FORMAT, "id": secrets.token_hex(6), "step": 0, "metrics": {}}
         self.result = fresh | {k: v for k, v in self.result.items() if k != "error"}
-        self.update(status="running", **fields)
+        if self.original:
+            old, where = self.result["id"], str(self.original.path)
+            parent = {"id": old, "dir": where, "step": self.result["step"]}
+            self.result |= {"id": fresh["id"], "parent": parent}
+            log.info(f"This is a copy of run {old} in {where}. It goes on as run {fresh['id']}.")
+        self.update(status="running", attempt_id=secrets.token_hex(6), **fields)
+        mark_home(self.path)
         write_json(self.path / "data.json", data)
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(escape(config)).encode())
 
@@ -74,6 +89,23 @@ class RunFolder:
         with self._updating:
             self.result |= fields
             write_json(self.path / "result.json", self.result)
+
+    def _is_owned(self) -> bool:
+        """Whether the lock file at this path is still the one that this job holds."""
+        assert self._lock
+        descriptor, holder = self._lock.fileno(), self._holder.encode()
+        try:
+            same = os.path.samestat(os.fstat(descriptor), os.stat(self.path / ".lock"))
+            return same and os.pread(descriptor, len(holder), 0) == holder
+        except OSError:
+            return False
+
+    def _check_owned(self) -> None:
+        if not self._is_owned():
+            raise RunError(
+                f"{self.path} was deleted, moved or taken by another job while this one ran, so "
+                "this one writes nothing more. If it was moved, continue it where it now is."
+            )
 
     def _read(self) -> dict[str, Any]:
         if not self.path.exists():
@@ -146,9 +178,9 @@ def refuse_newer(path: Path | str, found: int, known: int) -> None:
         )
 
 
-def record_failure(folder: Path, failure: Failure) -> None:
-    """For any process of a job that has begun this run: rank 0 may be the one that died."""
-    if result := read_result(folder):
+def record_failure(folder: Path, attempt_id: str, failure: Failure) -> None:
+    """For any process of the job that began that attempt: rank 0 may be the one that died."""
+    if (result := read_result(folder)).get("attempt_id") == attempt_id:
         error = {"rank": failure.rank, "phase": failure.phase, "message": failure.message}
         fields = {"status": "failed", "step": failure.step or result.get("step", 0), "error": error}
         write_json(folder / "result.json", result | fields)

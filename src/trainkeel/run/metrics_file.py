@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainkeel.base.files import sync, to_json
+from trainkeel.base.files import check_guards, sync, to_json
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,7 @@ class MetricsFile:
         self.path = path
 
     def append(self, step: int, scalars: Mapping[str, Any]) -> None:
+        check_guards(self.path)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(to_json({"step": step, **scalars}) + "\n")
 

@@ -1,11 +1,13 @@
 """An evaluation's progress on any file system that Kauldron takes, with no rename."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 
 from trainkeel.base import wire
+from trainkeel.base.files import check_guards
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class ProgressFiles:
     def save(self, progress: dict[str, Any] | None) -> None:
         """After None, there is nothing to load."""
         where = {"format": FORMAT, "key": self._key, "number": self._saves}
+        check_guards(Path(self._folder))
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._path(self._saves).write_bytes(wire.seal(where | {"progress": progress}))
