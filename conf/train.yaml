@@ -27,7 +27,7 @@ run:
   init_from: null # start from the weights of another run, or of a .safetensors file
   allow_changes: [] # keys that may differ on resume, such as [optimizer.lr]
   remote: null # an fsspec URL, such as s3://bucket/run, to copy the run to and continue it from
-  remote_timeout: 600 # seconds for which the last upload is retried
+  remote_timeout: 600 # seconds that a request may take, and for which the last upload is retried
 
 train:
   steps: 1000 # optimizer updates
