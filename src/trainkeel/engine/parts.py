@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.signals import Agreement
@@ -52,12 +54,13 @@ class Parts:
         return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
 
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
-        config = self.config
+        config, schedule = self.config, self._schedule(steps)
+        self.runtime.check_batch({name: np.empty(0, dtype) for name, dtype in spec.dtypes.items()})
         return Setup(
             data=spec,
             model=self._model(spec),
-            optimizer=factory("optimizer", config.optimizer),
-            schedule=self._schedule(steps),
+            optimizer=self.runtime.optimizer(factory("optimizer", config.optimizer), schedule),
+            schedule=schedule,
             microbatches=microbatches,
             precision=config.train.precision,
             clip_norm=config.train.clip_norm,

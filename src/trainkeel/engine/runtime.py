@@ -11,6 +11,7 @@ import numpy as np
 
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.source import Batch
+from trainkeel.schedules import Schedule
 from trainkeel.stats import Stats
 from trainkeel.task import LrScale, State, Task
 
@@ -32,6 +33,13 @@ class Runtime(ABC):
     @cached_property
     def lr_scale(self) -> LrScale:
         return LrScale()
+
+    def check_batch(self, batch: Batch) -> None:  # noqa: B027
+        """Refuses fields that the framework would narrow."""
+
+    def optimizer(self, make: Callable[..., Any], schedule: Schedule) -> Callable[..., Any]:
+        """`setup.optimizer`, given the `optimizer` config as a function."""
+        return make
 
     @abstractmethod
     def init(self, task: Task, model_only: bool = False) -> State:
