@@ -38,9 +38,11 @@ class Classify(LossTask):
         inputs = batch["inputs"]
         if inputs.dtype == jnp.uint8:  # pixels travel as bytes
             inputs = inputs / 255
-        logits = model(inputs.astype(compute_dtype(self.setup)))
+        if inputs.dtype != jnp.float64:  # which data.keep_dtypes has asked for
+            inputs = inputs.astype(compute_dtype(self.setup))
+        logits = model(inputs)
         check_logits(logits.shape, batch["label"].shape)
-        return logits.astype(jnp.float32)
+        return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
     def _cross_entropy(self, logits: jax.Array, batch: Batch) -> Loss:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"].astype(int))

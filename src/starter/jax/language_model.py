@@ -18,7 +18,8 @@ class LanguageModel(LossTask):
         super().__init__(setup)
 
     def loss(self, model: Any, batch: Batch) -> Stats:
-        logits, targets = model(batch["inputs"]).astype(jnp.float32), batch["targets"].astype(int)
+        logits, targets = model(batch["inputs"]), batch["targets"].astype(int)
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         check_logits(logits.shape, targets.shape)
         weights = batch["mask"][:, None] * batch.get("weights", jnp.ones(targets.shape))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)

@@ -31,8 +31,9 @@ class Chunks:
     a chunk is cut.
     """
 
-    def __init__(self, step: Step, most: int) -> None:
-        self._step, self._most = step, most
+    def __init__(self, step: Step, most: int, check: Callable[[Batch], None]) -> None:
+        """`check` sees the held batches together, which costs less than one at a time."""
+        self._step, self._most, self._check = step, most, check
         self._run = jax.jit(self._loop, donate_argnums=0)
         self._rows: dict[str, np.ndarray] = {}  # the held batches, stacked
         self._first: tuple[Any, ...] = ()  # the other arguments of the first of those steps
@@ -76,6 +77,7 @@ class Chunks:
         )
 
     def _dispatch(self, state: State) -> State:
+        self._check({name: rows[: len(self._held)] for name, rows in self._rows.items()})
         state, stacked = self._run(state, self._rows, len(self._held), *self._first)
         if self._sent:  # bounds the work in flight, and keeps the device fed
             jax.block_until_ready(self._sent[-1][1])

@@ -1,16 +1,23 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
+import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
 from trainkeel.backends.jax.network import Network, Weights
+from trainkeel.backends.jax.rates import Rates, on_device_or_host, times
+from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stats
 from trainkeel.task import Setup, State
+
+log = logging.getLogger(__name__)
 
 LossFunction = Callable[[Any, Batch], Stats]  # its "loss" is a Loss, with a total and a weight
 
@@ -24,61 +31,124 @@ class Descent:
         self, network: Network, setup: Setup, optimizer: optax.GradientTransformation | None = None
     ) -> None:
         self.network, self.setup = network, setup
-        self.optimizer = optimizer or setup.optimizer(schedule=lambda n: setup.schedule(n, jnp))
+        self.optimizer = optimizer or setup.optimizer(schedule=on_device_or_host(setup.schedule))
+        self._warned: set[str] = set()
 
     def init(self, weights: Weights) -> optax.OptState:
         return self.optimizer.init(self.network.split(weights)[0])
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """As `Network.bind`, with the parameters in the precision that steps compute in."""
-        params, buffers = self.network.split(weights)
-        params = {name: array.astype(compute_dtype(self.setup)) for name, array in params.items()}
-        return self.network.bind(params | buffers, rng)
+        return self.network.bind(self._in_precision(weights), rng)
 
     def step(
         self, loss: LossFunction, weights: Weights, opt_state: Any, batch: Batch, rng: jax.Array
     ) -> tuple[Weights, optax.OptState, Stats]:
-        params, buffers = self.network.split(weights)
-        grads, buffers, stats = self._gradients(loss, params, buffers, batch, rng)
+        def value_fn(params: Weights) -> jax.Array:  # for a line search
+            return self._gradients(loss, weights | params, batch, rng, differentiate=False)[0]
+
+        value, grads, after, stats = self._gradients(loss, weights, batch, rng)
+        params, buffers = self.network.split(after)
+        extras = _accepted(self.optimizer.update, value=value, grad=grads, value_fn=value_fn)
         if self.setup.clip_norm:
             grads, _ = optax.clip_by_global_norm(self.setup.clip_norm).update(grads, ())
-        updates, opt_state = self.optimizer.update(grads, opt_state, params)
-        scale = self.setup.lr_scale()
-        updates = jax.tree.map(lambda update: (update * scale).astype(update.dtype), updates)
+
+        def update() -> tuple[Weights, optax.OptState]:
+            return self.optimizer.update(grads, opt_state, params, **extras)
+
+        if isinstance(rates := self.setup.lr_scale, Rates):
+            updates, opt_state = rates.scale(update)
+        else:  # a Setup that was made by hand
+            updates, opt_state = update()
+            updates = times(updates, rates())
         return optax.apply_updates(params, updates) | buffers, opt_state, stats
 
     def _gradients(
-        self, loss: LossFunction, params: Weights, buffers: Weights, batch: Batch, rng: jax.Array
-    ) -> tuple[Weights, Weights, Stats]:
-        count = self.setup.microbatches
+        self,
+        loss: LossFunction,
+        weights: Weights,
+        batch: Batch,
+        rng: jax.Array,
+        differentiate: bool = True,
+    ) -> tuple[jax.Array, Weights, Weights, Stats]:
+        """The mean loss, its gradient, the weights as the forward pass left them, and the stats."""
 
-        def objective(params: Weights, buffers: Weights, batch: Batch, rng: jax.Array) -> Any:
-            model = self.bind(params | buffers, rng)
-            stats = loss(model, batch)
-            after = self.network.weights(model)
-            buffers = {name: after[name].astype(old.dtype) for name, old in buffers.items()}
-            scale = _reciprocal(stats["loss"].weight) if count == 1 else 1.0
-            return stats["loss"].total * scale, (buffers, stats)
+        def one(weights: Weights, batch: Batch, rng: jax.Array) -> tuple[Any, ...]:
+            def mean(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
+                written, stats = self._forward(loss, weights | params, batch, rng)
+                return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
 
-        gradient = jax.grad(objective, has_aux=True)
-        if count == 1:
-            grads, (buffers, stats) = gradient(params, buffers, batch, rng)
-            return grads, buffers, stats
+            params = self.network.split(weights)[0] if differentiate else {}
+            (value, (written, stats)), grads = jax.value_and_grad(mean, has_aux=True)(params)
+            return value, grads, weights | written, stats
+
+        if (count := self.setup.microbatches) == 1:
+            return one(weights, batch, rng)
 
         def accumulate(carry: tuple, part: tuple) -> tuple[tuple, Stats]:
-            grads, (buffers, stats) = gradient(params, carry[1], *part)
-            return (jax.tree.map(jnp.add, carry[0], grads), buffers), stats
+            _, grads, weights, stats = one(carry[1], *part)
+            # Each counts by its weight: a mean of means is wrong when the masks differ.
+            weight = _divisor(stats["loss"].weight)
+            sums = {k: sum + (weight * grads[k]).astype(sum.dtype) for k, sum in carry[0].items()}
+            return (sums, weights), stats
 
         # A microbatch takes every count-th row, so that each device keeps its own rows.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        start = jax.tree.map(jnp.zeros_like, params), buffers
-        (grads, buffers), stacked = jax.lax.scan(
-            accumulate, start, (parts, jax.random.split(rng, count))
+        params = self.network.split(weights)[0] if differentiate else {}
+        zeros = {name: _widened(jnp.zeros_like(array)) for name, array in params.items()}
+        (sums, weights), stacked = jax.lax.scan(
+            accumulate, (zeros, weights), (parts, jax.random.split(rng, count))
         )
-        # Divided once, by the whole weight: a mean of means is wrong when the masks differ.
-        scale = _reciprocal(stacked["loss"].weight.sum())
+        weight = _divisor(_widened(stacked["loss"].weight).sum())
+        grads = {name: (sum / weight).astype(params[name].dtype) for name, sum in sums.items()}
         stats = {name: _unstack(stat, count) for name, stat in stacked.items()}
-        return jax.tree.map(lambda g: g * scale, grads), buffers, stats
+        return _widened(stacked["loss"].total).sum() / weight, grads, weights, stats
+
+    def _forward(
+        self, loss: LossFunction, weights: Weights, batch: Batch, rng: jax.Array
+    ) -> tuple[Weights, Stats]:
+        """Also gives the arrays that the model wrote to, such as batch norm's averages."""
+        model = self.bind(weights, rng)
+        before, read_as_fixed = self.network.weights(model), self.network.watch_streams(model)
+        stats, written = loss(model, batch), {}
+        for name in read_as_fixed():
+            self._warn(
+                f"The model reads the key of its stream {name}, which is new in each step. Keep a "
+                "key that must stay fixed in an nnx.Variable."
+            )
+        for name, new in self.network.weights(model).items():
+            if name not in weights:
+                self._warn(f"{name} is made during a step, and isn't kept. Make it in __init__.")
+            elif new is not before[name]:
+                written[name] = self._stored(name, new, before[name], weights[name])
+        return written, stats
+
+    def _stored(self, name: str, new: jax.Array, given: jax.Array, old: jax.Array) -> jax.Array:
+        """`given` is `old` as the model got it."""
+        if jnp.result_type(old.dtype, new) != old.dtype:
+            change = f"turns {name} from {old.dtype} into {new.dtype}"
+            mend = "Give it its final type in __init__."
+            if not jnp.issubdtype(old.dtype, jnp.inexact) and jnp.issubdtype(
+                new.dtype, jnp.inexact
+            ):
+                raise RunError(f"the model {change}. {mend}")
+            self._warn(f"The model {change}, which is cast back after each step. {mend}")
+        if given.dtype != old.dtype:  # NNX's transforms write back even what they didn't change
+            return jnp.where(new == given, old, new.astype(old.dtype))
+        return new.astype(old.dtype)
+
+    def _in_precision(self, weights: Weights) -> Weights:
+        """As under torch's autocast, float64 and complex parameters keep their types."""
+        if self.setup.precision == "fp32":
+            return weights
+        params = self.network.split(weights)[0]
+        cast = (name for name in params if params[name].dtype in (jnp.float32, jnp.float16))
+        return weights | {name: params[name].astype(compute_dtype(self.setup)) for name in cast}
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
 
 class LossTask:
@@ -86,8 +156,12 @@ class LossTask:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.network = Network(setup.model)
+        self.network = Network(self.make_model)
         self.descent = Descent(self.network, setup)
+
+    def make_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        """Override this to add what the task learns beside the model, such as a temperature."""
+        return self.setup.model(rngs=rngs)
 
     def loss(self, model: Any, batch: Batch) -> Stats:
         raise NotImplementedError
@@ -110,8 +184,20 @@ class LossTask:
         return self.metrics(self.descent.bind(model), batch)
 
 
-def _reciprocal(weight: jax.Array) -> jax.Array:
-    return jax.lax.stop_gradient(1 / jnp.where(weight == 0, 1, weight))
+def _divisor(weight: Any) -> jax.Array:
+    """In 32 bits or more, and 1 for a batch that has no weight."""
+    weight = _widened(jax.lax.stop_gradient(jnp.asarray(weight)))
+    return jnp.where(weight == 0, 1, weight)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def _accepted(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
 def _unstack(stat: Any, count: int) -> list[Any]:

@@ -1,50 +1,158 @@
 """An NNX model as a pure function of its arrays, which is what jit, Optax and Orbax want."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainkeel.backends.jax.arrays import as_numbers, by_name, from_numbers, is_key, path_name
+from trainkeel.backends.jax.narrowing import listed
+from trainkeel.base.tree import KeyPath, dotted
+
+log = logging.getLogger(__name__)
+
 Weights = dict[str, jax.Array]  # parameters and buffers, such as "layers.0.kernel"
+
+MODES = ("deterministic", "use_running_average")  # what NNX's train() and eval() set
 
 
 class Network:
     def __init__(self, make: Callable[..., nnx.Module]) -> None:
         """`make(rngs=...)` builds the model, as `setup.model` does."""
         self._make = make
-        self._graph, state = nnx.split(nnx.eval_shape(lambda: make(rngs=nnx.Rngs(0))))
-        self._variables = dict(nnx.to_flat_state(state))
-        self.trainable = {_name(p) for p, v in self._variables.items() if isinstance(v, nnx.Param)}
+        self._keys_read: set[int] = set()
+
+    @cached_property
+    def trainable(self) -> set[str]:
+        return self._form.trainable
 
     def init(self, rng: jax.Array) -> Weights:
-        return self.weights(self._make(rngs=nnx.Rngs(rng)))
+        model = self._make(rngs=nnx.Rngs(rng))
+        self._form = _Form(model)  # of this very model, in case building it twice would differ
+        if kept := {dotted(path) for path, _ in self._form.in_eval_mode}:
+            log.info(
+                "These layers were built in evaluation mode, and train in it: "
+                f"{listed(sorted(kept))}. To change that, call train() where the model is built."
+            )
+        return self.weights(model)
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """The model: in training mode with a key for its dropout, or else in evaluation mode."""
-        key, flat = jax.random.key(0) if rng is None else rng, {}
-        for number, (path, variable) in enumerate(self._variables.items()):
-            # Random streams start afresh from each step's key, so they need no checkpoint.
-            if isinstance(variable, nnx.RngKey):
-                flat[path] = jax.random.split(jax.random.fold_in(key, number), variable.shape)
-            elif isinstance(variable, nnx.RngCount):
-                flat[path] = jnp.zeros(variable.shape, variable.dtype)
-            else:
-                flat[path] = weights[_name(path)]
-        model = nnx.merge(self._graph, nnx.from_flat_state(flat))
-        model.eval() if rng is None else model.train()
+        model = self._form.fill(weights, jax.random.key(0) if rng is None else rng)
+        if rng is None:
+            model.eval()
+            return model
+        model.train()
+        if self._form.in_eval_mode:
+            layers = dict(nnx.iter_modules(model))
+            for path, mode in self._form.in_eval_mode:
+                setattr(layers[path], mode, True)
         return model
 
     def weights(self, model: nnx.Module) -> Weights:
-        kept = nnx.state(model, nnx.Not(nnx.Any(nnx.RngState, nnx.Intermediate)))
-        return {_name(path): jax.tree.leaves(v)[0] for path, v in nnx.to_flat_state(kept)}
+        streams = _streams(model)
+        return by_name(
+            (name, as_numbers(array))
+            for path, entry in nnx.to_flat_state(nnx.state(model))
+            if path[:-1] not in streams and not isinstance(entry, nnx.Intermediate)
+            for name, array in _arrays(path, entry)
+        )
+
+    def watch_streams(self, model: nnx.Module) -> Callable[[], list[str]]:
+        """The function names the streams whose key `model` has since read without drawing."""
+        nodes = dict(nnx.iter_graph(model)) if self._form.own_streams else {}
+        streams = {dotted(path): nodes[path] for path in self._form.own_streams}
+        counts = {name: stream.count.get_raw_value() for name, stream in streams.items()}
+        self._keys_read.clear()
+        for stream in streams.values():
+            stream.key.set_metadata(on_get_value=self._note_key)
+        return lambda: [
+            name
+            for name, stream in streams.items()
+            if id(stream.key) in self._keys_read and stream.count.get_raw_value() is counts[name]
+        ]
 
     def split(self, weights: Weights) -> tuple[Weights, Weights]:
         """The parameters, and the buffers."""
         params = {name: array for name, array in weights.items() if name in self.trainable}
         return params, {name: array for name, array in weights.items() if name not in params}
 
+    def _note_key(self, variable: nnx.RngKey, key: jax.Array) -> jax.Array:
+        self._keys_read.add(id(variable))
+        return key
 
-def _name(path: tuple) -> str:
-    return ".".join(map(str, path))
+    @cached_property
+    def _form(self) -> "_Form":
+        """For a network that is used before its `init`, or with weights from elsewhere."""
+        forms = []
+        jax.eval_shape(lambda: forms.append(_Form(self._make(rngs=nnx.Rngs(0)))))
+        return forms[0]
+
+
+class _Form:
+    """All of a model but the values of its arrays."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        _mark_arrays_as_data(model)
+        self.graph, state = nnx.split(model)
+        self.streams, self.trainable = _streams(model), set()
+        self.entries: dict[KeyPath, tuple[type, Any, dict[str, Any]]] = {}
+        for path, entry in nnx.to_flat_state(state):
+            arrays = by_name(_arrays(path, entry))
+            types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
+            self.entries[path] = type(entry), jax.tree.structure(entry), types
+            if isinstance(entry, nnx.Param):  # an integer has no gradient
+                self.trainable |= {k for k, a in arrays.items() if _is_inexact(a)}
+        layers = dict(nnx.iter_modules(model))
+        stock = {path for path, layer in layers.items() if type(layer).__module__[:5] == "flax."}
+        self.own_streams = [
+            path for path in sorted(self.streams, key=str) if path[:-1] not in stock
+        ]
+        self.in_eval_mode = [
+            (path, mode)
+            for path, layer in layers.items()
+            for mode in MODES
+            if getattr(layer, mode, None) is True
+        ]
+
+    def fill(self, weights: Weights, key: jax.Array) -> Any:
+        flat = {}
+        for number, (path, (kind, structure, types)) in enumerate(self.entries.items()):
+            # Random streams start afresh from each step's key, so they need no checkpoint.
+            if path[:-1] in self.streams and issubclass(kind, nnx.RngKey):
+                fresh = jax.random.fold_in(key, number)
+                leaves = [jax.random.split(fresh, like.shape) for like in types.values()]
+            elif path[:-1] in self.streams or issubclass(kind, nnx.Intermediate):
+                leaves = [jnp.zeros(like.shape, like.dtype) for like in types.values()]
+            else:
+                leaves = [from_numbers(weights[name], like) for name, like in types.items()]
+            flat[path] = structure.unflatten(leaves)
+        return nnx.merge(self.graph, nnx.from_flat_state(flat))
+
+
+def _mark_arrays_as_data(model: nnx.Module) -> None:
+    """NNX does this when an array is assigned to an attribute, but overlooks one under jit."""
+    for _, node in list(nnx.iter_graph(model)):
+        for name, value in list(vars(node).items()) if isinstance(node, nnx.Pytree) else ():
+            if isinstance(value, jax.core.Tracer):
+                setattr(node, name, nnx.data(value))
+
+
+def _streams(model: nnx.Module) -> set[KeyPath]:
+    return {path for path, node in nnx.iter_graph(model) if isinstance(node, nnx.RngStream)}
+
+
+def _arrays(path: KeyPath, entry: Any) -> Iterator[tuple[str, jax.Array]]:
+    """An entry of a model's state is a Variable, which may hold any tree, or a bare array."""
+    value = entry.get_raw_value() if isinstance(entry, nnx.Variable) else entry
+    for inner, leaf in jax.tree.leaves_with_path(value):
+        name = dotted((*path, path_name(inner)) if inner else path)
+        yield name, leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+
+
+def _is_inexact(array: jax.Array) -> bool:
+    return not is_key(array) and jnp.issubdtype(array.dtype, jnp.inexact)

@@ -14,19 +14,25 @@ from typing import Any
 
 import jax
 
-from trainkeel.backends.jax.runtime import named
+from trainkeel.backends.jax.arrays import as_numbers, from_numbers, is_key, named
+from trainkeel.backends.jax.matching import match_saved
+from trainkeel.backends.jax.narrowing import listed
 from trainkeel.backends.jax.snapshot import snapshot
-from trainkeel.base.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 class OrbaxStore:
+    keeps_saved_dtypes = False  # for a state whose steps may change its types
+
     def __init__(self, replica_parallel: bool = False, pinned_host_transfer: bool = False) -> None:
         self._replica_parallel, self._pinned = replica_parallel, pinned_host_transfer
 
     def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
         ocp, rank = _orbax(), jax.process_index()
         own = folder.with_name(f"rank{rank}")
-        unsent = [_stored(jax.block_until_ready(state))]  # a list, so that sending can let go of it
+        # A list, so that sending can let go of it.
+        unsent = [{_file_name(k): v for k, v in _stored(jax.block_until_ready(state)).items()}]
 
         def send() -> None:
             while unsent:
@@ -53,32 +59,34 @@ class OrbaxStore:
         return join
 
     def restore(self, state: Any, folder: Path) -> Any:
-        ocp, leaves = _orbax(), named(state)
-        wanted = {
-            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-            for name, array in _stored(state).items()
-        }
+        ocp, leaves, arrays = _orbax(), named(state), _stored(state)
         saved = self._checkpointer.metadata(folder).item_metadata.tree
-        if odd := [k for k, v in wanted.items() if k not in saved or saved[k].shape != v.shape]:
-            raise UsageError(
-                f"{folder} has no {odd[0]} of this shape: has the task's code changed?"
-            )
-        for name, leaf in leaves.items():
-            if _file_name(name) in wanted and not _is_key(leaf):
-                leaf.delete()  # so that the state isn't in memory twice
+        sources = match_saved(state, arrays, saved, _file_name, folder)
+        wanted = {}
+        for name, key in sources.items():
+            array = arrays[name]
+            dtype = saved[key].dtype if self.keeps_saved_dtypes else array.dtype
+            wanted[key] = jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
+        self._report_dtypes(arrays, {name: saved[key] for name, key in sources.items()})
+        for name in sources:
+            if not is_key(leaves[name]):
+                leaves[name].delete()  # so that the state isn't in memory twice
         restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
         args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
         found = self._checkpointer.restore(folder, args=args)
+        for name, key in sources.items():
+            leaves[name] = from_numbers(found[key], leaves[name])
+        return jax.tree.structure(state).unflatten(leaves.values())
 
-        def refill(name: str, old: jax.Array) -> jax.Array:
-            new = found.get(_file_name(name), old)
-            return (
-                jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
-                if _is_key(old)
-                else new
-            )
-
-        return jax.tree.structure(state).unflatten([refill(*item) for item in leaves.items()])
+    def _report_dtypes(self, arrays: dict[str, Any], saved: dict[str, Any]) -> None:
+        odd = [
+            f"{name} (saved in {was.dtype}, made in {arrays[name].dtype})"
+            for name, was in saved.items()
+            if was.dtype != arrays[name].dtype
+        ]
+        if odd and jax.process_index() == 0:
+            fate = "keep their saved types" if self.keeps_saved_dtypes else "are cast to fit"
+            log.warning(f"These arrays of the checkpoint {fate}: {listed(odd)}.")
 
     @functools.cached_property
     def _checkpointer(self) -> Any:
@@ -112,13 +120,8 @@ def _orbax() -> Any:
 
 
 def _stored(state: Any) -> dict[str, jax.Array]:
-    arrays = {k: jax.random.key_data(v) if _is_key(v) else v for k, v in named(state).items()}
-    return {_file_name(name): array for name, array in arrays.items() if array.size}
+    return {name: as_numbers(array) for name, array in named(state).items() if array.size}
 
 
 def _file_name(name: str) -> str:
-    return name.replace("/", "%2F")
-
-
-def _is_key(array: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return name.replace("/", "%2F").replace("\\", "%5C")

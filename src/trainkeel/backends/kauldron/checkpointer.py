@@ -16,8 +16,8 @@ import xxhash
 from etils import epath
 from kauldron import kd
 
+from trainkeel.backends.jax.arrays import named
 from trainkeel.backends.jax.distributed import connect
-from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import private
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out

@@ -17,6 +17,7 @@ from trainkeel.stats import Histogram, Image, Text
 log = logging.getLogger(__name__)
 
 RENAMED = {"losses/total": "loss", "schedules/learning_rate": "lr", "schedules/lr": "lr"}
+OURS = ("loss", "lr", "examples")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,7 +40,8 @@ class Collector(NoopWriter):
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         for name, value in scalars.items():
             array = np.asarray(value)
-            key = RENAMED.get(name, name.removeprefix("metrics/"))
+            second_rate = name == "schedules/lr" and "schedules/learning_rate" in scalars
+            key = name if second_rate else logged_name(name)
             self.values[key] = array if array.ndim else array.item()
 
     def write_summaries(self, step: int, values: Mapping[str, Any], **_: Any) -> None:
@@ -67,6 +69,13 @@ class Collector(NoopWriter):
         for name in summaries.keys() - self.warned:
             self.warned.add(name)
             log.warning(f"{name} is left out: loggers take no point clouds, video or audio.")
+
+
+def logged_name(name: str) -> str:
+    """A metric loses Kauldron's prefix, unless it would then take the name of something else."""
+    short = name.removeprefix("metrics/")
+    taken = short in OURS or short.startswith(("losses/", "schedules/", "summaries/"))
+    return RENAMED.get(name, name if taken else short)
 
 
 def collector(session: Session) -> Collector:

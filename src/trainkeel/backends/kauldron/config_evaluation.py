@@ -7,7 +7,7 @@ from typing import Any
 
 from kauldron import kd
 
-from trainkeel.backends.kauldron.collector import collector
+from trainkeel.backends.kauldron.collector import collector, logged_name
 from trainkeel.backends.kauldron.config_adoption import ConfigFile
 from trainkeel.backends.kauldron.config_stepper import train_state
 from trainkeel.backends.kauldron.evaluator import CheckpointedEvaluator
@@ -65,7 +65,8 @@ class ConfigEvaluation(Evaluation):
         for prefix, evaluator in self._evaluators.items():
             if not isinstance(evaluator, CheckpointedEvaluator):
                 return
-            names = ["loss", *(f"losses/{name}" for name in evaluator.losses), *evaluator.metrics]
+            names = ["loss", *(f"losses/{name}" for name in evaluator.losses)]
+            names += [logged_name(f"metrics/{name}") for name in evaluator.metrics]
             known += [prefix + name for name in names]
         if not any(f"{train.monitor}/".startswith(f"{name}/") for name in known):
             hint = did_you_mean(train.monitor, known)

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from kauldron import kd
 
-from trainkeel.backends.jax.runtime import named
+from trainkeel.backends.jax.arrays import named
+from trainkeel.backends.jax.orbax import OrbaxStore
 from trainkeel.backends.kauldron.config_adoption import ConfigFile
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation
 from trainkeel.backends.kauldron.config_stepper import ConfigLoop, ConfigStepper
@@ -19,6 +21,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
 from trainkeel.engine.parts import Parts
+from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.schedules import Constant
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,13 @@ class ConfigParts(Parts):
 
     def evaluation(self, data: Data, num_classes: int | None) -> ConfigEvaluation:
         return ConfigEvaluation(self._file, self.eval_context(None))
+
+    def checkpoints(self, folder: Path) -> Checkpoints | None:
+        """Kauldron lets a step change an array's type, so `init_state` doesn't decide it."""
+        checkpoints = super().checkpoints(folder)
+        if checkpoints and isinstance(checkpoints.store, OrbaxStore):
+            checkpoints.store.keeps_saved_dtypes = True
+        return checkpoints
 
     def _init_state(self) -> kd.train.TrainState:
         """An evaluator may read the optimizer's state, for an EMA, so eval.py restores that too."""

@@ -14,8 +14,8 @@ from etils import epath
 from jax.experimental import checkify
 from kauldron import kd
 
+from trainkeel.backends.jax.arrays import named
 from trainkeel.backends.jax.distributed import connect
-from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron import remainders, states
 from trainkeel.backends.kauldron.cursor import Cursor, digest_batch
 from trainkeel.backends.kauldron.pipeline import unwrapped

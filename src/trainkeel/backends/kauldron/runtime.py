@@ -20,6 +20,7 @@ def start(
     compile_cache: bool | str = True,
     tpu_pod: bool = False,
     steps_per_call: PositiveInt = 1,
+    x64: bool = False,
 ) -> JaxRuntime:
     """`record` is what a run saved of `config`.
 
@@ -34,11 +35,11 @@ def start(
             raise UsageError(f"backend.config: {path} isn't a file. Name a Kauldron config.")
         from trainkeel.backends.kauldron.config_trainer import ConfigRuntime
 
-        return ConfigRuntime(settings, placement, compile_cache, tpu_pod)
+        return ConfigRuntime(settings, placement, compile_cache, tpu_pod, x64=x64)
     if cfg:
         raise UsageError("backend.cfg overrides a Kauldron config file. Name it in backend.config.")
     if isinstance(settings, EvalConfig):  # needs no Trainer
-        return JaxRuntime(settings, placement, compile_cache, tpu_pod)
+        return JaxRuntime(settings, placement, compile_cache, tpu_pod, x64=x64)
     from trainkeel.backends.kauldron.task_trainer import TaskRuntime
 
-    return TaskRuntime(settings, placement, compile_cache, tpu_pod, steps_per_call)
+    return TaskRuntime(settings, placement, compile_cache, tpu_pod, steps_per_call, x64)

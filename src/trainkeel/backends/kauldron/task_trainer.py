@@ -1,6 +1,7 @@
 """The template's task, with its model and optimizer, as a Kauldron Trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from kauldron import kd
 
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
+from trainkeel.data.batches import Item
 from trainkeel.engine import train_job
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
@@ -51,7 +53,8 @@ class TaskRuntime(JaxRuntime):
             seed_and_step = jnp.asarray(self._seed_and_step(0)).at[1].set(step.astype(jnp.uint32))
             return self._train_step(state, batch, seed_and_step, lr_scale)
 
-        return TaskStep(task_step=task_step, sharding=TaskSharding(batch=self._by_row, aux=None))
+        sharding = TaskSharding(batch=self.shardings.by_row, aux=None)
+        return TaskStep(task_step=task_step, sharding=sharding)
 
     def train_step(self, state: State, batch: Any, step: int) -> tuple[State, Stats]:
         if self._chunks:
@@ -68,6 +71,12 @@ class TaskStepper(driver.KauldronStepper):
     @property
     def needs_placing(self) -> bool:
         return self.runtime.mesh.size > 1  # on one device, jit's own transfer is much quicker
+
+    def batches(self) -> Generator[Item, None, None]:
+        with closing(super().batches()) as items:
+            for item in items:
+                self.runtime.check_batch(item.batch)  # before Kauldron places it
+                yield item
 
     def trainer(self, **parts: Any) -> kd.train.Trainer:
         return kd.train.Trainer(

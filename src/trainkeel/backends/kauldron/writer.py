@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from kauldron import kd
 
+from trainkeel.backends.jax.arrays import named
 from trainkeel.backends.jax.distributed import connect
-from trainkeel.backends.jax.runtime import named
 from trainkeel.backends.kauldron.states import localise
 
 

@@ -1,0 +1,57 @@
+"""Values that JAX, or the model's own types, would narrow without a word."""
+
+import logging
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+
+from trainkeel.base.errors import UsageError
+from trainkeel.data.source import Batch
+
+log = logging.getLogger(__name__)
+
+
+def check_batch(batch: Batch, kept: Collection[str]) -> None:
+    """JAX gives a step 64-bit fields in 32 bits. That is harmless for integers that fit."""
+    for name, array in batch.items():
+        if array.dtype.itemsize < 8:
+            continue
+        if (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
+            continue
+        if name in kept:
+            raise UsageError(
+                f"data.keep_dtypes keeps {name} in {array.dtype}, but JAX would make it {narrow}. "
+                "Add ++backend.x64=true."
+            )
+        if array.dtype.kind in "iu" and (wrapped := array.astype(narrow) != array).any():
+            raise UsageError(
+                f"The data's {name} holds {array[wrapped][0]}, which doesn't fit JAX's {narrow}. "
+                "Add ++backend.x64=true, or leave that field out."
+            )
+
+
+def cast_weights(weights: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    """`weights` in the types of the model's arrays, with a warning if that changes a value."""
+    cast, changed = {}, []
+    for name, value in weights.items():
+        dtype = model[name].dtype
+        with warnings.catch_warnings(action="ignore"):  # NumPy's don't name the array
+            cast[name] = new = value.astype(dtype)
+            if (
+                value.dtype != dtype
+                and ((new.astype(value.dtype) != value) & (value == value)).any()
+            ):
+                changed.append(f"{name} ({value.dtype} to {dtype})")
+    if changed:
+        log.warning(
+            f"Weights lose precision in the model's types: {listed(changed)}. To keep them as "
+            "they are, give the model their types. 64 bits also need ++backend.x64=true."
+        )
+    return cast
+
+
+def listed(names: Collection[str], most: int = 6) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + more

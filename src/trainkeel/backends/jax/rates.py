@@ -1,0 +1,150 @@
+"""Learning rates: how the schedule and `run.lr_scale` reach an optimizer, and which were used."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from trainkeel.backends.jax.arrays import named, path_name
+from trainkeel.schedules import Schedule
+from trainkeel.task import LrScale, State
+
+log = logging.getLogger(__name__)
+
+Injected = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
+Plateau = optax.contrib.ReduceLROnPlateauState
+
+
+class Rates(LrScale):
+    """The config's optimizer gets the factor through its schedule, which is right for any rule.
+
+    The rate of one's own optimizer can't be reached, so `Descent` scales its updates.
+    """
+
+    def __init__(self) -> None:
+        self._configured: list[Callable[[int], Any]] = []  # the rate after so many updates
+        self._readers: list[str] = []  # of the factor, in the trace: "task" or "schedule"
+        self._covered: set[str] = set()  # parameters that the config's optimizer has updated
+        self._scales_updates = self._configured_injects = self._warned = False
+
+    def __call__(self) -> Any:
+        return self._read_by("task")
+
+    def configured(self, make: Any, default: Schedule) -> Callable[..., Any]:
+        """Wraps the `optimizer` config. Its `schedule` becomes optional, and is then the run's."""
+
+        def optimizer(schedule: Any = None, **keys: Any) -> Any:
+            schedule, lr = schedule or on_device_or_host(default), (make.keywords | keys)["lr"]
+            tx = make(schedule=partial(self._scaled, schedule), **keys)
+
+            def init(params: Any) -> Any:
+                self._configured.append(lambda n: lr * schedule(n))  # only now is it in use
+                state = tx.init(params)
+                self._configured_injects |= any(isinstance(p, Injected) for _, p in _parts(state))
+                return state
+
+            @wraps(tx.update)
+            def update(updates: Any, *args: Any, **extras: Any) -> Any:
+                reads, result = len(self._readers), tx.update(updates, *args, **extras)
+                if len(self._readers) > reads:
+                    self._covered |= named(updates).keys()
+                return result
+
+            if isinstance(tx, optax.GradientTransformation):
+                return tx._replace(init=init, update=update)
+            tx_with_methods = copy.copy(tx)  # such as optax.MultiSteps
+            tx_with_methods.init, tx_with_methods.update = init, update
+            return tx_with_methods
+
+        return optimizer
+
+    def scale(self, update: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+        """Calls an optimizer's `update`, and scales the updates that the factor hasn't reached."""
+        outer, self._readers, self._covered = self._readers, [], set()
+        updates, state = update()
+        readers, self._readers = self._readers, outer
+        if "task" in readers or not self._covered <= updates.keys():  # or they were flattened
+            return updates, state
+        self._scales_updates |= not (self._covered and self._configured_injects)
+        rest = {name: array for name, array in updates.items() if name not in self._covered}
+        return updates | times(rest, super().__call__()), state
+
+    def used(self, state: State, factor: float) -> dict[str, float]:
+        """The latest step's rates, as far as the optimizers' state shows them."""
+        self._readers = sorted(set(self._readers))  # it would grow in a step that isn't compiled
+        if factor != 1 and len(self._readers) > 1 and not self._warned:
+            self._warned = True
+            log.warning(
+                "setup.optimizer() already follows run.lr_scale, and the task reads that too. "
+                "Don't multiply that optimizer's updates by it again."
+            )
+        parts = list(_parts(state))
+        on_top = factor if self._scales_updates else 1.0
+        rates = {
+            name: _number(part.hyperparams["learning_rate"]) * on_top
+            for name, part in parts
+            if isinstance(part, Injected) and part.hyperparams["learning_rate"].ndim == 0
+        }
+        # The optimizer's own count, since it may have skipped steps or started late.
+        counts = {_number(p.count) for _, p in parts if isinstance(p, optax.ScaleByScheduleState)}
+        if len(counts) == 1 and len(found := self._rates_after(int(*counts) - 1)) == 1:
+            rates[""] = found.pop() * factor
+        plateaus = [_number(part.scale) for _, part in parts if isinstance(part, Plateau)]
+        if len(rates) == 1:
+            return {"lr": math.prod([*rates.values(), *plateaus])}
+        # With several rates, nothing says which of them a plateau lowers.
+        return {} if plateaus else {f"lr/{name}".rstrip("/"): rate for name, rate in rates.items()}
+
+    def _read_by(self, reader: str) -> Any:
+        self._readers.append(reader)
+        return super().__call__()
+
+    def _scaled(self, schedule: Callable[[Any], Any], count: Any) -> Any:
+        """The task's schedule may have applied the factor itself."""
+        outer, self._readers = self._readers, []
+        value = schedule(count)
+        applied, self._readers = bool(self._readers), outer
+        factor = self._read_by("schedule")
+        return value if applied else value * factor
+
+    def _rates_after(self, updates: int) -> set[float]:
+        outer, self._readers, self.value = self._readers, [], 1.0
+        try:
+            return {float(rate(max(updates, 0))) for rate in self._configured}
+        except (jax.errors.UnexpectedTracerError, jax.errors.ConcretizationTypeError):
+            return set()  # it depends on the arrays of a trace
+        finally:
+            self._readers = outer
+
+
+def on_device_or_host(schedule: Schedule) -> Callable[[Any], Any]:
+    return lambda done: schedule(done) if isinstance(done, int) else schedule(done, jnp)
+
+
+def times(updates: Any, factor: Any) -> Any:
+    return jax.tree.map(lambda update: (update * factor).astype(update.dtype), updates)
+
+
+def _parts(tree: Any) -> Iterator[tuple[str, Any]]:
+    """The optimizers' states that bear on a rate, each named by its entry and its labels."""
+
+    def bears(node: Any) -> bool:
+        if isinstance(node, Injected):
+            return "learning_rate" in node.hyperparams
+        return isinstance(node, optax.ScaleByScheduleState | Plateau)
+
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=bears):
+        if bears(node):
+            name = path_name(path).removeprefix("optimizer.")
+            yield ".".join(p for p in name.split(".") if not p.startswith("inner_state")), node
+
+
+def _number(scalar: jax.Array) -> float:
+    return float(np.asarray(scalar.addressable_data(0)).real)

@@ -1,0 +1,64 @@
+"""Where the state, the batch and the stats lie on the mesh of all devices of all ranks."""
+
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainkeel.data.source import Batch
+from trainkeel.stats import Stat, Stats
+from trainkeel.task import State
+
+log = logging.getLogger(__name__)
+
+
+class Shardings:
+    def __init__(self, devices: list[jax.Device], fsdp: bool) -> None:
+        self.mesh, self.fsdp = Mesh(np.array(devices), ("data",)), fsdp
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_row = NamedSharding(self.mesh, PartitionSpec("data"))
+
+    def of(self, shape: tuple[int, ...]) -> NamedSharding:
+        """For an array of the state. JAX shards only evenly, so some stay whole on each device."""
+        axes = [a for a, n in enumerate(shape) if self.fsdp and n % self.mesh.size == 0]
+        spec = [None] * max(axes, key=shape.__getitem__) + ["data"] if axes else []
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
+
+    def place_state(self, state: State) -> State:
+        def place(leaf: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(leaf, self.of(leaf.shape))
+
+        return jax.tree.map(place, strongly_typed(state))
+
+    def place_rows(self, batch: Batch) -> Batch:
+        return jax.lax.with_sharding_constraint(batch, self.by_row)
+
+    def place_stats(self, stats: Stats) -> Stats:
+        """Replicated, so that each rank reads its own copy. Summaries stay where they are."""
+
+        def place(value: Any) -> Any:
+            if not isinstance(value, Stat):
+                return value
+            arrays = jax.tree.map(jnp.asarray, value)
+            return jax.lax.with_sharding_constraint(arrays, self.replicated)
+
+        return jax.tree.map(place, stats, is_leaf=lambda value: isinstance(value, Stat))
+
+    def warn_if_little_is_sharded(self, state: State) -> None:
+        if not self.fsdp or self.mesh.size == 1:
+            return
+        leaves = jax.tree.leaves(state)
+        whole = sum(a.size for a in leaves if a.is_fully_replicated) / sum(a.size for a in leaves)
+        if whole > 0.1:
+            log.warning(
+                f"{whole:.0%} of the state has no axis that divides by {self.mesh.size} devices, "
+                "and stays whole on each. Choose widths that do."
+            )
+
+
+def strongly_typed(state: State) -> State:
+    """A weak type, such as a Python number's, would make the next step compile again."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
