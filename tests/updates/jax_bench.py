@@ -1,0 +1,52 @@
+"""A JaxRuntime and a task in this process, with no run folder."""
+
+from functools import cache, partial
+
+import hydra
+import jax
+from omegaconf import OmegaConf
+
+from trainkeel.backends.jax import optimizers
+from trainkeel.backends.jax.orbax import OrbaxStore
+from trainkeel.backends.jax.runtime import JaxRuntime
+from trainkeel.cluster.placement import Placement
+from trainkeel.config.compose import default_conf
+from trainkeel.config.schema import Config
+from trainkeel.schedules import Constant
+from trainkeel.task import Setup
+
+STORE = OrbaxStore()
+SGD = partial(optimizers.sgd, lr=0.1)
+CONSTANT = Constant(10)
+
+
+@cache
+def settings(*overrides):
+    with hydra.initialize_config_dir(str(default_conf()), version_base="1.3"):
+        composed = hydra.compose("train", ["backend=jax", *overrides])
+    return Config.model_validate(OmegaConf.to_container(composed, resolve=True))
+
+
+def runtime_on(*overrides, devices=None, steps_per_call=1):
+    class Runtime(JaxRuntime):
+        def _ordered_devices(self):
+            return super()._ordered_devices()[:devices]
+
+    # Any other ranks have been joined already.
+    return Runtime(settings(*overrides), Placement(), False, steps_per_call=steps_per_call)
+
+
+def setup_for(runtime, model, optimizer=SGD, schedule=CONSTANT, **more):
+    optimizer = runtime.optimizer(optimizer, schedule)
+    return Setup(None, model, optimizer, schedule, lr_scale=runtime.lr_scale, **more)
+
+
+def save(runtime, state, folder):
+    STORE.save(state, folder / "state")()
+    runtime.peers.barrier("saved")
+    return folder / "state"
+
+
+def copied(state):
+    """A step and a restore both use up the state that they are given."""
+    return jax.tree.map(lambda array: array.copy(), state)
