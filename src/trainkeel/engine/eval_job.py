@@ -15,7 +15,7 @@ from trainkeel.data.record import data_record, spec_from
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
 from trainkeel.engine.parts import Parts
-from trainkeel.engine.resume import check_shapes, shapes_of
+from trainkeel.engine.resume import check_shapes
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
@@ -181,6 +181,7 @@ def _load_export(session: Session, config: EvalConfig, state: State) -> tuple[St
         raise UsageError(f"{session.path} kept no weights for checkpoint={config.checkpoint}.")
     if "exports" in result and not exports.is_as_recorded(session.path, name, result["exports"]):
         raise UsageError(f"{path} isn't the file that the run wrote at step {step}. Put that back.")
-    weights = matching_weights(path, shapes_of(session.runtime, state))
-    check_shapes({name: array.shape for name, array in weights.items()}, session.runtime, state)
+    arrays = session.runtime.parameters(state)
+    weights = matching_weights(path, arrays, session.runtime.weight_aliases(state))
+    check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, session.runtime, state)
     return session.runtime.load_weights(state, weights), step

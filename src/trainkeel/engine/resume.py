@@ -118,7 +118,7 @@ def _init_from(parts: Parts, source: Path, state: State) -> State:
         check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, mend)
         log.info(f"Starting from the weights in {checkpoints.path(step)}.")
         return state | checkpoints.restore(step, {"model": state["model"]})
-    weights = matching_weights(file, shapes_of(runtime, state))
+    weights = matching_weights(file, runtime.parameters(state), runtime.weight_aliases(state))
     log.info(f"Starting from {len(weights)} arrays in {file}.")
     return runtime.load_weights(state, weights)
 

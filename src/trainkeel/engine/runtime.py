@@ -77,6 +77,10 @@ class Runtime(ABC):
     def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
         """The same arrays, whole and on the host, one at a time. All ranks must iterate."""
 
+    def weight_aliases(self, state: State) -> dict[str, list[str]]:
+        """Other names that a file may use for these, such as a tied weight's second name."""
+        return {}
+
     @abstractmethod
     def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
         """Replaces some or all of the model's arrays, by NumPy's or the framework's."""
