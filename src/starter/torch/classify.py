@@ -35,10 +35,14 @@ class Classify(LossTask):
     def logits(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         inputs = batch["inputs"]
         # Pixels travel as bytes.
-        logits = model(inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float())
+        logits = model(inputs.float().div_(255) if inputs.dtype == torch.uint8 else _wide(inputs))
         check_logits(logits.shape, batch["label"].shape)
-        return logits.float()
+        return _wide(logits)
 
     def _cross_entropy(self, logits: torch.Tensor, batch: Batch) -> Loss:
         losses = nn.functional.cross_entropy(logits, batch["label"].long(), reduction="none")
         return Loss.of(losses, batch["mask"])
+
+
+def _wide(values: torch.Tensor) -> torch.Tensor:
+    return values if values.dtype == torch.float64 else values.float()

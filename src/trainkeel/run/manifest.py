@@ -14,7 +14,7 @@ from trainkeel.base import wire
 from trainkeel.base.files import checksum, sync, write_atomically
 from trainkeel.run.folder import refuse_newer
 
-FORMAT = 1
+FORMAT = 2  # 1 is still read. It has less in `Progress`, and torch's optimizer state by position
 NAME = "manifest.json"
 Files = dict[str, dict[str, Any]]  # a relative path to its size and checksum
 

@@ -95,6 +95,6 @@ def _room(size: torch.Size, dtype: torch.dtype, existing: Any, param: Any) -> to
     if existing is not None and (existing.shape, existing.dtype) == (size, dtype):
         return existing
     like = param if existing is None else existing
-    if like is not None and like.shape == size:
+    if like is not None and like.shape == size and not like.is_sparse:
         return torch.empty_like(like, dtype=dtype)
     return torch.empty(size, dtype=dtype, device=None if existing is None else existing.device)

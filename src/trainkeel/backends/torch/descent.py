@@ -1,5 +1,6 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainkeel.backends.torch import sync
+from trainkeel.backends.torch import rates, sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
+from trainkeel.backends.torch.optimizer_state import OptimizerState
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stats
 from trainkeel.task import Setup, State
@@ -17,8 +20,10 @@ from trainkeel.task import Setup, State
 def prepare(model: nn.Module, setup: Setup) -> nn.Module:
     """Places, shards and compiles `model` in place, so that no wrapper gets into its names."""
     if setup.sharding == "fsdp" and world_size() > 1:
-        sync.shard(model)  # moves one block at a time to the device
-    model.to(device())
+        sync.Ranks.broadcast(model.parameters())  # the runtime does this for all that stays whole
+        sharding.shard(model)
+    else:
+        model.to(device())
     if setup.compile:
         model.compile()
     return model
@@ -36,69 +41,130 @@ class Descent:
     def __init__(
         self, model: nn.Module, setup: Setup, optimizer: torch.optim.Optimizer | None = None
     ) -> None:
-        self.setup = setup
-        self.params = [p for p in model.parameters() if p.requires_grad]
-        self.optimizer = optimizer or setup.optimizer(self.params)
-        self._update = self.optimizer.step
-        if optimizer is None:  # one of the user's own may have hooks, or several groups
-            self._update = getattr(self.optimizer, "quick_step", self._update)
-        self.updates = 0
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._ranks = sync.Ranks(model, self.params) if world_size() > 1 else None
+        self.setup, self.updates, self._ranks = setup, 0, world_size()
+        # Frozen ones too, as they may thaw. An optimizer passes over those with no gradient.
+        self._own = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
+        self.optimizer = optimizer or setup.optimizer(list(self._own))
+        self._held: list[int] = []
+        self._find_params()
+        self._update = getattr(self.optimizer, "quick_step", None)
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        if self._needs_closure and self._sharded:
+            name = type(self.optimizer).__name__
+            raise UsageError(f"{name} needs whole gradients. Use cluster.sharding=replicated.")
+        named = dict(model.named_parameters())
+        self.by_name = OptimizerState(self.optimizer, named, had_only_trainable=optimizer is None)
+        self.by_name.note_as_built()
+
+    @property
+    def params(self) -> list[torch.Tensor]:
+        """Those that are trainable now: the model's, and any others that the optimizer holds."""
+        return [param for param in self._params if param.requires_grad]
 
     def step(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
         """`loss` gives stats whose "loss" is a Loss, with a total and a weight."""
-        for param in self.params:
-            param.grad = None
-        if self.setup.microbatches == 1 and self._ranks is None:
-            stats = self._forward(loss, batch)
-            (stats["loss"].total / _nonzero(stats["loss"].weight)).backward()
-            self._fill_missing_gradients()
+        self._find_params()
+        factor = float(self.setup.schedule(self.updates)) * rates.read(self.setup.lr_scale)
+        if self._needs_closure:
+            stats = self._step_with_closure(loss, batch, factor)
         else:
-            stats = self._accumulate(loss, batch)
-        if self.setup.clip_norm:
-            nn.utils.clip_grad_norm_(self.params, self.setup.clip_norm)
-        factor = float(self.setup.schedule(self.updates)) * self.setup.lr_scale()
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
-        self._update()
+            stats = self._gradients(loss, batch)
+            groups = rates.scale(self.optimizer, factor)
+            with _mixing_sharded_and_whole() if self._sharded else nullcontext():
+                (self._update or self.optimizer.step)()
+            rates.unscale(groups, factor)
         self.updates += 1
         return stats
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the hyperparameters, which are the config's to set."""
-        return {"updates": self.updates, "state": self.optimizer.state_dict()["state"]}
+        return {"updates": self.updates} | self.by_name.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates = saved["updates"]
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved["state"]})
+        self.by_name.load_state_dict({k: v for k, v in saved.items() if k != "updates"})
+
+    def _find_params(self) -> None:
+        """The optimizer may have been given more since the last step."""
+        groups = self.optimizer.param_groups
+        if self._held != (held := [len(group["params"]) for group in groups]):
+            params = [*self._own, *(param for group in groups for param in group["params"])]
+            self._held, self._params = held, list({id(param): param for param in params}.values())
+            self._sharded = [param for param in self._params if sync.is_sharded(param)]
+            self._dtypes = {param.dtype.to_real() for param in self._params}
+
+    def _gradients(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
+        """Leaves the clipped gradient of the global batch's mean loss in each `grad`, or None."""
+        for param in self._params:
+            param.grad = None
+        if self.setup.microbatches == 1 and self._ranks == 1:
+            stats = self._forward(loss, batch)
+            _backward(stats["loss"].total, stats["loss"].weight)
+        else:
+            stats = self._accumulate(loss, batch)
+        if self.setup.clip_norm:
+            _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
+        return stats
 
     def _forward(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
         with autocast(self.setup):
             return loss(batch)
 
     def _accumulate(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
-        count, parts = self.setup.microbatches, []
+        for param in self._sharded:
+            if hasattr(param, sync.GOT_GRADIENT):
+                setattr(param, sync.GOT_GRADIENT, False)
+        count, parts, estimate = self.setup.microbatches, [], None
         for rows in zip(*(array.chunk(count) for array in batch.values()), strict=True):
-            stats = self._forward(loss, dict(zip(batch, rows, strict=True)))
-            stats["loss"].total.backward()
-            parts.append(stats)
-        self._fill_missing_gradients()
+            parts.append(self._forward(loss, dict(zip(batch, rows, strict=True))))
+            total = parts[-1]["loss"].total
+            if torch.float16 in self._dtypes:  # the gradient of a sum would overflow
+                if estimate is None:
+                    estimate = _nonzero(self._over_ranks(self._sum(parts, "weight")) * count)
+                total = total / estimate
+            if total.requires_grad:  # these rows may have reached nothing that is trainable
+                total.backward()
         # Divided once, by the whole weight: a mean of means is wrong when the masks differ.
-        weight = torch.as_tensor(sum(part["loss"].weight for part in parts))
-        weight = weight.detach().to(device(), torch.float32)
-        if self._ranks:
-            weight = self._ranks.combine(weight)
-        divisor = _nonzero(weight)
-        for param in self.params:
-            sync.local(param.grad).div_(divisor)
-        return {name: [part[name] for part in parts] for name in parts[0]}
+        weight = self._sum(parts, "weight")
+        if self._ranks > 1:
+            sync.Ranks.combine(self._params, weight)
+        divisor = _nonzero(weight) if estimate is None else _nonzero(weight) / estimate
+        if not (grads := [param.grad for param in self._params if param.grad is not None]):
+            raise RunError("the loss depends on no trainable parameter. Is all of it frozen?")
+        of_mean = divisor / self._ranks if self._sharded else None  # FSDP has averaged
+        for grad in grads:
+            sync.local(grad).div_(of_mean if sync.is_sharded(grad) else divisor)
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: [part[name] for part in parts if name in part] for name in names}
 
-    def _fill_missing_gradients(self) -> None:
-        """An unused parameter gets zeros, as in JAX, so that all ranks reduce the same tensors."""
-        for param in self.params:
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
+    def _step_with_closure(
+        self, loss: Callable[[Batch], Stats], batch: Batch, factor: float
+    ) -> Stats:
+        """For an optimizer such as LBFGS. The stats are those of the weights before the step."""
+        first: Stats = {}
+
+        def closure() -> torch.Tensor:
+            stats = self._gradients(loss, batch)
+            first.update(first or stats)
+            losses = stats["loss"] if isinstance(stats["loss"], list) else [stats["loss"]]
+            parts = [{"loss": part} for part in losses]
+            total, weight = (self._over_ranks(self._sum(parts, k)) for k in ("total", "weight"))
+            return total / _nonzero(weight)
+
+        groups = rates.scale(self.optimizer, factor)
+        self.optimizer.step(closure)
+        rates.unscale(groups, factor)
+        return first
+
+    def _sum(self, parts: list[Stats], field: str) -> Any:
+        dtype = torch.float64 if torch.float64 in self._dtypes else torch.float32
+        values = (getattr(part["loss"], field) for part in parts)
+        return sum(_scalar(value, dtype) for value in values)
+
+    def _over_ranks(self, value: torch.Tensor) -> torch.Tensor:
+        if self._ranks > 1:
+            torch.distributed.all_reduce(value)
+        return value
 
 
 class LossTask:
@@ -126,5 +192,48 @@ class LossTask:
             return self.metrics(model, batch)
 
 
+def _backward(total: torch.Tensor, weight: Any) -> None:
+    """Of the mean. The first way has the same result, and spares a small model's step a node."""
+    if isinstance(weight, torch.Tensor) and (weight.dtype, weight.shape) == (
+        total.dtype,
+        total.shape,
+    ):
+        total.backward(weight.detach().reciprocal().nan_to_num_(posinf=1.0))
+    else:
+        (total / _nonzero(weight)).backward()
+
+
 def _nonzero(weight: Any) -> Any:
-    return weight.detach().clamp(min=1e-30) if isinstance(weight, torch.Tensor) else weight or 1
+    """A batch of no weight has a total of 0, and so a gradient of 0."""
+    return (
+        weight.detach() + weight.logical_not() if isinstance(weight, torch.Tensor) else weight or 1
+    )
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device(), dtype)
+    return torch.full((), float(value), dtype=dtype, device=device())  # a copy would wait
+
+
+@torch.no_grad()
+def _clip(params: list[Any], most: float) -> None:
+    """As clip_grad_norm_, which takes no sparse gradient, and no sharded ones beside whole ones."""
+    for param in params:
+        if param.grad.is_sparse:
+            param.grad = param.grad.coalesce()
+    grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in params]
+    whole = [grad for grad in grads if not sync.is_sharded(grad)]
+    norm = nn.utils.get_total_norm(whole)
+    if sharded := [grad for grad in grads if sync.is_sharded(grad)]:
+        of_sharded = sync.whole(nn.utils.get_total_norm(sharded))
+        norm = (norm.double() ** 2 + of_sharded.double() ** 2).sqrt() if whole else of_sharded
+    factor = (most / (norm + 1e-6)).clamp(max=1.0)
+    if grads:
+        torch._foreach_mul_([sync.local(grad) for grad in grads], factor)
+
+
+def _mixing_sharded_and_whole() -> AbstractContextManager[Any]:
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()

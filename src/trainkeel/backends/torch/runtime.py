@@ -4,19 +4,28 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from trainkeel.backends.torch import sync
+from trainkeel.backends.torch import rates, sync
+from trainkeel.backends.torch import weights as named
+from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import connect, device, join
-from trainkeel.backends.torch.state import take_apart
+from trainkeel.backends.torch.snapshot import Layout, Snapshot
+from trainkeel.backends.torch.state import inherit_as_built, note_as_built, optimizers, take_apart
+from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import RunError
+from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
@@ -38,15 +47,34 @@ class TorchRuntime(Runtime):
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
         self._fsdp = settings.cluster.sharding == "fsdp" and self.peers.size > 1
+        allowed = settings.run.allow_changes
+        self._model_may_differ = any(
+            key.split(".")[0] in ("model", "task")
+            for key in ([allowed] if isinstance(allowed, str) else allowed)
+        )
         self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
         if self._on_cpu and sys.platform == "linux":
             _keep_freed_memory()
 
+    @cached_property
+    def lr_scale(self) -> rates.SharedLrScale:
+        return rates.SharedLrScale()
+
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task = task
-        state = task.init(self.reseed(0, 0))  # the same weights on every rank
+        state = task.init(self.reseed(0, 0))
         self._entries = set(state)
-        return {"model": state["model"]} if model_only else state
+        if model_only:
+            return {"model": state["model"]}
+        note_as_built(state, self._model_may_differ)
+        self._watched: State = {}
+        self._buffers: list[tuple[nn.Module, str]] = []
+        self._watch(state)
+        if self.peers.size > 1:
+            self._start_alike(state)
+        self._may_be_infinite: list[str] = []
+        self._may_be_infinite = self.non_finite(state)  # a mask, or the lowest loss so far
+        return state
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
         rng = self.reseed(step, self.peers.rank)
@@ -55,51 +83,78 @@ class TorchRuntime(Runtime):
             raise RunError(
                 f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
             )
+        self._watch(state)
+        if self._buffers:  # batch statistics differ by rank, and a checkpoint holds rank 0's
+            sync.Ranks.broadcast(getattr(module, name) for module, name in self._buffers)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
         return state, {name: _snapshot(value) for name, value in stats.items()}
 
+    def learning_rates(self, state: State) -> dict[str, float] | None:
+        return rates.used(optimizers(state)) or None
+
+    def replica_checksums(self, state: State) -> dict[str, Any]:
+        tensors, skeleton = take_apart(state)
+        sums = {name: sync.checksum(t) for name, t in tensors.items() if not sync.is_sharded(t)}
+        with suppress(TypeError):  # the store says what can't be saved
+            sums = {key: wire.digest(entry) for key, entry in skeleton.items()} | sums
+        return sums
+
     @contextmanager
     def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
-        model = state["model"]
-        modes = {module: module.training for module in model.modules()}
+        model, modules = state["model"], _modules(state)
+        trained = Snapshot(modules)
+        ready: Layout
+
+        def begin() -> Layout:
+            model.eval()
+            return Layout(modules)
 
         def eval_step(batch: Batch) -> Stats:
+            """Each batch sees the same model, so no result depends on those before it."""
+            nonlocal ready
             self.reseed(0, self.peers.rank)
             with torch.no_grad():
-                return self._task.eval_step(model, self._send(batch))
+                stats = self._task.eval_step(model, self._send(batch))
+            stats = {name: _snapshot(value, summaries=True) for name, value in stats.items()}
+            ready.restore()
+            if ready.values_changed():
+                trained.restore()
+                ready = begin()
+            return stats
 
-        model.eval()
         try:
+            ready = begin()
             yield eval_step
         finally:
-            for module, training in modes.items():
-                module.training = training
+            trained.restore()
 
     def non_finite(self, state: State) -> list[str]:
         tensors = {name: sync.local(t) for name, t in take_apart(state)[0].items()}
+        floats = {k: t for k, t in tensors.items() if t.is_floating_point() or t.is_complex()}
         # A sum reads the tensor once and allocates nothing. It can overflow, hence the second look.
-        sums = {name: t.sum() for name, t in tensors.items() if t.is_floating_point()}
+        sums = {name: _computable(t).sum() for name, t in floats.items()}
+        suspects = {k: _computable(floats[k]) for k, total in sums.items() if not total.isfinite()}
         return [
-            k for k, total in sums.items() if not (total.isfinite() or tensors[k].isfinite().all())
+            name
+            for name, t in suspects.items()
+            if (t.isnan() if name in self._may_be_infinite else ~t.isfinite()).any()
         ]
 
     def parameters(self, state: State) -> dict[str, Any]:
-        """A tied weight appears once, under its first name."""
-        unique: dict[int, tuple[str, Any]] = {}
-        for name, tensor in state["model"].state_dict(keep_vars=True).items():
-            if isinstance(tensor, torch.Tensor):
-                unique.setdefault(id(tensor), (name, tensor.detach()))
-        return dict(unique.values())
+        return named.tensors(state["model"])
 
     def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in self.parameters(state).items():
-            yield name, to_numpy(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+        return named.export(state["model"])
+
+    def weight_aliases(self, state: State) -> dict[str, list[str]]:
+        return named.aliases(state["model"])
 
     def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
-        targets = self.parameters(state)
-        for name, value in weights.items():
-            _fill(targets[name], value)
+        named.load(state["model"], weights)
         return state
+
+    def lend(self, state: State) -> Callable[[State], State]:
+        return self._watch
 
     @contextmanager
     def using_weights(self, state: State, weights: Mapping[str, Any]) -> Iterator[State]:
@@ -129,7 +184,7 @@ class TorchRuntime(Runtime):
         sharded = sync.is_sharded(parameter) if packed["as_parameter"] else packed["sharded"]
         if sharded and self._fsdp:
             array = sync.shard_tensor(array)
-        return _fill(array, packed["values"]) if "values" in packed else array
+        return array.copy_(named.placed(packed["values"], array)) if "values" in packed else array
 
     @contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:
@@ -154,8 +209,37 @@ class TorchRuntime(Runtime):
             torch.manual_seed(seed)
         return torch.default_generator.manual_seed(seed)
 
+    def _start_alike(self, state: State) -> None:
+        """Weights may be drawn from a generator that no seed of ours reaches."""
+        buffers = [buffer for module in _modules(state) for buffer in module.buffers()]
+        tensors = take_apart(state)[0]
+        shapes = {name: f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
+        assert_same(self.peers, "the shape of the state", shapes)
+        sync.Ranks.broadcast([*tensors.values(), *buffers])  # a state_dict leaves some buffers out
+
+    def _watch(self, state: State) -> State:
+        """Takes on the modules and optimizers, and any that a step or a hook has put in place."""
+        kinds, watched = (nn.Module, Descent, Optimizer, LRScheduler), self._watched
+        new = {k: v for k, v in state.items() if v is not watched.get(k) and isinstance(v, kinds)}
+        if not new:
+            return state
+        for key in new.keys() & watched.keys():
+            inherit_as_built(watched[key], new[key])
+        watched.update(new)
+        driven = [entry.optimizer for entry in state.values() if isinstance(entry, Descent)]
+        for optimizer in optimizers(new).values():
+            if optimizer not in driven:
+                self.lr_scale.apply_to(optimizer)
+        if self.peers.size > 1:
+            self._buffers = [
+                (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+                for model in _modules(state)
+                for name in sorted(dict(model.named_buffers()).keys() & model.state_dict().keys())
+            ]
+        return state
+
     def _send(self, batch: Batch) -> Batch:
-        tensors = {name: _tensor(array) for name, array in batch.items()}
+        tensors = {name: named.from_numpy(array) for name, array in batch.items()}
         if self._on_cpu:
             return tensors
         if self._copy_stream is None:
@@ -170,31 +254,26 @@ class TorchRuntime(Runtime):
         return tensors
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: Any, summaries: bool = False) -> Any:
     """Stats are read many steps later, by when a parameter or a buffer has changed in place."""
     if isinstance(value, list):
-        return [_snapshot(part) for part in value]
+        return [_snapshot(part, summaries) for part in value]
     if isinstance(value, Stat):
         for name, field in vars(value).items():
             if isinstance(field, torch.Tensor):
                 setattr(value, name, field.detach().clone())
     elif isinstance(value, Summary) and isinstance(value.value, torch.Tensor):
-        value.value = value.value.detach()
+        # Of training's, only the latest is read. Copies of the others would just fill the device.
+        value.value = value.value.detach().clone() if summaries else value.value.detach()
     return value
 
 
-@torch.no_grad()
-def _fill(target: torch.Tensor, value: Any) -> torch.Tensor:
-    value = _tensor(value) if isinstance(value, np.ndarray) else value
-    if sync.is_sharded(target) and not sync.is_sharded(value):
-        value = sync.shard_tensor(value, like=target)
-    return target.copy_(value)
+def _modules(state: State) -> list[nn.Module]:
+    return [entry for entry in state.values() if isinstance(entry, nn.Module)]
 
 
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.kind not in "biufc":  # bfloat16, which torch can't take from NumPy
-        array = array.astype(np.float32)
-    return torch.from_numpy(array if array.flags.writeable else array.copy())
+def _computable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.bfloat16() if tensor.itemsize == 1 else tensor  # 8-bit floats have few kernels
 
 
 def _keep_freed_memory() -> None:

@@ -1,0 +1,60 @@
+"""A researcher's own models, tasks and hooks, for test_torch_jobs.py."""
+
+import os
+
+import numpy as np
+import torch
+from torch import nn
+
+from starter.torch.classify import Classify
+from trainkeel.backends.torch import Descent, prepare
+
+
+class Staged(nn.Module):
+    """Thaws its body in the forward pass, at the fourth step."""
+
+    def __init__(self, hidden, dropout):
+        super().__init__()
+        self.body, self.head = nn.Linear(64, 8).requires_grad_(False), nn.Linear(8, 10)
+        self.norm = nn.BatchNorm1d(8)
+        nn.init.zeros_(self.body.bias)
+        self.head.bias.data = torch.tensor(
+            np.random.default_rng().normal(size=10), dtype=torch.float32
+        )
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        self.body.requires_grad_(bool(self.steps >= 3))
+        self.steps += 1  # in an evaluation too
+        return self.head(self.norm(self.body(x.flatten(1)).tanh()))
+
+
+class OnPlateau(Classify):
+    """Its scheduler is driven by evaluations, on a metric that never improves."""
+
+    def init(self, rng):
+        model = prepare(self.setup.model(), self.setup)
+        groups = [{"params": model.layers.parameters()}]
+        groups += [{"params": model.head.parameters(), "lr": 0.5, "name": "head"}]
+        optimizer = torch.optim.SGD(groups, lr=0.125, momentum=0.5)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+        return {"model": model, "optimizer": Descent(model, self.setup, optimizer), "lr": plateau}
+
+    def after_evaluation(self, run, metrics):
+        run.state["lr"].step(run.step)
+
+
+class Drift:
+    every = 5
+
+    def after_step(self, run):
+        run.state["model"].head.bias.data[0] += 1e-6 * run.rank
+
+
+class Experts(nn.Module):
+    def __init__(self, hidden, dropout):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(64, 10) for _ in range(2))
+
+    def forward(self, x):
+        return self.experts[int(os.environ["RANK"])](x.flatten(1))
