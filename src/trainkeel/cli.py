@@ -56,6 +56,7 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
     if args in (["-h"], ["--help"]):
         print(help_text(kind, program, conf))
         return FINISHED
+    program = [os.path.abspath(part) if part.endswith(".py") else part for part in program]
     try:
         try:
             return _run_one(kind, arguments(kind, args, conf), program, conf)

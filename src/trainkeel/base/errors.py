@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
+from trainkeel.base.secrecy import scrub
+
 FINISHED = 0
 FAILED = 1
 BAD_INPUT = 2
@@ -12,6 +14,9 @@ INTERRUPTED = 130
 
 class UsageError(Exception):
     """Bad config or input. The message gives the cause and the mend, and the exit code is 2."""
+
+    def __str__(self) -> str:
+        return scrub(super().__str__())
 
 
 class RunError(Exception):
@@ -24,8 +29,8 @@ class Stopped(Exception):
 
 def describe(error: BaseException) -> str:
     if isinstance(error, UsageError | RunError):
-        return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+        return scrub(str(error))
+    return scrub(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from trainkeel.base.errors import UsageError, causes, did_you_mean
 from trainkeel.base.tree import children, leaves, map_leaves
 from trainkeel.config.keys import DIRECTIVES
+from trainkeel.config.secrets import reveal
 
 Node = BaseModel | dict[str, Any]
 
@@ -126,7 +127,7 @@ def _prepare(key: str, node: dict[str, Any]) -> Factory:
     if node.get("_recursive_", True):
         args, keywords = _with_nested(f"{key}._args_", args), _with_nested(key, keywords)
     target = instantiate({"_target_": node["_target_"]}, _partial_=True)  # Hydra refuses some
-    made = Factory(target, *args, **keywords)
+    made = Factory(target, *reveal(args), **reveal(keywords))
     made.key, made.takes = key, frozenset(parameters)
     made.as_omegaconf = node.get("_convert_") == "none"
     return made
@@ -189,7 +190,7 @@ def _check_type(key: str, value: Any, annotation: Any) -> None:
     if unchecked or value is None or isinstance(value, dict) or "_target_" in repr(value):
         return
     try:
-        TypeAdapter(annotation).validate_python(value)
+        TypeAdapter(annotation).validate_python(reveal(value))
     except PydanticUserError:  # not a plain type
         pass
     except ValidationError as error:

@@ -9,8 +9,9 @@ from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.base.tree import dotted, leaves
-from trainkeel.config.keys import DIRECTIVES, flatten, nodes
+from trainkeel.config.keys import DIRECTIVES, flatten, is_under, nodes
 from trainkeel.config.schema import Config
+from trainkeel.config.secrets import holds_secret
 
 C = TypeVar("C", bound=Config)
 
@@ -27,6 +28,7 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
     for key, node in nodes(config):
         _check_node(key, node, checked.backend.framework)
     refuse_credentials(checked.run.remote)
+    _check_secrets(config)
     train = checked.train
     if train.steps is None and train.epochs is None:
         raise UsageError("Set train.steps or train.epochs.")
@@ -46,6 +48,17 @@ def refuse_credentials(url: str | None) -> None:
             "run.remote holds a password or a query, which would be saved with the config. "
             "Give credentials in the environment instead."
         )
+
+
+def _check_secrets(config: dict[str, Any]) -> None:
+    """Only a target's arguments are read from the environment again."""
+    ours = ("run", "train", "evaluator", "output", "backend.config")
+    for key, value in flatten(config).items():
+        if holds_secret(value) and (is_under(key, ours) or key.endswith("._target_")):
+            raise UsageError(
+                f"{key} is saved with the run, so it can't hold a secret: {value}. "
+                "If that is no secret, give the variable another name."
+            )
 
 
 def _check_spelling(config: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import PATH
+from trainkeel.config.secrets import resolve_all_but_secrets
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
 MULTIRUN_FLAGS = ("-m", "--multirun")
@@ -72,7 +73,7 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     try:
-        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        return resolve_all_but_secrets(config)
     except MissingMandatoryValue as error:
         raise UsageError(f"{error.full_key} needs a value: add {error.full_key}=...") from None
     except OmegaConfBaseException as error:

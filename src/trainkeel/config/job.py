@@ -14,7 +14,7 @@ VARIABLE = "TRAINKEEL_JOB"
 @dataclass(frozen=True)
 class Job:
     kind: Literal["train", "eval"]
-    config: dict[str, Any]  # resolved and checked
+    config: dict[str, Any]  # checked, and resolved but for its secrets
     command: list[str]  # runs it again, once run.dir is added
     choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group
     sweep: str | None = None  # the folder of the sweep that it belongs to

@@ -5,7 +5,10 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from trainkeel.base.tree import children
+from trainkeel.config import paths
 from trainkeel.config.schema import EvalConfig, Open, Role
+from trainkeel.config.secrets import same_but_for_secrets, shown
 
 # Keys that say how to build a node, and aren't arguments. The last two are ours, not Hydra's.
 DIRECTIVES = {
@@ -36,6 +39,16 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def lookup(config: dict[str, Any], key: str, default: Any = None) -> Any:
+    node: Any = config
+    for name in key.split("."):
+        branch = {str(k): child for k, child in (children(node) or {}).items()}
+        if name not in branch:
+            return default
+        node = branch[name]
+    return node
+
+
 def is_under(key: str, names: Iterable[str]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
@@ -56,12 +69,19 @@ def schema_default(key: str) -> Any:
 def differences(
     old: dict[str, Any], new: dict[str, Any], default: Callable[[str], Any] = schema_default
 ) -> dict[str, tuple[Any, Any]]:
-    """Between two flattened configs. A key that one of them lacks has its default there."""
-    pairs = {
-        key: (old[key] if key in old else default(key), new[key] if key in new else default(key))
-        for key in sorted({*old, *new})
-    }
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    """Between two flattened configs. A key that one of them lacks has its default there.
+
+    Another secret is no difference, and nor is another start for the same relative path. The values
+    are fit to be shown.
+    """
+    found = {}
+    for key in sorted({*old, *new} - {paths.START}):
+        was, now = (config[key] if key in config else default(key) for config in (old, new))
+        if was == now or same_but_for_secrets(was, now):
+            continue
+        if not paths.same_as_typed(key, was, now, old.get(paths.START), new.get(paths.START)):
+            found[key] = shown(key, was, now), shown(key, now, was)
+    return found
 
 
 def _fields(key: str) -> Iterator[tuple[type, FieldInfo]]:

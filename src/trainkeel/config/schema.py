@@ -23,9 +23,10 @@ class Role(Flag):
     PER_MACHINE = auto()  # may differ between ranks
     PATH = auto()  # is taken as typed on the command line
     SCORED = auto()  # a change invalidates stored evaluations
+    TRAINING = auto()  # has no part in an evaluation, so eval.py refuses a change
 
 
-FREE, FIXED, MOVABLE, UNNAMED, PER_MACHINE, PATH, SCORED = Role
+FREE, FIXED, MOVABLE, UNNAMED, PER_MACHINE, PATH, SCORED, TRAINING = Role
 
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
@@ -47,7 +48,7 @@ class Backend(Open):
     target: Annotated[str, FIXED] = Field(alias="_target_")
     framework: str
     compile_cache: Annotated[Any, FREE | PER_MACHINE] = None
-    steps_per_call: Annotated[Any, FREE] = None
+    steps_per_call: Annotated[Any, FREE | TRAINING] = None
     tpu_pod: Annotated[Any, FREE] = None
 
 
@@ -65,7 +66,7 @@ class Data(Open):
 
 
 class Optimizer(Open):
-    target: Annotated[str, FIXED] = Field(alias="_target_")
+    target: Annotated[str, FIXED | TRAINING] = Field(alias="_target_")
     lr: NonNegative
     weight_decay: NonNegative = 0.0
 
@@ -76,14 +77,14 @@ class Schedule(Open):
 
 class Checkpointer(Closed):
     store: Open | None
-    every: Count | None
-    every_seconds: Positive | None
-    keep: Count
+    every: Annotated[Count | None, FREE | TRAINING]
+    every_seconds: Annotated[Positive | None, FREE | TRAINING]
+    keep: Annotated[Count, FREE | TRAINING]
 
 
 class Evaluator(Closed):
     target: Annotated[str | None, FREE] = Field(alias="_target_")
-    every: Annotated[Count | None, FREE]
+    every: Annotated[Count | None, FREE | TRAINING]
     batch_size: Annotated[Count, FREE]
     max_examples: Count | None
     predictions: Annotated[bool, FREE | SCORED]
@@ -96,29 +97,30 @@ class DataReadiness(Open):
 
 class Run(Closed):
     dir: Annotated[str | None, FREE | PER_MACHINE | PATH]
-    init_from: Annotated[str | None, PATH]
-    allow_changes: Annotated[list[str] | str, FREE | UNNAMED]
+    init_from: Annotated[str | None, PATH | TRAINING]
+    allow_changes: Annotated[list[str] | str, FREE | UNNAMED | TRAINING]
     remote: Annotated[str | None, FREE | UNNAMED]
-    remote_timeout: Annotated[Positive, FREE | UNNAMED]
+    remote_timeout: Annotated[Positive, FREE | UNNAMED | TRAINING]
+    paths_from: Annotated[str | None, UNNAMED | PER_MACHINE | PATH | TRAINING] = None
 
 
 class Train(Closed):
-    steps: Count | None
-    epochs: Positive | None
-    batch_size: Count
-    microbatches: Annotated[Count | Literal["auto"], FREE]
-    log_every: Annotated[Count, FREE]
+    steps: Annotated[Count | None, TRAINING]
+    epochs: Annotated[Positive | None, TRAINING]
+    batch_size: Annotated[Count, TRAINING]
+    microbatches: Annotated[Count | Literal["auto"], FREE | TRAINING]
+    log_every: Annotated[Count, FREE | TRAINING]
     precision: Annotated[Literal["fp32", "bf16"], SCORED]
-    clip_norm: Positive | None
+    clip_norm: Annotated[Positive | None, TRAINING]
     compile: Annotated[bool | None, FREE]
     deterministic: Annotated[bool, FREE]
     monitor: str
     monitor_mode: Literal["min", "max"] | None
-    patience: Count | None
+    patience: Annotated[Count | None, TRAINING]
     time_limit: Annotated[Positive | None, FREE | UNNAMED]
-    overfit: bool
-    check_nans: Annotated[bool, FREE]
-    profile: Annotated[bool, FREE]
+    overfit: Annotated[bool, TRAINING]
+    check_nans: Annotated[bool, FREE | TRAINING]
+    profile: Annotated[bool, FREE | TRAINING]
 
 
 class Cluster(Closed):
@@ -136,15 +138,15 @@ class Config(Closed):
     model: Annotated[Model, SCORED]
     task: Annotated[Open, SCORED]
     data: Annotated[Data, SCORED]
-    optimizer: Optimizer
-    schedule: Schedule
+    optimizer: Annotated[Optimizer, TRAINING]
+    schedule: Annotated[Schedule, TRAINING]
     checkpointer: Annotated[Checkpointer, FREE]
     evaluator: Evaluator
-    metric_writer: Annotated[Open, FREE]
+    metric_writer: Annotated[Open, FREE | TRAINING]
     data_readiness: Annotated[DataReadiness, FREE]
-    stats: Annotated[Open, FREE]
-    logger: Annotated[dict[str, Open], FREE | UNNAMED] = {}
-    hooks: dict[str, Open] = {}
+    stats: Annotated[Open, FREE | TRAINING]
+    logger: Annotated[dict[str, Open], FREE | UNNAMED | TRAINING] = {}
+    hooks: Annotated[dict[str, Open], TRAINING] = {}
     run: Run
     train: Train
     cluster: Annotated[Cluster, FREE]

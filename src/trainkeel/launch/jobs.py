@@ -4,18 +4,28 @@ import hashlib
 import os
 import re
 import secrets
+import sys
 import time
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError
+from trainkeel.cluster.placement import find_placement
+from trainkeel.config import paths
+from trainkeel.config.build import escape
 from trainkeel.config.check import check, refuse_credentials
 from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
 from trainkeel.config.job import Job
+from trainkeel.config.keys import flatten, lookup
 from trainkeel.config.schema import Config, EvalConfig
+from trainkeel.config.secrets import remember_saved
+from trainkeel.config.unused import overruled, refuse_training_keys
+from trainkeel.launch.overrides import by_key, identifying, repeating, typed, without
 
 
 def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
@@ -23,14 +33,19 @@ def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
 
 
 def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
-    return (train_job if kind == "train" else eval_job)(composed, hydra, program)
+    if kind == "eval":
+        return eval_job(composed, hydra, program)
+    job, given = train_job(composed, hydra, program), by_key(typed(hydra.overrides.task))
+    for note in overruled(job.config, given, launched=find_placement().size > 1):
+        _warn(note)
+    return job
 
 
 def check_single(hydra: Any) -> None:
     """Refuses to run here, as one job, what was meant for a sweep."""
     if hydra.mode.name == "MULTIRUN":
         raise UsageError(f"To sweep, add hydra_settings to {hydra.job.config_name}'s defaults.")
-    for arg in hydra.overrides.hydra:
+    for arg in typed(hydra.overrides.hydra):
         if arg.startswith("hydra/launcher=") and arg != "hydra/launcher=basic":
             raise UsageError(f"Hydra uses {arg} only with -m. Add -m, even for one job.")
 
@@ -52,12 +67,14 @@ def eval_arguments(args: list[str], conf: Path) -> list[str]:
 
 
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
-    config = resolve(composed)
-    check(config, Config)
-    overrides = without(hydra.overrides.task, "run.dir")
-    named = config["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
-    config["run"]["dir"] = local_path(named or f"runs/{default_name(overrides)}")
-    command = [*program, *_config_flags(hydra), *overrides]
+    given = resolve(composed)
+    check(given, Config)
+    named = given["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
+    overrides = without(identifying(hydra.overrides.task, composed), "run.dir")
+    given["run"]["dir"] = local_path(named or f"runs/{default_name(overrides)}")
+    config = paths.anchor_for_training(given, saved_config(Path(given["run"]["dir"])))
+    _warn_of_namesakes(given, config)
+    command = [*program, *_config_flags(hydra), *_overrides_again(hydra, given, config)]
     return Job("train", config, command, _choices(hydra), named_dir=bool(named))
 
 
@@ -66,23 +83,54 @@ def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     folder = _run_to_evaluate(composed.run.dir, composed.run.get("remote"))
     if not (folder / "config.yaml").is_file():
         raise UsageError(f"{folder} isn't a run folder: it has no config.yaml. Check run.dir.")
-    saved: Any = OmegaConf.load(folder / "config.yaml")
+    trained = saved_config(folder)
+    if not trained:
+        raise UsageError(f"{folder}/config.yaml is damaged. Put it back from a copy.")
+    remember_saved(trained)
+    saved: Any = OmegaConf.create(escape(paths.after_a_move(trained)))
     for group in _choices(hydra):
         saved.pop(group, None)
     saved.cluster.update(processes=1, restarts=0)  # the run's own count may not suit this machine
     saved.train.time_limit = None
     if saved.get("evaluator") and saved.evaluator._target_ is None:
         saved.evaluator._target_ = "trainkeel.safety.Evaluator"
-    config = resolve(OmegaConf.merge(saved, OmegaConf.to_container(composed)))  # type: ignore[arg-type]
-    config["run"]["dir"] = str(folder)
-    if check(config, EvalConfig).evaluator.target is None:
+    new: Any = OmegaConf.to_container(composed)
+    given = resolve(OmegaConf.merge(saved, new))  # type: ignore[arg-type]
+    given["run"]["dir"] = str(folder)
+    if check(given, EvalConfig).evaluator.target is None:
         raise UsageError("evaluator=none evaluates nothing. Choose standard or checkpointed.")
-    overrides = without(hydra.overrides.task, "run.dir")
-    return Job("eval", config, [*program, *overrides], _choices(hydra))
+    starts = [os.getcwd(), *filter(None, [trained["run"].get("paths_from")])]
+    config, _ = paths.anchor(given, lambda key, _: starts if lookup(new, key) else [])
+    refuse_training_keys(config, trained, by_key(typed(hydra.overrides.task)))
+    command = [*program, *_config_flags(hydra, "eval"), *_overrides_again(hydra, given, config)]
+    return Job("eval", config, command, _choices(hydra))
 
 
-def without(args: Iterable[str], key: str) -> list[str]:
-    return [arg for arg in args if not arg.lstrip("+").startswith(f"{key}=")]
+def saved_config(folder: Path) -> dict[str, Any]:
+    """Empty if there is none, or it is damaged, which the job itself reports."""
+    with suppress(OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
+        saved: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
+        if isinstance(saved, dict) and isinstance(saved.get("run"), dict):
+            return saved
+    return {}
+
+
+def _warn_of_namesakes(given: dict[str, Any], anchored: dict[str, Any]) -> None:
+    from_here, _ = paths.anchor(given, lambda *_: [os.getcwd()])
+    for key, value in flatten(from_here).items():
+        if value not in (lookup(given, key), taken := lookup(anchored, key)):
+            _warn(f"{key} means {taken}, as when the run began, and not {value}.")
+
+
+def _warn(message: str) -> None:
+    """Logging is set up later, by each rank."""
+    if find_placement().rank == 0:
+        print(f"Warning: {message}", file=sys.stderr)
+
+
+def _overrides_again(hydra: Any, given: dict[str, Any], anchored: dict[str, Any]) -> list[str]:
+    moved = [key for key, value in flatten(anchored).items() if value != lookup(given, key)]
+    return repeating(without(typed(hydra.overrides.task), "run.dir"), anchored, moved)
 
 
 def _run_to_evaluate(named: object, url: str | None) -> Path:
@@ -95,6 +143,7 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
     from trainkeel.remote.records import fetch_records
 
     refuse_credentials(url)
+    url = paths.anchor({"run": {"remote": url}}, lambda *_: [os.getcwd()])[0]["run"]["remote"]
     cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
     folder = Path(local_path(str(named or cached)))
     if not named or not any(folder.glob("[!.]*")):
@@ -124,10 +173,10 @@ def _choices(hydra: Any) -> dict[str, Any]:
     return {group: option for group, option in chosen.items() if option and "hydra" not in group}
 
 
-def _config_flags(hydra: Any) -> list[str]:
+def _config_flags(hydra: Any, usual_name: str = "train") -> list[str]:
     extra = [s.path for s in hydra.runtime.config_sources if s.provider == "command-line"]
     flags = [f"--config-dir={path}" for path in extra]
-    if hydra.job.config_name != "train":
+    if hydra.job.config_name != usual_name:
         flags.append(f"--config-name={hydra.job.config_name}")
     return flags
 

@@ -20,6 +20,7 @@ from typing import IO, NoReturn
 
 from trainkeel.base.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
 from trainkeel.base.files import write_atomically
+from trainkeel.base.secrecy import scrub
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.peers import CollectiveError
@@ -126,7 +127,7 @@ class Worker:
         rank = self.placement.rank
         log.debug("This rank failed:", exc_info=error)
         if not isinstance(error, UsageError | RunError):
-            self._traceback = "".join(traceback.format_exception(error))
+            self._traceback = scrub("".join(traceback.format_exception(error)))
         if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
             time.sleep(SECONDS_FOR_THE_CULPRIT)
         self.watchdog.fail(Failure.of(error, rank, self.activity))

@@ -14,7 +14,8 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED, UsageError, describe
 from trainkeel.cluster.signals import STOP_SIGNALS
 from trainkeel.config.compose import quote, run_hydra, with_overrides
-from trainkeel.launch.jobs import arguments, without
+from trainkeel.launch.jobs import arguments
+from trainkeel.launch.overrides import without
 from trainkeel.sweep.job import Halt, Halted, run_job
 from trainkeel.sweep.plan import Sweep, hydra_overrides, plan
 from trainkeel.sweep.records import overall_exit_code, read_records, summary

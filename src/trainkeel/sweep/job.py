@@ -17,6 +17,7 @@ from trainkeel.cluster.placement import find_placement
 from trainkeel.config.job import Job
 from trainkeel.launch.jobs import make_job
 from trainkeel.launch.launcher import GRACE_SECONDS, launch, noting
+from trainkeel.launch.overrides import identifying
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import names, tasks
@@ -45,7 +46,7 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
         tasks.join_tasks()
         sys.path[:] = sweep.import_path
     hydra, rank = HydraConfig.get(), find_placement().rank
-    values = names.identity(hydra.overrides.task, sweep.varied, sweep.kind)
+    values = names.identity(identifying(hydra.overrides.task, composed), sweep.varied, sweep.kind)
     place = Place.of(sweep, composed, hydra, values)
     record = Record(hydra.job.num, place.name, [f"{k}={v}" for k, v in values.items()])
 

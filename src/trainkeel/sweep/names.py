@@ -25,12 +25,21 @@ def identity(overrides: Iterable[str], varied: Collection[str], kind: str) -> di
 
 def folder_name(values: Mapping[str, str], varied: Collection[str], parent: Path) -> str:
     """Needs no quotes in a shell, a URL or an override."""
-    suffix = f"_{short_hash(*values.items())}"
-    # The label was different if a key that had one value has several now.
-    if earlier := [*parent.glob(f"*{suffix}"), *parent.glob(f".jobs/*{suffix}.json")]:
-        return earlier[0].name.removesuffix(".json")
+    if earlier := earlier_name(values, parent):
+        return earlier
     parts = [f"{_safe(key)}-{_safe(values[key])}" for key in values if key in varied]
-    return ("_".join(parts)[:LONGEST_LABEL] or "job") + suffix
+    return ("_".join(parts)[:LONGEST_LABEL] or "job") + _suffix(values)
+
+
+def earlier_name(values: Mapping[str, str], parent: Path) -> str | None:
+    """Its label is different if a key that had one value has several now."""
+    suffix = _suffix(values)
+    earlier = [*parent.glob(f"*{suffix}"), *parent.glob(f".jobs/*{suffix}.json")]
+    return earlier[0].name.removesuffix(".json") if earlier else None
+
+
+def _suffix(values: Mapping[str, str]) -> str:
+    return f"_{short_hash(*values.items())}"
 
 
 def _safe(text: str) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
-from trainkeel.launch.jobs import local_path, without
-from trainkeel.sweep.names import folder_name
+from trainkeel.launch.jobs import local_path
+from trainkeel.launch.overrides import resolved, typed, without
+from trainkeel.sweep.names import earlier_name, folder_name, identity
 from trainkeel.sweep.plan import Sweep
 
 
@@ -27,9 +29,11 @@ class Place:
         if sweep.kind == "train":
             with suppress(Exception):  # a bad run.dir is reported when the job is checked
                 parent = Path(local_path(composed.run.dir or str(parent)))
-        if (subdir := str(hydra.sweep.subdir)) != ".":
+        if (subdir := scrub(str(hydra.sweep.subdir))) != ".":
             return cls(sweep, subdir.strip("/").replace("/", "_"), parent / subdir)
-        name = folder_name(values, sweep.varied, parent)
+        # A job that began when names took secrets into account keeps its name.
+        former = identity(resolved(hydra.overrides.task), sweep.varied, sweep.kind)
+        name = earlier_name(former, parent) or folder_name(values, sweep.varied, parent)
         named_itself = sweep.kind == "train" and "run.dir" in sweep.varied
         return cls(sweep, name, parent if named_itself else parent / name)
 
@@ -44,7 +48,7 @@ class Place:
                 config["run"]["remote"] = own["run.remote"] = f"{url.rstrip('/')}/{self.name}"
         for key, value in own.items():
             command = [*without(command, key), f"{key}={quote(value)}"]
-        if "hydra.mode=MULTIRUN" not in hydra.overrides.hydra:  # the config asked for it, not -m
+        if "hydra.mode=MULTIRUN" not in typed(hydra.overrides.hydra):  # the config asked, not -m
             command = [*command, "hydra.mode=RUN"]
         return replace(job, command=command, sweep=str(self.sweep.folder), named_dir=True)
 

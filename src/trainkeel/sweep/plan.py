@@ -13,7 +13,10 @@ from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.check import refuse_credentials
 from trainkeel.config.compose import quote
-from trainkeel.launch.jobs import default_name, local_path
+from trainkeel.config.keys import lookup
+from trainkeel.config.paths import START
+from trainkeel.launch.jobs import default_name, local_path, saved_config
+from trainkeel.launch.overrides import by_key, identifying, typed
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import pool
 
@@ -48,8 +51,9 @@ def plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
             "A sweep starts its own processes, so run -m without torchrun, srun or mpirun. "
             "Use cluster.processes=N, or hydra/launcher=slurm."
         )
-    params = config.hydra.sweeper.get("params") or {}
-    overrides = [*(f"{key}={value}" for key, value in params.items()), *config.hydra.overrides.task]
+    sweeper: Any = OmegaConf.to_container(config.hydra.sweeper)
+    params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
+    overrides = [*params, *typed(config.hydra.overrides.task)]
     _check_remotes(config, overrides)
     last = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
     varied = frozenset(key for key, override in last.items() if override.is_sweep_override())
@@ -63,25 +67,31 @@ def hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
         overrides.append(f"hydra.sweeper.direction={sweep.direction}")
     if "joblib" in config.hydra.launcher._target_:
         overrides.append(pool.override())
+    if sweep.kind == "train" and START not in by_key(typed(config.hydra.overrides.task)):
+        # So that a job which is yet to begin reads relative paths as the earlier ones did.
+        earlier = next(sweep.folder.glob("*/config.yaml"), None)
+        if earlier and (start := lookup(saved_config(earlier.parent), START)):
+            overrides.append(f"++{START}={quote(start)}")
     return overrides
 
 
 def _check_remotes(config: DictConfig, overrides: list[str]) -> None:
     """Each job checks its own, but by then Hydra has printed it and saved it in multirun.yaml."""
     unresolved: Any = OmegaConf.to_container(config)
-    typed = [arg for arg in overrides if arg.lstrip("+").startswith("run.remote=")]
-    for text in (*typed, unresolved.get("run", {}).get("remote")):
+    given = [arg for arg in overrides if arg.lstrip("+").startswith("run.remote=")]
+    for text in (*given, unresolved.get("run", {}).get("remote")):
         refuse_credentials(str(text))
 
 
 def _folder(kind: str, config: DictConfig) -> Path:
     named = str(config.hydra.sweep.dir)
-    on_command_line = any("hydra.sweep.dir=" in arg for arg in config.hydra.overrides.hydra)
+    on_command_line = any("hydra.sweep.dir=" in arg for arg in typed(config.hydra.overrides.hydra))
     if named == DEFAULT_FOLDER and not on_command_line:
         if kind == "train" and not OmegaConf.is_interpolation(config.run, "dir") and config.run.dir:
             named = str(config.run.dir)
         else:
-            named = f"{DEFAULT_FOLDER}/{default_name(list(config.hydra.overrides.task))}"
+            overrides = identifying(config.hydra.overrides.task, config)
+            named = f"{DEFAULT_FOLDER}/{default_name(overrides)}"
     folder = Path(local_path(named))
     if folder.is_dir() and read_result(folder):
         raise UsageError(f"{folder} holds a single run. Give the sweep a folder of its own.")

@@ -13,7 +13,9 @@ from kauldron import kd
 from trainkeel.backends.kauldron import config_file
 from trainkeel.backends.kauldron.settings import SHARED, given_keys
 from trainkeel.base.errors import UsageError
+from trainkeel.base.secrecy import scrub
 from trainkeel.config.keys import flatten
+from trainkeel.config.secrets import reveal
 from trainkeel.engine.session import Session
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def adopt(session: Session) -> ConfigFile:
         trainer = trainer.replace(sharding=dataclasses.replace(trainer.sharding, params=rule))
 
     config = _as_run(session, trainer, given)
-    record = config_file.record(cfg)
+    record = {k: scrub(v) if isinstance(v, str) else v for k, v in config_file.record(cfg).items()}
     if session.job.kind == "eval" and record != config["backend"].get("record"):
         notes.append("it differs from the one that trained this run.")
     config["backend"]["record"] = record
@@ -81,7 +83,7 @@ def _override(cfg: Any, session: Session, given: set[str], values: dict[str, Any
             wrapped = path.startswith("train_ds.") and "pipeline" in cfg.train_ds
             config_file.override(cfg, path.replace(".", ".pipeline.", wrapped), values[key])
     for path, value in own.items():
-        config_file.override(cfg, path, value)
+        config_file.override(cfg, path, reveal(value))
 
 
 def _as_run(session: Session, trainer: kd.train.Trainer, given: set[str]) -> dict[str, Any]:

@@ -1,0 +1,20 @@
+"""A source behind a token, which is as careless with it as a client library can be."""
+
+import logging
+import os
+
+from tests.samples.sources import Blobs
+
+
+class Guarded(Blobs):
+    def __init__(self, token, url=None, fail=False):
+        super().__init__()
+        assert token == os.environ["SERVER_EXPECTS"], "the wrong token"
+        assert url is None or url.endswith(f"/{token}")
+        logging.getLogger(__name__).warning("Signing in with %s", token)
+        self.token, self.fail = token, fail
+
+    def __getitem__(self, index):
+        if self.fail and self.reads > 5:
+            raise PermissionError(f"the server refused {self.token!r}")
+        return super().__getitem__(index)
