@@ -181,8 +181,42 @@ class Faulty:
     def _evaluate(self, run):
         run.evaluate("now", run.weights)
 
+    def _assign(self, run):
+        run.weights["kernel"] = 0
+
+    def _nest(self, run):
+        run.log({"mine": {"loss": 1}})
+
     def _scale(self, run):
         run.lr_scale = 0.5
+
+
+class Usurper:
+    def after_step(self, run):
+        run.log({"train/loss": -1})
+
+
+class SpoilsTheEnd:
+    def after_evaluation(self, run, metrics):
+        if run.step == 40:
+            run.state["model"] = run.state["model"] * np.nan
+
+
+class Stages:
+    """On torch, leaves dropout off and the first layer frozen from step 12 on."""
+
+    every = 12
+
+    def after_step(self, run):
+        if run.step == 12:
+            run.state["model"].eval().layers[0].requires_grad_(False)
+
+
+class Prunes:
+    def after_step(self, run):
+        from torch.nn.utils import prune
+
+        prune.l1_unstructured(run.state["model"].head, "weight", 0.5)
 
 
 class Misspelt:

@@ -36,6 +36,8 @@ def test_hooks_with_arrays_resume_to_the_same_bits(backend, cluster, tmp_path):
     whole.train()
     killed = 1 if cluster else -9
     run.train(code=killed, fault=Fault("SIGKILL", "step", 35))
+    if cluster:
+        run.assert_failed(0, "step", "killed by SIGKILL")
     run.train(code=75, fault=Fault("SIGTERM", "evaluation", 5))
     run.train()
     assert run.attempts[1]["from_step"] in (20, 30) and run.attempts[2]["from_step"] in (30, 40)
@@ -104,6 +106,18 @@ def test_plateau_equals_reduce_lr_on_plateau(mode):
         ours.after_evaluation(run, {"score": value})
         assert run.lr_scale == optimizer.param_groups[0]["lr"]
     assert 0.9**30 < run.lr_scale < 1
+
+
+@needs_backend("torch")
+def test_on_torch_modes_and_frozen_layers_survive_a_resume_and_new_arrays_are_refused(tmp_path):
+    job = (*tiny("torch"), *hook("Stages"))
+    whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
+    whole.train()
+    run.train(code=75, fault=Fault("SIGTERM", "step", 25))
+    run.train()
+    run.assert_equals(whole)
+    pruned = Run(tmp_path / "pruned", *tiny("torch"), *hook("Prunes"))
+    assert "added or dropped the model's head.weight" in pruned.train(code=1).output
 
 
 @needs_backend("jax")

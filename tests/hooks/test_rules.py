@@ -99,6 +99,8 @@ def test_a_task_may_have_a_hooks_methods(tmp_path):
         ("disagree", None, "ranks set run.lr_scale to different values: [0.1, 0.2]"),
         ("misspell", 0, "no attribute 'lr_scael'"),
         ("add", 1, "added or dropped the state's average"),
+        ("assign", 0, "does not support item assignment"),
+        ("nest", 1, "run.log got a dict for mine"),
         ("evaluate", 0, "for after_evaluation and on_finish only"),
     ],
 )
@@ -108,6 +110,26 @@ def test_a_fault_ends_every_rank_and_names_the_hook(fault, rank, message, tmp_pa
     last_line = run.train("cluster.processes=2", *limit, code=1).output.splitlines()[-1]
     assert " in hooks.mine (Faulty.after_step), at step 5: " in last_line and message in last_line
     assert rank in (None, run.result["error"]["rank"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("Usurper", "a hook has logged train/loss"), ("SpoilsTheEnd", "model is not finite")],
+)
+def test_a_hook_cant_spoil_the_records(name, message, tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, *hook(name))
+    assert message in run.train(code=1).output
+    assert not (run.dir / "model.safetensors").exists()
+
+
+def test_the_last_rate_is_logged_by_a_resume_that_makes_no_step(tmp_path):
+    job = (*SCALABLE, *hook("Diary", stop_after=20), "evaluator.every=10")
+    whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
+    whole.train()
+    run.train(code=75, fault=Fault("SIGTERM", "step", 20))
+    run.train()
+    run.assert_equals(whole)
+    assert 20 in run.curve("train/lr")
 
 
 def test_a_scale_that_the_task_ignores_and_state_that_cant_be_saved_end_the_run(tmp_path):

@@ -19,10 +19,12 @@ class Ema:
                 self.average[name] = self.keep * before + (1 - self.keep) * array
 
     def after_evaluation(self, run: LiveRun, metrics: dict[str, Any]) -> None:
-        run.evaluate("ema", self.average)
+        if self.average:  # it is empty until step `every`
+            run.evaluate("ema", self.average)
 
     def on_finish(self, run: LiveRun) -> None:
-        run.export("ema", self.average)
+        if self.average:
+            run.export("ema", self.average)
 
     def state_dict(self) -> dict[str, Any]:
         return self.average

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainkeel.base.errors import RunError
 from trainkeel.engine.performance import Performance
 from trainkeel.engine.records import Records
 from trainkeel.engine.stepper import Stepper
@@ -40,12 +41,15 @@ class Curves:
         self.bar.show(progress.step, row)
         self.records.note_time()
 
-    def write(self, values: Mapping[str, Any]) -> None:
+    def write(self, values: Mapping[str, Any], from_hook: bool = False) -> None:
         """Logs them at the current step. A key keeps the first value that it got at a step."""
         progress = self.stepper.progress
         taken = {key for key, step in progress.logged_keys.items() if step == progress.step}
-        for key in (taken & values.keys()) - self._warned:
-            self._warned.add(key)
-            log.warning(f"{key} was logged twice at step {progress.step}. The first is kept.")
+        for key in taken & values.keys():
+            if not from_hook:
+                raise RunError(f"a hook has logged {key}, which the run logs itself. Rename it.")
+            if key not in self._warned:
+                self._warned.add(key)
+                log.warning(f"{key} was logged twice at step {progress.step}. The first is kept.")
         self.writer.write(progress.step, {k: v for k, v in values.items() if k not in taken})
         progress.logged_keys = dict.fromkeys([*sorted(taken), *values], progress.step)

@@ -4,10 +4,13 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from trainkeel.base import chance, trace
+from trainkeel.base.arrays import is_array
 from trainkeel.base.errors import RunError, did_you_mean
 from trainkeel.data.source import Batch
 from trainkeel.engine.curves import Curves
@@ -15,6 +18,7 @@ from trainkeel.engine.hook_specs import Hook
 from trainkeel.engine.hook_state import pack_hooks
 from trainkeel.engine.scorer import Scorer
 from trainkeel.engine.stepper import Stepper
+from trainkeel.stats import Summary
 from trainkeel.task import State
 
 
@@ -56,15 +60,18 @@ class LiveRun:
         self._hooks.stepper.state = state
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> Mapping[str, Any]:
         """The model's arrays by name. They aren't copies, so the next step overwrites them."""
         stepper = self._hooks.stepper
-        return stepper.runtime.parameters(stepper.settle())
+        return MappingProxyType(stepper.runtime.parameters(stepper.settle()))
 
     def log(self, values: Mapping[str, Any]) -> None:
-        if bad := [key for key in values if key == "step" or not isinstance(key, str)]:
-            raise RunError(f"run.log can't take the key {bad[0]!r}. Use a name such as 'my/value'.")
-        self._hooks.curves.write(values)
+        for key, value in values.items():
+            if key == "step" or not isinstance(key, str):
+                raise RunError(f"run.log can't take the key {key!r}. Use a name such as 'my/loss'.")
+            if not (is_array(value) or isinstance(value, Real | str | Summary | None)):
+                raise RunError(f"run.log got a {type(value).__name__} for {key}. Give it a number.")
+        self._hooks.curves.write(values, from_hook=True)
 
     def request_save(self) -> None:
         self._save = True
@@ -90,6 +97,8 @@ class LiveRun:
         stepper, own = self._hooks.stepper, self.weights
         if not re.fullmatch(r"[\w-]+", name) or name in ("model", "best"):
             raise RunError(f"{name!r} can't name weights. Use a word other than model and best.")
+        if not weights:
+            raise RunError(f"it gave no arrays for {name}.")
         for key, array in weights.items():
             if key not in own:
                 raise RunError(f"the model has no array {key}. {did_you_mean(key, own)}")
@@ -141,6 +150,11 @@ class Hooks:
                 raise RunError(f"it added or dropped the state's {min(odd)}. Use state_dict.")
             if run._take_back:
                 stepper.state = run._take_back(stepper.state)
+                if odd := stepper.progress.shapes.keys() ^ run.weights.keys():
+                    raise RunError(
+                        f"it added or dropped the model's {min(odd)}, which a resume couldn't "
+                        "restore. Make that change where the model is built."
+                    )
             save |= self._agree(hook, run)
             stepper.activity.enter("step")
         return save

@@ -12,6 +12,7 @@ class Progress:
     step: int = 0
     position: Any = 0  # in the training data
     window: Stats = field(default_factory=dict)  # merged since the last row of metrics.jsonl
+    rates: dict[str, float] | None = None  # the learning rates that the latest step used
     logged_step: int = 0
     logged_bytes: int = 0  # the size of metrics.jsonl
     logged_keys: dict[str, int] = field(default_factory=dict)  # the latest ones, with their step

@@ -94,6 +94,7 @@ class Stepper:
         for stats in self._unread:
             self._summaries |= merging.summaries(stats)
         self._unread.clear()
+        self.progress.rates = self._rates()
 
     def close_window(self) -> dict[str, Any]:
         """The values to log for the steps since the last call."""
@@ -111,6 +112,10 @@ class Stepper:
         self.progress.window = merging.merge(self.progress.window, stats)
 
     def _window_values(self) -> dict[str, Any]:
-        if (rates := self.runtime.learning_rates(self.state)) is None:
-            rates = {"lr": self.lr * float(self.schedule(self.progress.step - 1)) * self._lr_scale}
+        rates = self.progress.rates if self.progress.rates is not None else self._rates()
         return rates | merging.report(self.progress.window) | self._summaries
+
+    def _rates(self) -> dict[str, float]:
+        if (rates := self.runtime.learning_rates(self.state)) is not None:
+            return rates
+        return {"lr": self.lr * float(self.schedule(self.progress.step - 1)) * self._lr_scale}
