@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.engine.records import Records
 from trainkeel.engine.stepper import Stepper
@@ -27,13 +28,15 @@ class Exporter:
     def export(self, name: str, state: State, step: int) -> None:
         runtime = self.stepper.runtime
         self.stepper.activity.enter("save")
+        if bad := runtime.non_finite({"model": state["model"]}):  # a hook may have changed it
+            raise RunError(f"{bad[0]} is not finite, so {name}.safetensors wasn't written")
         draft = self.folder / f".{name}.next" if runtime.peers.rank == 0 else None
         export_weights(runtime.weights(state), draft, runtime.safetensors_tag)
         if draft:
             self.records.note_export(name, step, draft, self.stepper.progress)
 
     def recover_best(self) -> None:
-        """Does nothing after an attempt's first step: it lends the model to another checkpoint."""
+        """Loads another checkpoint into the model for a moment, so it runs only before any step."""
         stepper, checkpoints, peers = self.stepper, self.checkpoints, self.stepper.runtime.peers
         if not checkpoints or not 0 < stepper.progress.step == self._start_step:
             return
