@@ -105,40 +105,39 @@ HERE |= {"evaluator.every", "evaluator.max_examples", "evaluator.predictions"}
 ELSEWHERE = {
     "updates/test_jax_jobs.py": "backend.x64",
     "backends/kauldron/test_own_config.py": "backend.config backend.cfg",
+    "config/test_more_effects.py": "backend.compile_cache backend.framework train.compile "
+    "evaluator.batch_size hooks.ema.every task.consistency task.critic_hidden model.batch_norm "
+    "model.channels model.depth model.dropout model.heads model.noise model.width "
+    "logger.wandb.project logger.wandb.entity logger.wandb.name logger.wandb.group "
+    "logger.wandb.tags logger.wandb.mode",
     "config/test_paths.py": "run.dir data.path output",
     "contract/test_faults.py": "cluster.heartbeat_timeout cluster.stall_timeout",
     "contract/test_processes.py": "cluster.processes cluster.sharding cluster.restarts",
     "contract/test_training.py": "train.microbatches train.precision train.overfit "
     "train.check_nans train.profile run.allow_changes",
     "data/readers/test_arrays.py": "data.num_classes",
-    "data/readers/test_image_folder.py": "data.size data.channels",
+    "data/readers/test_image_folder.py": "data.size data.channels data.flip data.shift",
     "data/readers/test_table.py": "data.label data.ignore data.decimal data.ignore_case "
-    "data.eval_path data.eval_fraction",
+    "data.eval_path data.eval_fraction data.normalize",
     "data/readers/test_text.py": "data.seq_len data.tokenizer data.encoding",
     "data/test_workers.py": "data.workers data_readiness.timeout",
     "hooks/test_backends.py": "backend.steps_per_call hooks.ema.decay hooks.plateau.patience "
-    "hooks.plateau.factor hooks.plateau.threshold",
+    "hooks.plateau.factor hooks.plateau.threshold hooks.plateau.metric hooks.plateau.mode",
     "loggers/test_trackers.py": "logger.wandb.timeout",
     "own_code/test_values.py": "data.keep_dtypes",
     "remote/test_remote.py": "run.remote run.remote_timeout",
     "run/test_resume.py": "train.time_limit train.patience train.monitor checkpoint "
     "checkpointer.every_seconds evaluator.save_every checkpointer.store",
-    "safety/test_harm.py": "data_readiness.warn_after",
+    "safety/test_harm.py": "data_readiness.warn_after metric_writer.close_timeout",
     "starter/data/test_fashion_mnist.py": "data.url",
-    "starter/test_examples.py": "task.decay",
+    "starter/test_examples.py": "task.decay model.name",
     "starter/test_models.py": "seed",
 }
 
-# No test shows the effect of these. The first two lines need a GPU or a TPU for that.
+# The effect of these shows only on a GPU or a TPU.
 UNCHECKED = """
 backend.tf32 backend.tpu_pod train.deterministic
 checkpointer.store.replica_parallel checkpointer.store.pinned_host_transfer
-backend.compile_cache backend.framework train.compile evaluator.batch_size
-data.flip data.shift data.normalize metric_writer.close_timeout
-hooks.ema.every hooks.plateau.metric hooks.plateau.mode task.consistency task.critic_hidden
-logger.wandb.project logger.wandb.entity logger.wandb.name logger.wandb.group logger.wandb.tags
-logger.wandb.mode model.batch_norm model.channels model.depth model.dropout model.heads model.name
-model.noise model.width
 """
 
 
