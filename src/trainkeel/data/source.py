@@ -27,7 +27,7 @@ class Source(Protocol):
 
 @dataclass
 class Data:
-    """What a `data` config builds. Each set is a `Source`, or a stream (see docs/data.md)."""
+    """What a `data` config builds. Each set is a `Source`, or a stream (see docs/sources.md)."""
 
     train: Any
     eval: Any  # or None
