@@ -58,7 +58,8 @@ def main() -> int:
     path = folder / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
     record = {"arguments": sys.argv[1:], "machine": describe_machine(), "rows": {}}
     print(*(f"- {key}: {value}" for key, value in record["machine"].items()), sep="\n")
-    print(f"- Pairs: {args.pairs}" + " (--quick: these figures mean nothing)" * args.quick)
+    caveat = " (--quick: these figures mean nothing)" if args.quick else ""
+    print(f"- Pairs: {args.pairs}{caveat}")
     print(f"\n{HEADER}", flush=True)
 
     gaps, failed = [], []
@@ -81,7 +82,9 @@ def main() -> int:
             path.write_text(json.dumps(record, indent=1))
     if gaps:
         print(f"\nLosses agreed within {max(gaps):.1e} of each other.")
-    print(f"\nEvery figure is in {path}." + f" Failed: {' '.join(failed)}" * bool(failed))
+    print(f"\nEvery figure is in {path}.")
+    if failed:
+        print(f"Failed: {' '.join(failed)}")
     return int(bool(failed))
 
 

@@ -103,7 +103,7 @@ def tracked_files() -> list[str]:
     if not (ROOT / ".git").exists():
         raise Refusal("This isn't a git checkout. Run git init, and commit every file first.")
     if dirty := git("status", "--short", "--untracked-files=normal").splitlines():
-        shown = ", ".join(line[3:] for line in dirty[:5]) + ", ..." * (len(dirty) > 5)
+        shown = ", ".join(line[3:] for line in dirty[:5]) + (", ..." if len(dirty) > 5 else "")
         raise Refusal(f"There are uncommitted changes ({shown}). Commit or stash them first.")
     return git("ls-files", "-z").split("\0")[:-1]
 

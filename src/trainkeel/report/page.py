@@ -42,7 +42,7 @@ def run_page(run: Run) -> str:
     restarts = [a["from_step"] for a in run.attempts[1:] if a.get("from_step") is not None]
     shown, rest = _charted(run.curves)
     plots = [(k, charts.lines(k, [(run.curves[k], charts.COLORS[0])], restarts)) for k in shown]
-    marked = "By step." + " A dashed line marks where an attempt resumed." * bool(restarts)
+    marked = "By step. A dashed line marks where an attempt resumed." if restarts else "By step."
     settings = [{"key": key, "value": value} for key, value in run.config.items()]
     return _page(
         run.path.name,

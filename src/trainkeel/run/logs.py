@@ -43,7 +43,8 @@ class _Console(logging.Handler):
         warning = record.levelno >= logging.WARNING
         stream = sys.stderr if warning else sys.stdout
         try:
-            tqdm.write(f"{self._prefix}{'Warning: ' * warning}{record.getMessage()}", file=stream)
+            label = "Warning: " if warning else ""
+            tqdm.write(f"{self._prefix}{label}{record.getMessage()}", file=stream)
             stream.flush()
         except (OSError, ValueError):  # a closed terminal mustn't end the run
             pass

@@ -94,7 +94,7 @@ def _stopping_on_signals(sweep: Sweep) -> Iterator[None]:
             raise KeyboardInterrupt
         interrupted |= number == signal.SIGINT
         sweep.stop()
-        hint = " Press Ctrl-C again to leave at once." * interrupted
+        hint = " Press Ctrl-C again to leave at once." if interrupted else ""
         with suppress(OSError):
             os.write(2, f"\nSaving the running jobs, and starting no more.{hint}\n".encode())
 

@@ -288,7 +288,9 @@ def _configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
     if settings.train.deterministic:  # XLA reads this when the backend starts, not at import
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
-    if compile_cache and not jax.config.jax_compilation_cache_dir:
+    if compile_cache is False:
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif compile_cache is not True or not jax.config.jax_compilation_cache_dir:
         folder = cache_dir() / "jax" if compile_cache is True else Path(compile_cache).expanduser()
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
