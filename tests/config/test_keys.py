@@ -1,5 +1,7 @@
 """A key's role and default are declared once, in the schema."""
 
+from pathlib import Path
+
 import pytest
 
 from trainkeel import UsageError
@@ -40,7 +42,7 @@ def test_an_argument_that_a_config_lacks_has_its_targets_default(backwards):
     def changes(**added):
         node = {"_target_": f"{__name__}.reader"}
         configs = [({"data": node}, DATA), ({"data": node | added}, DATA)]
-        return check_changes(*configs[:: -1 if backwards else 1], [], decays=False)
+        return check_changes(*configs[:: -1 if backwards else 1], [], False, Path())
 
     assert changes(header="auto", columns=[1, 2]) == []
     with pytest.raises(UsageError, match=r"data\.header: (auto -> True|True -> auto)"):

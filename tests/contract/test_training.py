@@ -29,7 +29,7 @@ def test_the_default_job_learns_digits_and_says_little(backend, tmp_path):
     assert run.result["metrics"]["eval/examples"] == 360
     assert (run.result["status"], run.result["step"]) == ("finished", 1000)
     assert "50,826 parameters" in output
-    ours = ("Run folder: ", "50,826", "step ", "Finished", "  eval/", "  best step")
+    ours = ("Run folder: ", "50,826", "step ", "Finished", "Last eval", "  eval/", "Best eval")
     assert all(line.startswith(ours) for line in output.splitlines()), output
 
 
@@ -46,12 +46,13 @@ def test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit(backend, shared_
     kill("evaluation", 8)  # at step 20, which last saved after batch 6
     kill("save", 30)
     assert "after batch 6" in run.log()
-    assert "is torn" in kill("evaluation", 6).output  # passes step 20's, which is done: at 40
-    assert 20 in run.curve("eval/loss")
+    assert "is torn" in run.train(code=75, fault=Fault("SIGTERM", "step", 33)).output
+    newest.append(run.checkpoints[-1])
+    kill("evaluation", 6)  # at step 40
     # Batches 1 to 3 of step 40's evaluation were saved. To compute them again would raise.
     run.train(fault=Fault("raise", "evaluation", 3))
     assert [attempt["from_step"] for attempt in run.attempts] == [0, *newest]
-    assert newest[0] >= 10 and newest[1] == 20 and newest[2] >= 30
+    assert newest[0] >= 10 and newest[1] == 20 and newest[3] >= 33
     run.assert_equals(reference)
 
 

@@ -28,6 +28,7 @@ BATCH = {"x": np.ones((4, 2), np.float32), "mask": np.ones(4, np.float32)}
 @pytest.fixture(autouse=True)
 def said(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("trainkeel"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("absl"), "propagate", False)  # Orbax reports each save
     return caplog
 
 

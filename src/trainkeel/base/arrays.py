@@ -5,7 +5,6 @@ Arrays are told apart by their public attributes, so that no framework is import
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -25,8 +24,14 @@ def to_numpy(value: Any) -> np.ndarray:
     try:
         return value.numpy(force=True)
     except TypeError:  # torch can't hand over bfloat16 or 8-bit floats
-        dtype = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."))
+        dtype = dtype_named(str(value.dtype).removeprefix("torch."))
         return value.float().numpy(force=True).astype(dtype)
+
+
+def dtype_named(name: str) -> np.dtype:
+    if name not in np.sctypeDict:  # the import takes up to a second, and most jobs don't need it
+        import ml_dtypes  # noqa: F401 (teaches NumPy names such as "bfloat16")
+    return np.dtype(name)
 
 
 def widen(array: np.ndarray) -> np.ndarray:

@@ -7,10 +7,11 @@ dicts of these.
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import msgpack
 import numpy as np
 import xxhash
+
+from trainkeel.base.arrays import dtype_named
 
 _TUPLE, _BIG_INT, _ARRAY, _SCALAR = range(4)
 
@@ -80,5 +81,5 @@ def _restore(code: int, data: bytes) -> Any:
     if code not in (_ARRAY, _SCALAR):
         raise ValueError(f"unknown type code {code}")
     dtype, shape, content = decode(data)
-    array = np.frombuffer(content, dtype).reshape(shape).copy()
+    array = np.frombuffer(content, dtype_named(dtype)).reshape(shape).copy()
     return array if code == _ARRAY else array[()]

@@ -1,6 +1,6 @@
 """The user's code: every loaded module that isn't Python's, an installed package's or trainkeel's.
 
-A file is named as it is imported, such as starter/torch/mlp.py, so a checkout may move.
+A file is named as it is imported, such as package/models/mlp.py, so a checkout may move.
 """
 
 import os
