@@ -1,7 +1,7 @@
 """Exit codes, and the errors that are shown as a message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from trainkeel.base.secrecy import scrub
 
@@ -40,6 +40,11 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def listed(names: Collection[str], most: int = 6) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + more
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ def build(key: str, node: Node, /, **offered: Any) -> Any:
     return _outermost(key, node, offered, partial=False)()
 
 
-def factory(key: str, node: Node, /, **offered: Any) -> Callable[..., Any]:
+def factory(key: str, node: Node, /, **offered: Any) -> "Factory":
     """As `build`, but the call is left for later, and may add arguments."""
     return _outermost(key, node, offered, partial=True)
 

@@ -65,10 +65,20 @@ class Data(Open):
     workers: Annotated[Whole, FREE | PER_MACHINE] = 0
 
 
+class Group(Closed):
+    model_config = ConfigDict(extra="allow")  # the optimizer's keys, or another `_target_`
+    match: str | list[str] | None = None
+    ndim: Whole | list[Whole] | None = None
+    frozen: bool = False
+    lr: NonNegative = 0.0  # a group that leaves these two out has the optimizer's
+    weight_decay: NonNegative = 0.0
+
+
 class Optimizer(Open):
     target: Annotated[str, FIXED | TRAINING] = Field(alias="_target_")
     lr: NonNegative
     weight_decay: NonNegative = 0.0
+    groups: dict[str, Group] = {}
 
 
 class Schedule(Open):

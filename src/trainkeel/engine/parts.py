@@ -11,6 +11,7 @@ from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
+from trainkeel.config.groups import Groups
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import TrainFeed
 from trainkeel.data.opening import open_data
@@ -33,6 +34,7 @@ class Parts:
     """No method writes to the run folder."""
 
     loop_class = Loop
+    groups: Groups | None = None  # from `setup` on
 
     def __init__(self, session: Session) -> None:
         self.session, self.config = session, session.config
@@ -56,10 +58,11 @@ class Parts:
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
         config, schedule = self.config, self._schedule(steps)
         self.runtime.check_batch({name: np.empty(0, dtype) for name, dtype in spec.dtypes.items()})
+        self.groups = Groups(config.optimizer, num_classes=spec.num_classes)
         return Setup(
             data=spec,
             model=self._model(spec),
-            optimizer=self.runtime.optimizer(factory("optimizer", config.optimizer), schedule),
+            optimizer=self.runtime.grouped_optimizer(self.groups, schedule),
             schedule=schedule,
             microbatches=microbatches,
             precision=config.train.precision,

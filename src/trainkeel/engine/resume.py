@@ -68,6 +68,8 @@ def starting_state(
     runtime = parts.runtime
     chance.seed_for_building(parts.config.seed, "init")
     state = runtime.init(task)
+    if parts.groups:
+        parts.groups.check()
     if checkpoints and progress.step:
         check_shapes(progress.shapes, runtime, state)
         return checkpoints.restore(progress.step, state)

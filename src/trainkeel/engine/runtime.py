@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainkeel.cluster.peers import Peers
+from trainkeel.config.groups import Groups
 from trainkeel.data.source import Batch
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stats
@@ -40,6 +41,10 @@ class Runtime(ABC):
     def optimizer(self, make: Callable[..., Any], schedule: Schedule) -> Callable[..., Any]:
         """`setup.optimizer`, given the `optimizer` config as a function."""
         return make
+
+    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+        """The same, for a backend that applies `optimizer.groups`."""
+        return self.optimizer(groups.rest.make, schedule)
 
     @abstractmethod
     def init(self, task: Task, model_only: bool = False) -> State:

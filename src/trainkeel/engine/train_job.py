@@ -89,6 +89,8 @@ def train(session: Session, parts: Parts | None = None) -> str:
     stepper = _restore(parts, inputs, built, start)
     records = _begin(session, claim, inputs, built, start)
     _open_outputs(session, claim, inputs, built.writer, stepper)
+    if parts.groups and parts.groups.named:
+        log.info(parts.groups.describe())
     loop = _assemble(parts, inputs, built, stepper, records)
     session.on_failure.callback(_salvage, loop)
 

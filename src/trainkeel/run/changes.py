@@ -9,7 +9,7 @@ from typing import Any
 from hydra.utils import get_object
 
 from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.config.keys import differences, flatten, has_role, is_under, schema_default
+from trainkeel.config.keys import differences, flatten, has_role, is_under, lookup, schema_default
 from trainkeel.config.schema import FIXED, FREE, MOVABLE
 
 
@@ -30,6 +30,7 @@ def check_changes(
     for name in allowed:
         if not any(is_under(key, [name]) for key in known):
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")
+    old["optimizer.groups"], new["optimizer.groups"] = _group_orders(before[0], after[0])
     changed = differences(old, new, lambda key: _default(key, new))
     changes = {key: f"{key}: {was} -> {now}" for key, (was, now) in changed.items()}
     if "data.contents" in changes:
@@ -66,6 +67,12 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         keys.pop("train.epochs", None)
     keys["data.contents"] = sets
     return keys
+
+
+def _group_orders(*configs: dict) -> list[list[str]]:
+    """The first group that matches takes a parameter, so their order counts too."""
+    orders = [list(lookup(config, "optimizer.groups", {})) for config in configs]
+    return [[name for name in order if all(name in o for o in orders)] for order in orders]
 
 
 def _other_data(before: dict, after: dict, folder: Path) -> str:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.network import Network, Weights
 from trainkeel.backends.jax.rates import Rates, on_device_or_host, times
 from trainkeel.base.errors import RunError
@@ -32,10 +33,11 @@ class Descent:
     ) -> None:
         self.network, self.setup = network, setup
         self.optimizer = optimizer or setup.optimizer(schedule=on_device_or_host(setup.schedule))
+        self._grouped = None if optimizer else setup.optimizer
         self._warned: set[str] = set()
 
     def init(self, weights: Weights) -> optax.OptState:
-        return self.optimizer.init(self.network.split(weights)[0])
+        return self.optimizer.init(self._trained(weights))
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """As `Network.bind`, with the parameters in the precision that steps compute in."""
@@ -48,7 +50,7 @@ class Descent:
             return self._gradients(loss, weights | params, batch, rng, differentiate=False)[0]
 
         value, grads, after, stats = self._gradients(loss, weights, batch, rng)
-        params, buffers = self.network.split(after)
+        params = self._trained(after)
         extras = _accepted(self.optimizer.update, value=value, grad=grads, value_fn=value_fn)
         if self.setup.clip_norm:
             grads, _ = optax.clip_by_global_norm(self.setup.clip_norm).update(grads, ())
@@ -61,7 +63,14 @@ class Descent:
         else:  # a Setup that was made by hand
             updates, opt_state = update()
             updates = times(updates, rates())
-        return optax.apply_updates(params, updates) | buffers, opt_state, stats
+        return after | optax.apply_updates(params, updates), opt_state, stats
+
+    def _trained(self, weights: Weights) -> Weights:
+        """A frozen parameter gets no gradient, and so has no part in clipping either."""
+        params = self.network.split(weights)[0]
+        if not isinstance(self._grouped, Grouped):
+            return params
+        return {name: a for name, a in params.items() if not self._grouped.is_frozen(name, a)}
 
     def _gradients(
         self,
@@ -78,7 +87,7 @@ class Descent:
                 written, stats = self._forward(loss, weights | params, batch, rng)
                 return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
 
-            params = self.network.split(weights)[0] if differentiate else {}
+            params = self._trained(weights) if differentiate else {}
             (value, (written, stats)), grads = jax.value_and_grad(mean, has_aux=True)(params)
             return value, grads, weights | written, stats
 
@@ -94,7 +103,7 @@ class Descent:
 
         # A microbatch takes every count-th row, so that each device keeps its own rows.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        params = self.network.split(weights)[0] if differentiate else {}
+        params = self._trained(weights) if differentiate else {}
         zeros = {name: _widened(jnp.zeros_like(array)) for name, array in params.items()}
         (sums, weights), stacked = jax.lax.scan(
             accumulate, (zeros, weights), (parts, jax.random.split(rng, count))

@@ -13,8 +13,7 @@ from typing import Any
 import jax
 
 from trainkeel.backends.jax.arrays import path_name
-from trainkeel.backends.jax.narrowing import listed
-from trainkeel.base.errors import UsageError
+from trainkeel.base.errors import UsageError, listed
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +40,17 @@ def match_saved(
     for name, array in arrays.items():
         if name not in sources and any(f"{name}.".startswith(part) for part in optimizers):
             found = moved.pop(WRAPPERS.sub("", key_of(name)), [])
-            if len(found) != 1:
+            if len(found) != 1 or name.endswith(".count"):
                 fresh.append(name)
                 continue
             sources[name] = found[0]
         if name not in sources or saved[sources[name]].shape != array.shape:
             raise UsageError(f"{folder} has no {name} of this shape: has the task's code changed?")
+
+    for name in [name for name in fresh if name.endswith(".count")]:
+        if source := _count_to_follow(name, arrays, sources, saved):
+            sources[name] = source
+            fresh.remove(name)
 
     dropped = sorted(spare - set(sources.values()))
     for names, fate in (
@@ -56,6 +60,22 @@ def match_saved(
         if names and jax.process_index() == 0:
             log.warning(f"Some of the optimizer's state {fate}: {listed(names)}.")
     return sources
+
+
+def _count_to_follow(
+    name: str, arrays: Mapping[str, Any], sources: Mapping[str, str], saved: Mapping[str, Any]
+) -> str | None:
+    """For a new group of parameters. Its schedule goes on, and Adam's count follows the moments."""
+
+    def beside(count: str, names: Mapping[str, Any]) -> set[str]:
+        return {other for other in names if other.startswith(count.removesuffix("count"))} - {count}
+
+    own, entry = beside(name, arrays), name.split(".")[0]
+    for key in [key for key in saved if key.startswith(f"{entry}.") and key.endswith(".count")]:
+        theirs = beside(key, saved)
+        if not (own or theirs) or any(sources.get(other) in theirs for other in own):
+            return key
+    return None
 
 
 def _of_optax(tree: Any) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from trainkeel.base.errors import UsageError
+from trainkeel.base.errors import UsageError, listed
 from trainkeel.data.source import Batch
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,3 @@ def cast_weights(weights: Mapping[str, Any], model: Mapping[str, Any]) -> dict[s
             "they are, give the model their types. 64 bits also need ++backend.x64=true."
         )
     return cast
-
-
-def listed(names: Collection[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(list(names)[:most]) + more

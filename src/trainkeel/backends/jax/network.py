@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainkeel.backends.jax.arrays import as_numbers, by_name, from_numbers, is_key, path_name
-from trainkeel.backends.jax.narrowing import listed
+from trainkeel.base.errors import listed
 from trainkeel.base.tree import KeyPath, dotted
 
 log = logging.getLogger(__name__)

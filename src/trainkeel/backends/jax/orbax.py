@@ -14,10 +14,10 @@ from typing import Any
 
 import jax
 
-from trainkeel.backends.jax.arrays import as_numbers, from_numbers, is_key, named
+from trainkeel.backends.jax.arrays import as_numbers, copy_to, from_numbers, is_key, named
 from trainkeel.backends.jax.matching import match_saved
-from trainkeel.backends.jax.narrowing import listed
 from trainkeel.backends.jax.snapshot import snapshot
+from trainkeel.base.errors import listed
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,8 @@ class OrbaxStore:
         found = self._checkpointer.restore(folder, args=args)
         for name, key in sources.items():
             leaves[name] = from_numbers(found[key], leaves[name])
+            if key.endswith(".count"):  # groups may share one, and a step donates each array
+                leaves[name] = copy_to(found[key].sharding, found[key])
         return jax.tree.structure(state).unflatten(leaves.values())
 
     def _report_dtypes(self, arrays: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
@@ -29,7 +30,8 @@ class Rates(LrScale):
     """
 
     def __init__(self) -> None:
-        self._configured: list[Callable[[int], Any]] = []  # the rate after so many updates
+        # Each group's rates after so many updates, one for each optimizer that was made.
+        self._configured: dict[str, list[Callable[[int], Any]]] = defaultdict(list)
         self._readers: list[str] = []  # of the factor, in the trace: "task" or "schedule"
         self._covered: set[str] = set()  # parameters that the config's optimizer has updated
         self._scales_updates = self._configured_injects = self._warned = False
@@ -37,15 +39,16 @@ class Rates(LrScale):
     def __call__(self) -> Any:
         return self._read_by("task")
 
-    def configured(self, make: Any, default: Schedule) -> Callable[..., Any]:
+    def configured(self, make: Any, default: Schedule, group: str = "") -> Callable[..., Any]:
         """Wraps the `optimizer` config. Its `schedule` becomes optional, and is then the run's."""
 
         def optimizer(schedule: Any = None, **keys: Any) -> Any:
-            schedule, lr = schedule or on_device_or_host(default), (make.keywords | keys)["lr"]
+            schedule = schedule or on_device_or_host(default)
+            lr = keys["lr"] if "lr" in keys else make.keywords["lr"]
             tx = make(schedule=partial(self._scaled, schedule), **keys)
 
             def init(params: Any) -> Any:
-                self._configured.append(lambda n: lr * schedule(n))  # only now is it in use
+                self._configured[group].append(lambda n: lr * schedule(n))  # only now is it in use
                 state = tx.init(params)
                 self._configured_injects |= any(isinstance(p, Injected) for _, p in _parts(state))
                 return state
@@ -94,8 +97,9 @@ class Rates(LrScale):
         }
         # The optimizer's own count, since it may have skipped steps or started late.
         counts = {_number(p.count) for _, p in parts if isinstance(p, optax.ScaleByScheduleState)}
-        if len(counts) == 1 and len(found := self._rates_after(int(*counts) - 1)) == 1:
-            rates[""] = found.pop() * factor
+        for group in self._configured if len(counts) == 1 else ():
+            if len(found := self._rates_after(group, int(*counts) - 1)) == 1:
+                rates[group] = found.pop() * factor
         plateaus = [_number(part.scale) for _, part in parts if isinstance(part, Plateau)]
         if len(rates) == 1:
             return {"lr": math.prod([*rates.values(), *plateaus])}
@@ -114,10 +118,10 @@ class Rates(LrScale):
         factor = self._read_by("schedule")
         return value if applied else value * factor
 
-    def _rates_after(self, updates: int) -> set[float]:
+    def _rates_after(self, group: str, updates: int) -> set[float]:
         outer, self._readers, self.value = self._readers, [], 1.0
         try:
-            return {float(rate(max(updates, 0))) for rate in self._configured}
+            return {float(rate(max(updates, 0))) for rate in self._configured[group]}
         except (jax.errors.UnexpectedTracerError, jax.errors.ConcretizationTypeError):
             return set()  # it depends on the arrays of a trace
         finally:

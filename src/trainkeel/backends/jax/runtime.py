@@ -27,11 +27,13 @@ from trainkeel.backends.jax.arrays import (
 from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
 from trainkeel.backends.jax.constants import from_rank_zero, ranks_agree, with_fixed_draws
 from trainkeel.backends.jax.distributed import connect, join, register_stats
+from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.narrowing import cast_weights, check_batch
 from trainkeel.backends.jax.rates import Rates
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
 from trainkeel.cluster.placement import Placement
 from trainkeel.cluster.shards import fetch
+from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.source import Batch
@@ -81,6 +83,11 @@ class JaxRuntime(Runtime):
 
     def optimizer(self, make: Callable[..., Any], schedule: Schedule) -> Callable[..., Any]:
         return self.lr_scale.configured(make, schedule)
+
+    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+        if groups.named:
+            return Grouped(groups, self.lr_scale, schedule)
+        return self.optimizer(groups.rest.make, schedule)
 
     def init(self, task: Task, model_only: bool = False) -> State:
         register_stats()

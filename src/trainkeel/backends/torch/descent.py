@@ -1,6 +1,5 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 
 from trainkeel.backends.torch import rates, sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
+from trainkeel.backends.torch.groups import Grouped, needs_closure
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Batch
@@ -44,12 +44,12 @@ class Descent:
         self.setup, self.updates, self._ranks = setup, 0, world_size()
         # Frozen ones too, as they may thaw. An optimizer passes over those with no gradient.
         self._own = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
-        self.optimizer = optimizer or setup.optimizer(list(self._own))
+        grouped = isinstance(setup.optimizer, Grouped)
+        self.optimizer = optimizer or setup.optimizer(model if grouped else list(self._own))
         self._held: list[int] = []
         self._find_params()
         self._update = getattr(self.optimizer, "quick_step", None)
-        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._needs_closure = needs_closure(self.optimizer)
         if self._needs_closure and self._sharded:
             name = type(self.optimizer).__name__
             raise UsageError(f"{name} needs whole gradients. Use cluster.sharding=replicated.")

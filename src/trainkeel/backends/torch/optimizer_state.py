@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainkeel.backends.torch import as_built, sync
+from trainkeel.backends.torch.groups import KIND
 from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import leaves, map_leaves
 
@@ -37,7 +38,8 @@ class OptimizerState:
         """A value that isn't plain data, such as a function, is left to `init`."""
         names = {id(param): name for name, param in self.held().items()}
         return [
-            {k: v for k, v in group.items() if all(isinstance(x, _PLAIN) for _, x in leaves(v))}
+            {KIND: type(self.optimizer).__name__}
+            | {k: v for k, v in group.items() if all(isinstance(x, _PLAIN) for _, x in leaves(v))}
             | {"params": [names[id(param)] for param in group["params"]]}
             for group in self.optimizer.param_groups
         ]
@@ -57,6 +59,7 @@ class OptimizerState:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved = saved if "as_built" in saved else self._from_format_1(saved)
+        self._check_kinds(saved["param_groups"])
         values = self._restore_groups(saved["as_built"], saved["param_groups"])
         own, held = self.optimizer.state_dict(), self.held()
         state, positions = {}, {name: position for position, name in enumerate(held)}
@@ -67,7 +70,7 @@ class OptimizerState:
             elif name not in left_out:  # what the optimizer keeps for no one parameter
                 state[name] = value
         groups = [
-            group | new | {"params": group["params"]}
+            group | {key: value for key, value in new.items() if key not in ("params", KIND)}
             for group, new in zip(own["param_groups"], values, strict=True)
         ]
         rest = {key: value for key, value in saved.items() if key != "as_built"}
@@ -75,6 +78,14 @@ class OptimizerState:
         for name, param in held.items():
             if isinstance(exact := state.get(positions[name]), dict):
                 _undo_casts(self.optimizer.state[param], exact)
+
+    def _check_kinds(self, saved: list[dict[str, Any]]) -> None:
+        was, now = _kinds(saved), _kinds(self.groups())
+        if moved := [name for name in now if was.get(name) not in (None, now[name])]:
+            raise UsageError(
+                f"{moved[0]} has been trained by {was[moved[0]]}, and can't go on with "
+                f"{now[moved[0]]}. To keep the weights, start a new run with run.init_from."
+            )
 
     def _restore_groups(self, then: Any, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Gives the groups the members that the run gave them, and returns each one's values."""
@@ -181,6 +192,10 @@ def _members(groups: list[dict[str, Any]]) -> list[list[str]]:
     return [group["params"] for group in groups]
 
 
+def _kinds(groups: list[dict[str, Any]]) -> dict[str, str | None]:
+    return {name: group.get(KIND) for group in groups for name in group["params"]}
+
+
 def _nearest(group: dict[str, Any], saved: list[dict[str, Any]]) -> int | None:
     shared = [len(set(group["params"]) & set(names)) for names in _members(saved)]
     return shared.index(max(shared)) if any(shared) else None
@@ -199,7 +214,8 @@ def _merge(then: dict[str, Any], saved: dict[str, Any], now: dict[str, Any]) -> 
     if "initial_lr" in then.keys() & now.keys():  # a scheduler may have started lr at 0
         then, now = (group | {"lr": group["initial_lr"]} for group in (then, now))
     shared = then.keys() & now.keys()
-    return {k: as_built.merge(then[k], v, now[k]) if k in shared else v for k, v in saved.items()}
+    kept = {k: v for k, v in saved.items() if k in now or k not in then}  # not a former group's name
+    return {k: as_built.merge(then[k], v, now[k]) if k in shared else v for k, v in kept.items()}
 
 
 def _undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:

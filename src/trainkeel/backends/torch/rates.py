@@ -44,10 +44,13 @@ def used(optimizers: Mapping[str, torch.optim.Optimizer]) -> dict[str, float]:
     """The first group's rate as "lr". Another is "lr/NAME" if it has a name or another rate."""
     rates: dict[str, float] = {}
     for position, (key, optimizer) in enumerate(optimizers.items()):
-        for index, group in enumerate(optimizer.param_groups):
+        for index, group in enumerate(groups := optimizer.param_groups):
             if _USED not in group:  # it has made no step yet
                 continue
-            rate = float(group[_USED])
+            if "name" in group and group["name"] in (g.get("name") for g in groups[:index]):
+                continue  # a group of the config, which Muon has divided
+            asleep = group.get("frozen") and all(param.grad is None for param in group["params"])
+            rate = 0.0 if asleep else float(group[_USED])
             if position == index == 0:
                 rates["lr"] = rate
             if "name" in group or rate != rates.get("lr"):

@@ -20,6 +20,7 @@ from trainkeel.backends.torch import rates, sync
 from trainkeel.backends.torch import weights as named
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import connect, device, join
+from trainkeel.backends.torch.groups import Grouped
 from trainkeel.backends.torch.snapshot import Layout, Snapshot
 from trainkeel.backends.torch.state import inherit_as_built, note_as_built, optimizers, take_apart
 from trainkeel.base import wire
@@ -27,9 +28,11 @@ from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.placement import Placement
+from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
 from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
+from trainkeel.schedules import Schedule
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, Task
 
@@ -59,6 +62,10 @@ class TorchRuntime(Runtime):
     @cached_property
     def lr_scale(self) -> rates.SharedLrScale:
         return rates.SharedLrScale()
+
+    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+        needs_model = groups.named or "model" in groups.rest.make.takes
+        return Grouped(groups) if needs_model else groups.rest.make
 
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task = task
