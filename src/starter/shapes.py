@@ -42,6 +42,12 @@ def check_transformer(shape: tuple[int, ...], width: int, heads: int) -> None:
         raise UsageError(f"model.width={width} must be a multiple of model.heads={heads}.")
 
 
+def transformer_flops(context: int, vocabulary: int, width: int, depth: int) -> float:
+    """For a token, forward and backward: 6 for each weight of a matrix, and attention's scores."""
+    weights = depth * 12 * width**2 + vocabulary * width
+    return 6.0 * weights + 12.0 * depth * width * context
+
+
 def check_logits(logits: tuple[int, ...], labels: tuple[int, ...]) -> None:
     if tuple(logits[:-1]) != tuple(labels):
         raise UsageError(

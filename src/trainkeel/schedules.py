@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
-__all__ = ["Constant", "Cosine", "Schedule"]
+from pydantic import PositiveInt
+
+__all__ = ["Constant", "Cosine", "Linear", "Schedule", "Wsd"]
 
 # The names of jax.numpy, for Python numbers.
 _PYTHON = SimpleNamespace(
@@ -40,3 +42,23 @@ class Constant(Schedule):
 class Cosine(Schedule):
     def shape(self, progress: Any, xp: Any) -> Any:
         return 0.5 * (1 + xp.cos(math.pi * progress))
+
+
+class Linear(Schedule):
+    def shape(self, progress: Any, xp: Any) -> Any:
+        return xp.maximum(1 - progress, 0.0)  # a task may update more than once a step
+
+
+@dataclass(frozen=True)
+class Wsd(Schedule):
+    """Warm-up, stable, decay."""
+
+    decay_steps: PositiveInt | None = None  # by default, the last 30% of the run
+
+    def __call__(self, done: Any, xp: Any = _PYTHON) -> Any:
+        decay_steps = self.decay_steps or math.ceil(self.steps * 3 / 10)
+        left = xp.maximum(self.steps - done, 0)
+        return super().__call__(done, xp) * xp.minimum(left / decay_steps, 1.0)
+
+    def shape(self, progress: Any, xp: Any) -> Any:
+        return 1.0

@@ -27,6 +27,7 @@ __all__ = [
     "Stats",
     "Sum",
     "Text",
+    "Work",
 ]
 
 Stats = dict[str, Any]  # a name to a Stat, to a list of them (one a microbatch), or to a Summary
@@ -67,6 +68,24 @@ class Max(Sum):
 class Min(Sum):
     def merge(self, other: Self) -> Self:
         return replace(self, value=np.minimum(self.value, other.value))
+
+
+class LatestValue(Sum):
+    """For what all ranks have alike. Of a logging window, the last step's is reported."""
+
+    def merge(self, other: Self) -> Self:
+        return other
+
+
+@dataclass
+class Work(Stat):
+    """What a step got through. Named "work", it is logged as rates under perf/."""
+
+    tokens: Any = 0
+    flops: Any = 0
+
+    def report(self, name: str) -> dict[str, Any]:
+        return {}
 
 
 @dataclass

@@ -52,3 +52,4 @@ class Setup:
     sharding: Literal["replicated", "fsdp"] = "replicated"
     compile: bool = False
     lr_scale: LrScale = field(default_factory=LrScale)
+    is_logged: Callable[[], bool] = lambda: False  # whether this step gets a row; not under jit

@@ -1,13 +1,17 @@
+from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.experimental.multihost_utils import process_allgather
 
 from starter.shapes import check_logits, check_tokens
-from trainkeel.backends.jax import LossTask
+from trainkeel.backends.jax import LossTask, Weights
 from trainkeel.data import Batch
-from trainkeel.stats import Accuracy, Loss, Stats
-from trainkeel.task import Setup
+from trainkeel.stats import Accuracy, Loss, Stats, Work
+from trainkeel.task import Setup, State
 
 
 class LanguageModel(LossTask):
@@ -23,7 +27,20 @@ class LanguageModel(LossTask):
         check_logits(logits.shape, targets.shape)
         weights = batch["mask"][:, None] * batch.get("weights", jnp.ones(targets.shape))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        tokens = batch["mask"].sum() * targets.shape[1]
         return {
             "loss": Loss.of(losses, weights),
             "accuracy": Accuracy.of(logits.argmax(-1) == targets, weights),
+            "work": Work(tokens, tokens * float(getattr(model, "flops_per_token", 0))),
         }
+
+    def logits_at(self, state: State, tokens: np.ndarray, position: int) -> np.ndarray:
+        """For the token after `position` in each row. Every rank must call it, with the same."""
+        return process_allgather(self._logits_at(state["model"], tokens, position), tiled=True)
+
+    @cached_property
+    def _logits_at(self) -> Any:
+        def logits(weights: Weights, tokens: jax.Array, position: jax.Array) -> jax.Array:
+            return self.descent.bind(weights)(tokens)[:, position].astype(jnp.float32)
+
+        return jax.jit(logits)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from starter.shapes import check_transformer
+from starter.shapes import check_transformer, transformer_flops
 
 
 class Block(nnx.Module):
@@ -39,6 +39,7 @@ class Transformer(nnx.Module):
         heads: int,
         dropout: float,
         rngs: nnx.Rngs,
+        tie_embeddings: bool = False,
     ) -> None:
         check_transformer(input_shape, width, heads)
         small = nnx.initializers.normal(0.02)
@@ -46,11 +47,13 @@ class Transformer(nnx.Module):
         self.positions = nnx.Embed(input_shape[0], width, embedding_init=small, rngs=rngs)
         self.blocks = nnx.List(Block(width, heads, dropout, rngs) for _ in range(depth))
         self.norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
-        self.head = nnx.Linear(width, num_classes, rngs=rngs)
+        self.head = None if tie_embeddings else nnx.Linear(width, num_classes, rngs=rngs)
+        self.flops_per_token = transformer_flops(input_shape[0], num_classes, width, depth)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         tokens = tokens.astype(jnp.int32)
         x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        x = self.norm(x)
+        return self.tokens.attend(x) if self.head is None else self.head(x)

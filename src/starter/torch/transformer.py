@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from starter.shapes import check_transformer
+from starter.shapes import check_transformer, transformer_flops
 
 
 class Block(nn.Module):
@@ -37,6 +37,7 @@ class Transformer(nn.Module):
         depth: int,
         heads: int,
         dropout: float,
+        tie_embeddings: bool = False,
     ) -> None:
         super().__init__()
         check_transformer(input_shape, width, heads)
@@ -46,10 +47,12 @@ class Transformer(nn.Module):
             nn.init.normal_(table.weight, std=0.02)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, num_classes)
+        self.head = None if tie_embeddings else nn.Linear(width, num_classes)
+        self.flops_per_token = transformer_flops(input_shape[0], num_classes, width, depth)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens.long()) + self.positions.weight[: tokens.shape[1]]
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        x = self.norm(x)
+        return functional.linear(x, self.tokens.weight) if self.head is None else self.head(x)

@@ -140,6 +140,7 @@ class Cluster(Closed):
     stall_timeout: Annotated[Positive, FREE | UNNAMED]
     startup_timeout: Annotated[Positive, FREE | UNNAMED]
     restarts: Annotated[Whole, FREE | UNNAMED]
+    peak_flops: Annotated[Positive | None, FREE | UNNAMED | TRAINING] = None
 
 
 class Config(Closed):

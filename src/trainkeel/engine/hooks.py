@@ -45,6 +45,10 @@ class LiveRun:
         return self._hooks.stepper.runtime.peers.rank
 
     @property
+    def task(self) -> Any:
+        return self._hooks.task
+
+    @property
     def path(self) -> Path:
         return self._hooks.scorer.exporter.folder
 

@@ -56,7 +56,7 @@ class Parts:
         return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
 
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
-        config, schedule = self.config, self._schedule(steps)
+        config, schedule, now = self.config, self._schedule(steps), self.session.activity
         self.runtime.check_batch({name: np.empty(0, dtype) for name, dtype in spec.dtypes.items()})
         self.groups = Groups(config.optimizer, num_classes=spec.num_classes)
         return Setup(
@@ -70,6 +70,7 @@ class Parts:
             sharding=config.cluster.sharding,
             compile=self.runtime.compiles,
             lr_scale=self.runtime.lr_scale,
+            is_logged=lambda: now.step % config.train.log_every == 0 or now.step == steps,
         )
 
     def _model(self, spec: DataSpec) -> Callable[..., Any]:

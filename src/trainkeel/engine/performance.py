@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainkeel.cluster import merging
+from trainkeel.config.schema import Config
 from trainkeel.engine.stepper import Stepper
 from trainkeel.safety.allgather import StatsAllgather
 
@@ -14,14 +15,32 @@ log = logging.getLogger(__name__)
 
 STRAGGLER_FACTOR = 1.5  # times the fastest rank's work
 STRAGGLER_SECONDS = 1.0  # that it must also have cost the window
+# The makers' figures for dense bf16, in teraFLOPs a second, by the name that a device reports.
+PEAKS = {
+    "NVIDIA A100": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H200": 989,
+    "NVIDIA B200": 2250,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+}
 
 
 class Performance:
-    def __init__(self, stepper: Stepper, stats: StatsAllgather, reporters: Iterable[Any]) -> None:
+    def __init__(
+        self, stepper: Stepper, stats: StatsAllgather, reporters: Iterable[Any], config: Config
+    ) -> None:
         """Those of `reporters` that have `host_stats()` add their own figures."""
         self._runtime, self._activity = stepper.runtime, stepper.activity
         self._readiness, self._stats = stepper.readiness, stats
         self._reporters = [r for r in reporters if hasattr(r, "host_stats")]
+        self._stepper, self._batch_size = stepper, config.train.batch_size
+        peak = config.cluster.peak_flops or peak_flops(self._runtime.device_kind)
+        self._peak = peak * self._runtime.devices * self._runtime.peers.size
         self._before = self._clocks()
         self._step = stepper.progress.step
         self._straggled = 0
@@ -39,7 +58,12 @@ class Performance:
         }
         most, longest, least = self._stats.gather((mine, own, -own), "max", label="perf")
         row = {name: value for name, value in most.items() if value is not None}
-        row["steps_per_second"] = 1 / max(row["step_time"], 1e-9)
+        row["steps_per_second"] = speed = 1 / max(row["step_time"], 1e-9)
+        row["examples_per_second"] = speed * self._batch_size
+        if spent["tokens"]:
+            row["tokens_per_second"] = speed * spent["tokens"] / steps
+        if spent["flops"] and self._peak:
+            row["mfu"] = speed * spent["flops"] / steps / self._peak
         if longest > STRAGGLER_FACTOR * -least and longest + least > STRAGGLER_SECONDS:
             me = peers.rank if own == longest else None
             row["straggler"] = self._stats.gather(me, "min", label="straggler")
@@ -58,6 +82,7 @@ class Performance:
             "read": seconds["read"],
             "reading": self._readiness.reading_seconds(),
             "others": self._runtime.seconds_waiting_for_ranks,
+            **vars(self._stepper.work),
         }
 
     def _warn(self, rank: int, slowest: float, fastest: float) -> None:
@@ -67,6 +92,11 @@ class Performance:
                 f"Rank {rank} is a straggler: it read and computed for {slowest:.1f} s of the "
                 f"last window, and the fastest rank for {fastest:.1f} s."
             )
+
+
+def peak_flops(device_kind: str) -> float:
+    """0 where it isn't known. An A100's name goes on with its form and memory, after a dash."""
+    return PEAKS.get(device_kind.partition("-")[0], 0) * 1e12
 
 
 def _peak_host_memory() -> int:

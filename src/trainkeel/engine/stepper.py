@@ -16,7 +16,7 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import Runtime
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.schedules import Schedule
-from trainkeel.stats import Stats, Summary
+from trainkeel.stats import Stats, Summary, Work
 from trainkeel.task import State
 
 MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
@@ -40,6 +40,7 @@ class Stepper:
         chance.seed_for_building(self.seed, self.progress.step, self.runtime.peers.rank, "reads")
         self._unread: list[Stats] = []  # of the latest steps, still on the device
         self._summaries: dict[str, Summary] = {}
+        self.work = Work()  # in this attempt, as far as the stats have been read
 
     def batches(self) -> Generator[Item, None, None]:
         steps = range(self._first_step, self.last_step + 1)
@@ -91,6 +92,8 @@ class Stepper:
                     "train.clip_norm=1, or find the cause with debug=nans."
                 )
             self._add_to_window(stats)
+            if isinstance(work := stats.get("work"), Work):
+                self.work = self.work.merge(work)
         for stats in self._unread:
             self._summaries |= merging.summaries(stats)
         self._unread.clear()

@@ -225,7 +225,7 @@ def _assemble(
     parts: Parts, inputs: Inputs, built: Built, stepper: Stepper, records: Records
 ) -> Loop:
     session, config, progress = parts.session, parts.config, stepper.progress
-    performance = Performance(stepper, built.stats, [built.task, inputs.data.train])
+    performance = Performance(stepper, built.stats, [built.task, inputs.data.train], config)
     bar = ProgressBar(progress.step, stepper.last_step, shown=session.peers.rank == 0)
     curves = Curves(stepper, built.writer, performance, records, bar, config.train.log_every)
     exporter = Exporter(stepper, built.checkpoints, records, session.path)

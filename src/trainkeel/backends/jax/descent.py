@@ -15,7 +15,7 @@ from trainkeel.backends.jax.network import Network, Weights
 from trainkeel.backends.jax.rates import Rates, on_device_or_host, times
 from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
-from trainkeel.stats import Stats
+from trainkeel.stats import LatestValue, Stats
 from trainkeel.task import Setup, State
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class Descent:
         value, grads, after, stats = self._gradients(loss, weights, batch, rng)
         params = self._trained(after)
         extras = _accepted(self.optimizer.update, value=value, grad=grads, value_fn=value_fn)
+        stats = {"grad_norm": LatestValue(optax.tree.norm(jax.tree.map(_widened, grads)))} | stats
         if self.setup.clip_norm:
             grads, _ = optax.clip_by_global_norm(self.setup.clip_norm).update(grads, ())
 

@@ -2,5 +2,6 @@
 
 from trainkeel.backends.torch.descent import Descent, LossTask, autocast, prepare
 from trainkeel.backends.torch.distributed import connect
+from trainkeel.backends.torch.groups import Combined
 
-__all__ = ["Descent", "LossTask", "autocast", "connect", "prepare"]
+__all__ = ["Combined", "Descent", "LossTask", "autocast", "connect", "prepare"]

@@ -13,7 +13,7 @@ from trainkeel.backends.torch.groups import Grouped, needs_closure
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Batch
-from trainkeel.stats import Stats
+from trainkeel.stats import LatestValue, Stats
 from trainkeel.task import Setup, State
 
 
@@ -102,8 +102,9 @@ class Descent:
             _backward(stats["loss"].total, stats["loss"].weight)
         else:
             stats = self._accumulate(loss, batch)
-        if self.setup.clip_norm:
-            _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
+        if self.setup.clip_norm or self.setup.is_logged():  # a small model would feel the norm
+            norm = _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
+            return {"grad_norm": LatestValue(norm)} | stats
         return stats
 
     def _forward(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
@@ -217,20 +218,24 @@ def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _clip(params: list[Any], most: float) -> None:
-    """As clip_grad_norm_, which takes no sparse gradient, and no sharded ones beside whole ones."""
-    for param in params:
+def _clip(params: list[Any], most: float | None) -> torch.Tensor:
+    """As clip_grad_norm_, which takes no sparse gradient, and no sharded ones beside whole ones.
+
+    With no `most`, it only measures.
+    """
+    for param in params if most else ():
         if param.grad.is_sparse:
             param.grad = param.grad.coalesce()
-    grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in params]
+    grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in params]
     whole = [grad for grad in grads if not sync.is_sharded(grad)]
     norm = nn.utils.get_total_norm(whole)
     if sharded := [grad for grad in grads if sync.is_sharded(grad)]:
         of_sharded = sync.whole(nn.utils.get_total_norm(sharded))
         norm = (norm.double() ** 2 + of_sharded.double() ** 2).sqrt() if whole else of_sharded
-    factor = (most / (norm + 1e-6)).clamp(max=1.0)
-    if grads:
+    if most and grads:
+        factor = (most / (norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_([sync.local(grad) for grad in grads], factor)
+    return norm
 
 
 def _mixing_sharded_and_whole() -> AbstractContextManager[Any]:

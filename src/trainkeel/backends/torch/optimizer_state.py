@@ -214,7 +214,9 @@ def _merge(then: dict[str, Any], saved: dict[str, Any], now: dict[str, Any]) -> 
     if "initial_lr" in then.keys() & now.keys():  # a scheduler may have started lr at 0
         then, now = (group | {"lr": group["initial_lr"]} for group in (then, now))
     shared = then.keys() & now.keys()
-    kept = {k: v for k, v in saved.items() if k in now or k not in then}  # not a former group's name
+    kept = {
+        k: v for k, v in saved.items() if k in now or k not in then
+    }  # not a former group's name
     return {k: as_built.merge(then[k], v, now[k]) if k in shared else v for k, v in kept.items()}
 
 

@@ -87,6 +87,9 @@ class Bytes:
     def encode(self, pieces: Iterable[str]) -> Iterator[Any]:
         return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
 
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
 
 class Tokenizer:
     """Through `tokenizers`, which loads in a moment, imports no framework and runs no code."""
@@ -120,6 +123,9 @@ class Tokenizer:
         while group := list(itertools.islice(pieces, _PIECES_AT_A_TIME)):
             for encoded in self._tokenizer.encode_batch(group, add_special_tokens=False):
                 yield encoded.ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 def _tokens(
