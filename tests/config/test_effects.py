@@ -128,6 +128,7 @@ ELSEWHERE = {
     "remote/test_remote.py": "run.remote run.remote_timeout",
     "run/test_resume.py": "train.time_limit train.patience train.monitor checkpoint "
     "checkpointer.every_seconds evaluator.save_every checkpointer.store",
+    "run/test_final_sets.py": "evaluator.final_sets",
     "safety/test_harm.py": "data_readiness.warn_after metric_writer.close_timeout",
     "starter/data/test_fashion_mnist.py": "data.url",
     "starter/test_examples.py": "task.decay model.name",

@@ -99,6 +99,7 @@ class Evaluator(Closed):
     max_examples: Count | None
     predictions: Annotated[bool, FREE | SCORED]
     save_every: Annotated[Count | None, FREE] = None
+    final_sets: Annotated[list[str], TRAINING] = []
 
 
 class DataReadiness(Open):

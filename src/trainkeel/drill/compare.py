@@ -80,7 +80,7 @@ def check_end(run: Run, reference: Run) -> None:
         twin = run.path / file.name
         if not twin.exists() or checksum(twin) != checksum(file):
             raise Failed(f"{file.name} differs")
-    for key in ("status", "step", "metrics", "best"):
+    for key in ("status", "step", "metrics", "best", "final"):
         if (value := run.result().get(key)) != reference.result().get(key):
             raise Failed(f"result.json has {key} {value}, not {reference.result().get(key)}")
 

@@ -1,7 +1,7 @@
 """A run's eval sets under its evaluator, for train.py and eval.py alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,25 @@ class Evaluation:
     evaluator: Evaluator
     sets: dict[str, Any]
     identity: dict[str, Any]
+    final: "Evaluation | None" = None  # of the sets that training leaves to its end
+
+    def for_training(self) -> "Evaluation":
+        """Moves `evaluator.final_sets` to `final`, so that they have no say in the best step."""
+        names, train = self.config.evaluator.final_sets, self.config.train
+        if not names or train.overfit:  # its one batch has replaced all sets
+            return self
+        if unknown := [name for name in names if name not in self.sets]:
+            hint = did_you_mean(unknown[0], self.sets)
+            raise UsageError(f"evaluator.final_sets: the data has no set {unknown[0]}. {hint}")
+        owners = [name for name in self.sets if train.monitor.startswith(key_prefix(name))]
+        others = {name: source for name, source in self.sets.items() if name not in names}
+        if not others or max(owners, key=key_prefix, default=None) in names:
+            raise UsageError(
+                f"train.monitor={train.monitor} chooses the best step during training, so it needs "
+                "an eval set that isn't in evaluator.final_sets. Monitor another set."
+            )
+        final = replace(self, sets={name: self.sets[name] for name in names})
+        return replace(self, sets=others, final=final)
 
     def is_due(self, progress: Progress) -> bool:
         return progress.is_multiple_of(self.config.evaluator.every)

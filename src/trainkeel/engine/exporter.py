@@ -1,6 +1,8 @@
-"""Writing NAME.safetensors, and making best.safetensors again when a run has gone back."""
+"""Writing NAME.safetensors, and finding the best step's weights again."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +10,9 @@ from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.engine.records import Records
 from trainkeel.engine.stepper import Stepper
+from trainkeel.run import exports
 from trainkeel.run.checkpoints import Checkpoints
-from trainkeel.run.weights import export_weights
+from trainkeel.run.weights import export_weights, matching_weights
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
@@ -43,8 +46,7 @@ class Exporter:
         step = rank_zero_call(peers, "checking the exports", self.records.best_without_export)
         if step is None or step == self._lost_step:
             return
-        steps = rank_zero_call(peers, "listing checkpoints", checkpoints.known_steps)
-        if step not in steps or checkpoints.damage(step):
+        if not self._is_whole(checkpoints, step):
             self._lost_step = step
             if peers.rank == 0:
                 log.warning(
@@ -56,6 +58,27 @@ class Exporter:
         self.export("best", stepper.state, step)
         self._load_model(checkpoints, self._start_step)
         log.info(f"best.safetensors was made again, from the checkpoint of step {step}.")
+
+    @contextmanager
+    def state_at(self, step: int) -> Iterator[State | None]:
+        """Lends a state with the model of the last or the best step, or None if that has gone."""
+        runtime, own, checkpoints = self.stepper.runtime, self.stepper.state, self.checkpoints
+        self.stepper.activity.enter("save")
+        name = "best" if step == self.stepper.progress.best_step else "model"
+        with runtime.using_weights(own, arrays := runtime.parameters(own)) as state:
+            # A checkpoint comes first, since nodes that share no disk can fetch it from a remote.
+            if checkpoints and self._is_whole(checkpoints, step):
+                yield state | checkpoints.restore(step, {"model": state["model"]})
+            elif rank_zero_call(runtime.peers, "the exports", lambda: self.records.has(name)):
+                path, aliases = exports.path_of(self.folder, name), runtime.weight_aliases(state)
+                yield runtime.load_weights(state, matching_weights(path, arrays, aliases))
+            else:
+                yield None
+
+    def _is_whole(self, checkpoints: Checkpoints, step: int) -> bool:
+        checkpoints.wait()
+        steps = rank_zero_call(checkpoints.peers, "listing checkpoints", checkpoints.known_steps)
+        return step in steps and not checkpoints.damage(step)
 
     def _load_model(self, checkpoints: Checkpoints, step: int) -> None:
         state = self.stepper.state

@@ -74,6 +74,7 @@ class Loop:
         if self.progress.evaluation_owed:
             self.evaluate()
         self.scorer.export("model", self.stepper.state)
+        self.scorer.evaluate_final_sets()
         self.hooks.on_finish()
 
     def early_stop(self) -> str | None:

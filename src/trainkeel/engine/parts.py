@@ -149,7 +149,7 @@ class Parts:
         if not data.eval_sets:
             raise UsageError("The data has no eval set. Give it one, or set evaluator=none.")
         config, session = self.config, self.session
-        ours = {"every", "predictions"}
+        ours = {"every", "predictions", "final_sets"}
         evaluator = build(
             "evaluator",
             config.evaluator.model_dump(by_alias=True, exclude=ours, exclude_none=True),
@@ -160,4 +160,5 @@ class Parts:
             surroundings=self.eval_context(num_classes),
         )
         key = identity(session.job.config)
-        return Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)
+        whole = Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)
+        return whole.for_training() if session.job.kind == "train" else whole

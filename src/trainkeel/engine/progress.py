@@ -20,6 +20,7 @@ class Progress:
     metrics: dict[str, Any] = field(default_factory=dict)  # the last evaluation's
     metrics_step: int | None = None  # and its step
     best: dict[str, Any] | None = None  # its metric, mode, step and value
+    final: dict[str, Any] | None = None  # the final sets' metrics, and the step of their weights
     evaluations_since_best: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays
     lr_scale: float = 1.0

@@ -12,7 +12,7 @@ from trainkeel.run import exports
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.folder import RunFolder
 
-SCORES = ("metrics", "metrics_step", "best")  # in result.json, as in `Progress`
+SCORES = ("metrics", "metrics_step", "best", "final")  # in result.json, as in `Progress`
 
 
 class Records:
@@ -61,6 +61,10 @@ class Records:
         if name == "model":
             Path(f"{file}.stale").unlink(missing_ok=True)
 
+    def has(self, name: str) -> bool:
+        """Whether NAME.safetensors is as the run wrote it."""
+        return exports.is_as_recorded(self._folder.path, name, self._folder.result["exports"])
+
     def best_without_export(self) -> int | None:
         result = self._folder.result
         return (
@@ -84,7 +88,7 @@ def evaluated_step(result: dict[str, Any]) -> int | None:
 
 
 def summary(result: dict[str, Any]) -> str:
-    """The last evaluation and the best, each under its own step."""
+    """The last evaluation, the best and the final sets', each under its own step."""
     lines = []
     if metrics := result.get("metrics"):
         step = result.get("metrics_step")
@@ -94,4 +98,6 @@ def summary(result: dict[str, Any]) -> str:
         ]
     if best := result.get("best"):
         lines += [f"Best {best['metric']}: {number(best['value'])}, at step {best['step']}."]
+    if final := result.get("final"):
+        lines += [f"Final sets, with the weights of step {final['step']}:", table(final["metrics"])]
     return "\n".join(lines)

@@ -63,6 +63,21 @@ class Scorer:
         self._report(scores)
         return scores.metrics
 
+    def evaluate_final_sets(self) -> None:
+        """No checkpoint holds the result, so a run that is extended drops it and scores anew."""
+        if not (self.evaluation and self.evaluation.final):
+            return
+        progress = self.stepper.progress
+        step = progress.best_step or progress.step
+        with self.exporter.state_at(step) as state, one_evaluation():
+            if state is None:
+                log.warning(f"The weights of step {step} are gone, so no final set is scored.")
+                return
+            scores = self.evaluation.final.run(state, step)
+        progress.final = {"step": step, "metrics": scores.metrics}
+        self.curves.write(scores.metrics | scores.summaries | {"final/step": step})
+        self.records.note_progress(progress)
+
     def export(self, name: str, state: State) -> None:
         self.exporter.export(name, state, self.stepper.progress.step)
 

@@ -45,6 +45,11 @@ class Run:
         return self.result.get("best") or {}
 
     @property
+    def final(self) -> dict[str, Any]:
+        """The final sets' metrics, and the step whose weights they are of."""
+        return self.result.get("final") or {"step": None, "metrics": {}}
+
+    @property
     def choices(self) -> dict[str, Any]:
         return self.attempts[-1].get("choices", {}) if self.attempts else {}
 
@@ -87,6 +92,8 @@ def read_run(path: Path) -> Run:
         if last.get("status") == "running":
             last["status"] = run.status
     run.curves, damaged = read_curves(path / "metrics.jsonl")
+    for key in ("final/step", *run.final["metrics"]):  # a chart would put them at the last step
+        run.curves.pop(key, None)
     if damaged:
         run.problems.append(f"{damaged} of the lines in {path / 'metrics.jsonl'} can't be read.")
     run.step = max([run.result.get("step", 0), *(int(c.steps[-1]) for c in run.curves.values())])
@@ -111,10 +118,17 @@ def read_sweep(path: Path) -> list[Run]:
 
 
 def confusions(run: Run) -> Iterator[tuple[str, int, np.ndarray]]:
-    """Each matrix of the run's last evaluation, with its name and step."""
+    """Each matrix of the run's last evaluation and of its final sets, with its name and step."""
     curves = {key: curve for key, curve in run.curves.items() if key.startswith("eval/")}
     step = int(max((curve.steps[-1] for curve in curves.values()), default=-1))
     logged = {key: curve.values[-1] for key, curve in curves.items() if curve.steps[-1] == step}
+    yield from _confusions_at(run, step, logged)
+    yield from _confusions_at(run, run.final["step"], run.final["metrics"])
+
+
+def _confusions_at(
+    run: Run, step: int, logged: dict[str, Any]
+) -> Iterator[tuple[str, int, np.ndarray]]:
     for folder in sorted(run.path.glob("evals/*")):
         prefix = "eval/" if folder.name == "eval" else f"eval/{unquote(folder.name)}/"
         for file in sorted(folder.glob(f"{step}-*/result.json")):

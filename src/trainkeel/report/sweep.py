@@ -49,6 +49,7 @@ class Sweep:
         self.monitor: str | None  # the one that most runs have
         self.monitor, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
         self.metrics = list(dict.fromkeys(k for r in runs for k in r.result.get("metrics", {})))
+        self.final_metrics = list(dict.fromkeys(k for r in runs for k in r.final["metrics"]))
 
         def rank(value: float | None) -> float:
             return math.inf if value is None else value if mode == "min" else -value

@@ -38,6 +38,9 @@ def seeds_table(sweep: Sweep) -> list[Row]:
         for key in (key for key in sweep.metrics if not key.endswith("/examples")):
             values = [run.result.get("metrics", {}).get(key) for run in group.finished]
             row[f"last {key}"] = shown(*spread(values))
+        for key in (key for key in sweep.final_metrics if not key.endswith("/examples")):
+            values = [run.final["metrics"].get(key) for run in group.finished]
+            row[f"{key} at the best step"] = shown(*spread(values))
         rows.append(row)
     return rows
 
@@ -53,6 +56,7 @@ def facts(run: Run) -> Row:
         f"best {best.get('metric')}": best.get("value"),
         "best step": best.get("step"),
         **{f"last {key}": value for key, value in run.result.get("metrics", {}).items()},
+        **{f"{key} at step {run.final['step']}": v for key, v in run.final["metrics"].items()},
         "error": run.error,
     }
     return {key: value for key, value in row.items() if value is not None}
@@ -87,6 +91,7 @@ def csv_table(sweep: Sweep) -> list[Row]:
                 | {"best": run.best.get("value"), "best_step": run.best.get("step")}
                 | {"best_mean": mean, "best_std": deviation, "seeds": len(group.finished)}
                 | {key: run.result.get("metrics", {}).get(key) for key in sweep.metrics}
+                | {f"best_step/{key}": run.final["metrics"].get(key) for key in sweep.final_metrics}
                 | {"attempts": len(run.attempts), "goodput": goodput.goodput(seconds)}
                 | {f"seconds/{kind}": spent for kind, spent in seconds.items()}
                 | {"error": run.error}

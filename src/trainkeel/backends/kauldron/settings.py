@@ -32,6 +32,7 @@ REFUSED = {
     "train.clip_norm": "optimizer",
     "train.overfit": "train_ds",
     "evaluator.max_examples": "evals.NAME.num_batches",
+    "evaluator.final_sets": "evals.NAME.run",
     "evaluator.predictions": "evals.NAME.summaries",
 }
 
