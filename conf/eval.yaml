@@ -1,4 +1,5 @@
-# eval.py starts from the run's own config.yaml. A group chosen here replaces the run's.
+# eval.py and trainkeel predict start from the run's own config.yaml. A group chosen here replaces
+# the run's.
 defaults:
   - _self_
   - hydra_settings
@@ -14,4 +15,4 @@ run:
   dir: null # the run to evaluate; with run.remote=URL, it may be left out
 
 checkpoint: last # or best, or a step
-output: null # a JSON file for the step and the metrics
+output: null # a JSON file for the step and the metrics; for predict, a .csv or .jsonl file

@@ -141,6 +141,11 @@ class Run:
         env = (env or {}) | (fault.environment() if fault else {})
         return python("eval.py", f"run.dir={self.dir}", *more, code=code, env=env)
 
+    def predict(self, input, output, *more, code=0, fault=None):
+        paths = f"run.dir={self.dir}", f"input={input}", f"output={output}"
+        env = fault.environment() if fault else {}
+        return python("-m", "trainkeel", "predict", *paths, *more, code=code, env=env)
+
     def evaluated(self, *more, env=None):
         """What eval.py writes to its output file."""
         with tempfile.TemporaryDirectory() as folder:

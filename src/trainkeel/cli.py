@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
-from trainkeel.config.compose import SweepAsked, default_conf, run_hydra
+from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
 from trainkeel.config.job import Job
 from trainkeel.launch.help import help_text
 from trainkeel.launch.jobs import arguments, check_single, make_job
@@ -22,6 +22,8 @@ USAGE = """usage: trainkeel COMMAND [arguments]
 
   train [overrides]             train, or continue run.dir
   eval run.dir=DIR [overrides]  evaluate a run's checkpoint
+  predict run.dir=DIR input=PATH output=FILE
+                                predict examples that have no labels
   drill [overrides]             try a config against kills and faults
   report DIR                    a table and plots for a run or a sweep
 
@@ -31,14 +33,14 @@ Each command takes --help."""
 def main() -> int:
     forgive_closed_streams()
     name, *args = sys.argv[1:] or [""]
-    if name not in ("train", "eval", "drill", "report"):
+    if name not in ("train", "eval", "predict", "drill", "report"):
         asked = name in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         return FINISHED if asked else BAD_INPUT
     sys.path.append(os.getcwd())  # so that a _target_ may name a module in the current folder
     if name in ("drill", "report"):
         return importlib.import_module(f"trainkeel.{name}.command").main(args)
-    return (train if name == "train" else evaluate)(args, [sys.executable, "-m", "trainkeel", name])
+    return _run(name, args, [sys.executable, "-m", "trainkeel", name], None)
 
 
 def train(args: list[str], program: list[str], conf: Path | None = None) -> int:
@@ -62,6 +64,8 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
             return _run_one(kind, arguments(kind, args, conf), program, conf)
         except SweepAsked as asked:
             config = asked.config
+        if kind == "predict":
+            raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
         from trainkeel.sweep.command import run_sweep
 
         return run_sweep(kind, args, program, conf, config)
@@ -81,7 +85,7 @@ def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
         check_single(hydra := HydraConfig.get())
         exit_code = _start(make_job(kind, config, hydra, program))
 
-    run_hydra(conf, kind, args, task)
+    run_hydra(conf, CONFIG_NAMES[kind], args, task)
     return exit_code
 
 

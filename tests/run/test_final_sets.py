@@ -42,7 +42,9 @@ def assert_scored_once_on_the_best(run):
     assert run.curves[last, "final/step"] == final["step"]
     assert run.curve("eval/test/loss") == {last: loss}
     assert not any("test" in key for key in run.result["metrics"])
-    assert [path.name.split("-")[0] for path in run.dir.glob("evals/test/*")] == [str(final["step"])]
+    assert [path.name.split("-")[0] for path in run.dir.glob("evals/test/*")] == [
+        str(final["step"])
+    ]
 
 
 TWO = ("cluster.processes=2", "cluster.sharding=fsdp")

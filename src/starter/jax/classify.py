@@ -27,6 +27,7 @@ class Classify(LossTask):
             "accuracy": Accuracy.of(predicted == labels, mask),
             "label": Predictions(labels, mask),
             "prediction": Predictions(predicted, mask),
+            "probability": Predictions(jax.nn.softmax(logits).max(-1), mask),
         }
         if classes <= MOST_CLASSES_IN_CONFUSION:
             stats["confusion"] = Confusion(

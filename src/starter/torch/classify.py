@@ -24,6 +24,7 @@ class Classify(LossTask):
             "accuracy": Accuracy.of(predicted == labels, mask),
             "label": Predictions(labels, mask),
             "prediction": Predictions(predicted, mask),
+            "probability": Predictions(logits.softmax(-1).amax(-1), mask),
         }
         if classes <= MOST_CLASSES_IN_CONFUSION:
             counts = mask.new_zeros(classes, classes)

@@ -1,4 +1,4 @@
-"""One request to train or evaluate, as plain data that a fresh process can take over."""
+"""One request to train, evaluate or predict, as plain data that a fresh process can take over."""
 
 import json
 import os
@@ -13,7 +13,7 @@ VARIABLE = "TRAINKEEL_JOB"
 
 @dataclass(frozen=True)
 class Job:
-    kind: Literal["train", "eval"]
+    kind: Literal["train", "eval", "predict"]
     config: dict[str, Any]  # checked, and resolved but for its secrets
     command: list[str]  # runs it again, once run.dir is added
     choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group

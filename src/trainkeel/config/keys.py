@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 
 from trainkeel.base.tree import children
 from trainkeel.config import paths
-from trainkeel.config.schema import EvalConfig, Open, Role
+from trainkeel.config.schema import Open, PredictConfig, Role
 from trainkeel.config.secrets import same_but_for_secrets, shown
 
 # Keys that say how to build a node, and aren't arguments. The last two are ours, not Hydra's.
@@ -86,7 +86,7 @@ def differences(
 
 def _fields(key: str) -> Iterator[tuple[type, FieldInfo]]:
     """Each field on the way to `key` and the class that has it, as far as the schema goes."""
-    owner: Any = EvalConfig
+    owner: Any = PredictConfig
     for name in key.split("."):
         fields = {f.alias or n: f for n, f in getattr(owner, "model_fields", {}).items()}
         if name not in fields:

@@ -13,7 +13,7 @@ from trainkeel.base.tree import KeyPath, leaves, map_leaves
 
 START = "run.paths_from"
 
-_WRITTEN = ("run.remote", "backend.compile_cache", "output")  # so they needn't exist yet
+_WRITTEN = ("run.remote", "backend.compile_cache", "input", "output")  # found or not
 # These are paths only where they name something that exists: "gpt2" or "imdb" may be on a hub.
 _READ = re.compile(
     r"run\.init_from|backend\.config|data\.tokenizer|model\.name|(data|model|task).*[._]path"

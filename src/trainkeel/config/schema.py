@@ -168,3 +168,11 @@ class Config(Closed):
 class EvalConfig(Config):
     checkpoint: Literal["last", "best"] | Whole
     output: Annotated[str | None, PATH]
+
+
+class PredictConfig(EvalConfig):
+    input: Annotated[str, PATH]
+    output: Annotated[str, PATH]
+
+
+BY_KIND: dict[str, type[Config]] = {"train": Config, "eval": EvalConfig, "predict": PredictConfig}

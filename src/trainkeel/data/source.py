@@ -29,7 +29,7 @@ class Source(Protocol):
 class Data:
     """What a `data` config builds. Each set is a `Source`, or a stream (see docs/sources.md)."""
 
-    train: Any
+    train: Any  # or None, for trainkeel predict
     eval: Any  # or None
     num_classes: int | None = None  # for text, the size of the vocabulary
     evals: dict[str, Any] = field(default_factory=dict)  # logged as eval/<name>/...
@@ -48,12 +48,12 @@ class Data:
 
     @property
     def sets(self) -> dict[str, Any]:
-        return {"train": self.train, **self.eval_sets}
+        return ({} if self.train is None else {"train": self.train}) | self.eval_sets
 
     def map(self, change: Callable[[str, Any], Any]) -> "Data":
         """A copy with `change(name, source)` for each set."""
         sets = {name: change(name, source) for name, source in self.sets.items()}
-        return replace(self, train=sets.pop("train"), eval=sets.pop("eval", None), evals=sets)
+        return replace(self, train=sets.pop("train", None), eval=sets.pop("eval", None), evals=sets)
 
 
 @dataclass(frozen=True)

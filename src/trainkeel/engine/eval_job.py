@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trainkeel.base import chance
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.base.files import write_json
@@ -40,15 +42,10 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     output = Path(config.output).expanduser() if config.output else None
     if output:
         _check_output(output)
-    setup = rank_zero_call(peers, "reading the run", lambda: read_setup(session.path))
-    if not setup:
-        raise UsageError(f"{session.path / 'data.json'} is missing. Put it back.")
-    saved, record = setup
-    if saved["backend"]["_target_"] != config.backend.target:
-        raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
+    saved, record = read_run(session)
     spec, data = spec_from(record), parts.data(record["derived"])
     found = inspect_data(data)
-    _check_examples(spec, found, data)
+    check_examples(spec, found, data)
     sets = data_record(data, found)["sets"]
     assert_same(peers, "the data", sets)
     if (trained := record["sets"]["train"])["fingerprint"] and sets["train"] != trained:
@@ -56,12 +53,8 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     if session.job.config["data"] == saved["data"] and sets != record["sets"]:
         log.warning("The data's contents have changed since this run was trained.")
 
-    task = parts.task(parts.setup(spec, steps=1))
     evaluation = parts.evaluation(data, spec.num_classes)
-    chance.seed_for_building(config.seed, "init")
-    blank = session.runtime.init(task, model_only=True)
-    state, step = _load(session, config, parts.checkpoints(session.path), blank)
-    session.activity.step = step
+    state, step = load_model(parts, spec)
     try:
         with one_evaluation():
             metrics = evaluation.run(state, step).metrics
@@ -71,6 +64,28 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
         write_json(output, {"step": step, "metrics": metrics})
     log.info(f"Step {step} of {session.path}:\n{table(metrics)}")
     return "finished"
+
+
+def read_run(session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config and the data record that the run saved."""
+    setup = rank_zero_call(session.peers, "reading the run", lambda: read_setup(session.path))
+    if not setup:
+        raise UsageError(f"{session.path / 'data.json'} is missing. Put it back.")
+    if setup[0]["backend"]["_target_"] != session.config.backend.target:
+        raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
+    return setup
+
+
+def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
+    """A state with the weights that `checkpoint` names, and their step."""
+    session, config = parts.session, parts.config
+    assert isinstance(config, EvalConfig)
+    task = parts.task(parts.setup(spec, steps=1))
+    chance.seed_for_building(config.seed, "init")
+    blank = session.runtime.init(task, model_only=True)
+    state, step = _load(session, config, parts.checkpoints(session.path), blank)
+    session.activity.step = step
+    return state, step
 
 
 def _check_output(path: Path) -> None:
@@ -83,7 +98,7 @@ def _check_output(path: Path) -> None:
             raise UsageError(f"output={path} holds something other than a result. Name a new file.")
 
 
-def _check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
+def check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
     if found.shapes != trained.shapes:
         raise UsageError(
             f"The run's examples have shapes {trained.shapes}; these have {found.shapes}."
@@ -96,7 +111,7 @@ def _check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
         )
     for name, source in data.eval_sets.items():  # only a warning, as augment may change the type
         inputs = (source.example if isinstance(source, Stream) else read(source, [0])).get("inputs")
-        if inputs is not None and (before == "uint8") != (inputs.dtype == "uint8"):
+        if isinstance(inputs, np.ndarray) and (before == "uint8") != (inputs.dtype == "uint8"):
             log.warning(
                 f"The run's inputs are {before}, and the {name} set's are {inputs.dtype}. Only "
                 "uint8 is scaled as pixels: check that both are on one scale."

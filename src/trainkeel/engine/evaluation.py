@@ -91,14 +91,19 @@ class Evaluation:
 
     def check_monitor(self, state: State) -> None:
         """Tries one batch of each set, so that a misspelt train.monitor shows before training."""
-        trial, layout = {}, self.evaluator.layout
+        trial = {}
         with self.runtime.evaluating(state) as eval_step:
             for name, source in self.sets.items():
-                feed = EvalFeed(source, layout, layout.batch_size, None)
-                item = next(feed.items(), feed.filler)
-                assert item
-                trial[name] = merging.gather([eval_step(item.batch)], self.runtime.peers)[0]
+                stats = eval_step(self.first_batch(source))
+                trial[name] = merging.gather([stats], self.runtime.peers)[0]
         self.monitor_mode(_scores(trial).better)
+
+    def first_batch(self, source: Any) -> Batch:
+        layout = self.evaluator.layout
+        feed = EvalFeed(source, layout, layout.batch_size, None)
+        item = next(feed.items(), feed.filler)
+        assert item
+        return item.batch
 
     def monitor_mode(self, better: dict[str, str | None]) -> str:
         train = self.config.train

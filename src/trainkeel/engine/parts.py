@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ class Parts:
     def data(self, derived: dict[str, Any] | None = None) -> Data:
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
         data = open_data(node, derived, self.peers, self.session.on_failure, self.config.seed)
+        if data.train is None:
+            raise UsageError("The data has no train set. Check what data._target_ returns.")
         if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
             self.readiness().require_agreement()
         return data
@@ -157,7 +160,7 @@ class Parts:
             folder=session.path / "evals",
             devices=self.runtime.devices,
             readiness=self.readiness(),
-            surroundings=self.eval_context(num_classes),
+            surroundings=replace(self.eval_context(num_classes), class_names=data.class_names),
         )
         key = identity(session.job.config)
         whole = Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)

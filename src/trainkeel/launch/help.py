@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from trainkeel.config.compose import CONFIG_NAMES
+
 EXAMPLES = {
     "train": """Trains a model, or continues the run in run.dir.
 
@@ -19,6 +21,10 @@ EXAMPLES = {
   {run} run.dir=DIR evaluator.batch_size=64          change any key of the run's
   {run} run.remote=s3://bucket/run                   a run in object storage
   {run} -m run.dir=DIR1,DIR2 checkpoint=last,best    sweep""",
+    "predict": """Predicts a table, JSONL, a folder of images or arrays that have no labels.
+
+  {run} run.dir=DIR input=new.csv output=out.csv     with the last checkpoint
+  {run} run.dir=DIR input=photos output=out.jsonl checkpoint=best""",
 }
 
 TEMPLATE = """usage: {run} [-m] [group=option ...] [key=value ...]
@@ -38,7 +44,7 @@ For Hydra's own flags: --hydra-help"""
 def help_text(kind: str, program: list[str], conf: Path) -> str:
     script = Path(program[-1]).name
     run = f"python {script}" if script.endswith(".py") else f"trainkeel {kind}"
-    text = (conf / f"{kind}.yaml").read_text(encoding="utf-8")
+    text = (conf / f"{CONFIG_NAMES[kind]}.yaml").read_text(encoding="utf-8")
     groups = {
         folder.name: ", ".join(sorted(option.stem for option in folder.glob("*.yaml")))
         for folder in sorted(conf.iterdir())

@@ -22,7 +22,7 @@ from trainkeel.config.check import check, refuse_credentials
 from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
 from trainkeel.config.job import Job
 from trainkeel.config.keys import flatten, lookup
-from trainkeel.config.schema import Config, EvalConfig
+from trainkeel.config.schema import BY_KIND, Config
 from trainkeel.config.secrets import remember_saved
 from trainkeel.config.unused import overruled, refuse_training_keys
 from trainkeel.launch.overrides import by_key, identifying, repeating, typed, without
@@ -33,8 +33,8 @@ def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
 
 
 def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
-    if kind == "eval":
-        return eval_job(composed, hydra, program)
+    if kind != "train":
+        return eval_job(kind, composed, hydra, program)
     job, given = train_job(composed, hydra, program), by_key(typed(hydra.overrides.task))
     for note in overruled(job.config, given, launched=find_placement().size > 1):
         _warn(note)
@@ -78,8 +78,10 @@ def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     return Job("train", config, command, _choices(hydra), named_dir=bool(named))
 
 
-def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
+def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     """The run's saved config, with any group chosen anew replaced whole and other keys merged."""
+    if kind == "predict" and not (composed.get("input") and composed.output):
+        raise UsageError("Say what to predict and where to write it: input=PATH output=FILE")
     folder = _run_to_evaluate(composed.run.dir, composed.run.get("remote"))
     if not (folder / "config.yaml").is_file():
         raise UsageError(f"{folder} isn't a run folder: it has no config.yaml. Check run.dir.")
@@ -94,16 +96,18 @@ def eval_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     saved.train.time_limit = None
     if saved.get("evaluator") and saved.evaluator._target_ is None:
         saved.evaluator._target_ = "trainkeel.safety.Evaluator"
+    if saved.get("evaluator") and kind == "predict":  # every row, and with its progress saved
+        saved.evaluator.update(_target_="trainkeel.safety.CheckpointedEvaluator", max_examples=None)
     new: Any = OmegaConf.to_container(composed)
     given = resolve(OmegaConf.merge(saved, new))  # type: ignore[arg-type]
     given["run"]["dir"] = str(folder)
-    if check(given, EvalConfig).evaluator.target is None:
+    if check(given, BY_KIND[kind]).evaluator.target is None:
         raise UsageError("evaluator=none evaluates nothing. Choose standard or checkpointed.")
     starts = [os.getcwd(), *filter(None, [trained["run"].get("paths_from")])]
     config, _ = paths.anchor(given, lambda key, _: starts if lookup(new, key) else [])
     refuse_training_keys(config, trained, by_key(typed(hydra.overrides.task)))
     command = [*program, *_config_flags(hydra, "eval"), *_overrides_again(hydra, given, config)]
-    return Job("eval", config, command, _choices(hydra))
+    return Job(kind, config, command, _choices(hydra))
 
 
 def saved_config(folder: Path) -> dict[str, Any]:

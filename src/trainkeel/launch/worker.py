@@ -30,8 +30,8 @@ from trainkeel.cluster.watchdog import Watchdog, in_debugger
 from trainkeel.config.build import build
 from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
-from trainkeel.config.schema import Config, EvalConfig
-from trainkeel.engine import eval_job, train_job
+from trainkeel.config.schema import BY_KIND
+from trainkeel.engine import eval_job, predict_job, train_job
 from trainkeel.engine.session import Session
 from trainkeel.launch.launcher import WORKER
 from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
@@ -41,6 +41,7 @@ from trainkeel.run.logs import RankLog
 
 log = logging.getLogger("trainkeel.launch.worker")
 
+JOBS = {"train": train_job.train, "eval": eval_job.evaluate, "predict": predict_job.predict}
 SECONDS_TO_SALVAGE = 35.0
 SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank does
 
@@ -48,7 +49,7 @@ SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job, self.placement = job, find_placement()
-        self.config = (Config if job.kind == "train" else EvalConfig).model_validate(job.config)
+        self.config = BY_KIND[job.kind].model_validate(job.config)
         self.scratch = Path(job.scratch) if job.scratch else None
         cluster, rank = self.config.cluster, self.placement.rank
         self.stop, self.log = catch_signals(), RankLog(rank)
@@ -66,8 +67,7 @@ class Worker:
         before = leftovers()
         try:
             session = self.session = self._join()
-            jobs = {"train": train_job.train, "eval": eval_job.evaluate, **session.runtime.jobs}
-            status = jobs[self.job.kind](session)
+            status = {**JOBS, **session.runtime.jobs}[self.job.kind](session)
             if status == "preempted":
                 command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
                 outside = session.peers.size > self.config.cluster.processes

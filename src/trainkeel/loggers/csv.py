@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -13,6 +14,8 @@ from trainkeel.loggers.history import earlier_rows
 from trainkeel.stats import Summary
 
 __all__ = ["CsvLogger"]
+
+_FORMULA = re.compile(r"(?!-[0-9]+\Z)\s*[=+@-]")  # a class may be named -1, which is harmless
 
 
 class CsvLogger(Logger):
@@ -61,6 +64,6 @@ def csv_line(values: Iterable[Any]) -> bytes:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+    if isinstance(value, str) and _FORMULA.match(value):
         return f"'{value}"  # or a spreadsheet would run it as a formula
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -28,6 +28,7 @@ class Evaluator:
 
     save_every: int | None = None
     keeps_progress = False
+    latest_folder: Path | None = None  # on rank 0, where the last evaluation wrote its files
 
     def __init__(
         self,
@@ -84,6 +85,7 @@ class Evaluator:
         key = wire.digest([name, weights, feed.identity(), ends, settings, identity])
         root = self.folder if self.peers.rank == 0 else None
         with closing(EvalFolder(root, name, step, key)) as folder:
+            self.latest_folder = folder.path
             this_pass = _Pass(self, name, eval_step, feed, folder)
             this_pass.run()
             folder.write_result(merging.report(this_pass.stats))
@@ -141,7 +143,7 @@ class _Pass(ResumablePass):
     def merge(self, outputs: list[Stats]) -> None:
         for stats in merging.gather(outputs, self.peers):
             columns = {k: v.values for k, v in stats.items() if isinstance(v, Predictions)}
-            self.folder.append_predictions(columns)
+            self.folder.append_predictions(_with_names(columns, self.context.class_names))
             others = {k: v for k, v in stats.items() if k not in columns}
             self.stats = merging.merge(self.stats, others)
 
@@ -160,6 +162,15 @@ class _Pass(ResumablePass):
         self.position, self.stats = saved["position"], stats
         self.folder.keep_predictions()
         return True
+
+
+def _with_names(columns: dict[str, Any], class_names: list[str] | None) -> dict[str, Any]:
+    names = dict(enumerate(class_names or ()))  # a model may have spare classes
+    return columns | {
+        key: [names.get(number, number) for number in values.tolist()]
+        for key, values in columns.items()
+        if key in ("label", "prediction") and values.ndim == 1 and values.dtype.kind in "iu"
+    }
 
 
 def _ends(source: Any) -> str | None:

@@ -46,11 +46,12 @@ def when_complete(action: Callable[[], None]) -> None:
 
 @dataclass
 class EvalContext:
-    """The watchdog's clock, stop flag and class count that an evaluator uses inside train.py."""
+    """The watchdog's clock, stop flag and classes that an evaluator uses inside train.py."""
 
     activity: Activity = field(default_factory=Activity)
     should_stop: Callable[[], bool] = lambda: False  # must give the same answer on all ranks
     num_classes: int | None = None
+    class_names: list[str] | None = None
 
 
 class ResumablePass(ABC):

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import Placement
-from trainkeel.config.schema import Config, EvalConfig
+from trainkeel.config.schema import Config, EvalConfig, PredictConfig
 
 
 def start(
@@ -29,6 +29,8 @@ def start(
     """
     if settings.train.compile is False:
         raise UsageError("Kauldron always compiles. For train.compile=false, use backend=jax.")
+    if config and isinstance(settings, PredictConfig):
+        raise UsageError("A run of backend.config has no task to predict with. Use its evals.")
     if config:
         path = Path(config.partition(".py:")[0].removesuffix(".py") + ".py").expanduser()
         if not path.is_file():

@@ -1,0 +1,103 @@
+"""trainkeel predict, judged by NumPy on the exported weights."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.harness import PLAIN
+from tests.samples.sources import Blobs
+from trainkeel.base.faults import Fault
+
+pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+
+OWN = (
+    *(*PLAIN, "task._target_=tests.samples.predicting.Scores"),
+    *("~data", "+data._target_=tests.samples.predicting.blobs_or_file"),
+)
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def new(tmp_path):
+    np.save(tmp_path / "new.npy", Blobs(301, seed=3).inputs)
+    return tmp_path / "new.npy"
+
+
+@pytest.mark.parametrize(("action", "code", "processes"), [("SIGKILL", -9, 2), ("SIGTERM", 75, 1)])
+def test_a_task_of_ones_own_continues_after_a_kill(
+    action, code, processes, new, shared_run, tmp_path
+):
+    run, out = shared_run(*OWN), tmp_path / "out" / "scores.csv"
+    output = run.predict(new, out, fault=Fault(action, "evaluation", 8), code=code).output
+    assert not out.exists()
+    assert code != 75 or f"-m trainkeel predict ++input={new} ++output={out}" in output
+    output = run.predict(new, out, f"cluster.processes={processes}").output
+    assert "Continuing the evaluation of input after batch" in output
+
+    found = read_csv(out)
+    assert list(found[0]) == ["row", *(f"prediction_{i}" for i in range(4))]
+    scores = np.load(new) @ load_file(run.dir / "model.safetensors")["kernel"]
+    table = [[float(cell) for cell in row.values()] for row in found]
+    np.testing.assert_allclose(table, np.c_[np.arange(1, 302), scores], atol=1e-9)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_a_change_of_the_input_starts_again_and_nan_is_reported(new, shared_run, tmp_path):
+    run, out = shared_run(*OWN), tmp_path / "out.jsonl"
+    run.predict(new, out, fault=Fault("SIGTERM", "evaluation", 8), code=75)
+    inputs = np.load(new)
+    inputs[5] = np.nan
+    np.save(new, inputs)
+    assert "1 of the predictions aren't finite" in run.predict(new, out).output
+    assert read_jsonl(out)[5] == {"row": 6, "prediction": [None] * 4}
+
+
+def test_only_predictions_are_replaced(new, shared_run, tmp_path):
+    run, out = shared_run(*OWN), tmp_path / "out.jsonl"
+    out.write_text('{"row": 1, "prediction": 0, "checked": true}\n')
+    assert "holds more than predictions" in run.predict(new, out, code=2).output
+    assert "checked" in out.read_text()
+    out.write_text('{"row": 1, "prediction": 0}\n')
+    assert "Replacing the earlier predictions" in run.predict(new, out).output
+    assert len(read_jsonl(out)) == 301
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("task._target_=tests.samples.plain.Softmax", 'Add "prediction": Predictions('),
+        ("task._target_=tests.samples.predicting.Peeking", "prediction depends on label"),
+        ("input={}/narrow.npy", "examples have shapes"),
+        ("output={}/notes.csv", "holds more than predictions"),
+        *(
+            pytest.param(*row, marks=exhaustive)
+            for row in [
+                ("input={}/gone.npy", "doesn't exist"),
+                ("output={}/out.xlsx", "must end in .csv or .jsonl"),
+                ("output={}/notes.csv/out.csv", "Can't write in"),
+                ("output=null", "input=PATH output=FILE"),
+                ("-m", "predict doesn't sweep"),
+                ("optimizer.lr=1", "has no effect"),
+            ]
+        ),
+    ],
+)
+def test_refusals(override, message, new, shared_run, tmp_path):
+    np.save(tmp_path / "narrow.npy", np.zeros((3, 11), np.float32))
+    (tmp_path / "notes.csv").write_text("a,b\n1,2\n")
+    before = set(tmp_path.iterdir())
+    done = shared_run(*OWN).predict(new, tmp_path / "out.csv", override.format(tmp_path), code=2)
+    assert message in done.output and "Traceback" not in done.output
+    assert set(tmp_path.iterdir()) == before
