@@ -15,7 +15,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError
-from trainkeel.cluster.placement import find_placement
 from trainkeel.config import paths
 from trainkeel.config.build import escape
 from trainkeel.config.check import check, refuse_credentials
@@ -36,7 +35,7 @@ def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) ->
     if kind != "train":
         return eval_job(kind, composed, hydra, program)
     job, given = train_job(composed, hydra, program), by_key(typed(hydra.overrides.task))
-    for note in overruled(job.config, given, launched=find_placement().size > 1):
+    for note in overruled(job.config, given, launched=_placement().size > 1):
         _warn(note)
     return job
 
@@ -128,8 +127,14 @@ def _warn_of_namesakes(given: dict[str, Any], anchored: dict[str, Any]) -> None:
 
 def _warn(message: str) -> None:
     """Logging is set up later, by each rank."""
-    if find_placement().rank == 0:
+    if _placement().rank == 0:
         print(f"Warning: {message}", file=sys.stderr)
+
+
+def _placement() -> Any:
+    from trainkeel.cluster.placement import find_placement  # a config error needn't wait for NumPy
+
+    return find_placement()
 
 
 def _overrides_again(hydra: Any, given: dict[str, Any], anchored: dict[str, Any]) -> list[str]:
