@@ -54,6 +54,7 @@ cluster:
   stall_timeout: 600 # seconds until a rank that makes no progress does
   startup_timeout: 3600 # further seconds allowed for start-up and for compiling
   restarts: 0 # how often a failed local job starts again from its last checkpoint
+  peak_flops: null # of one device, a second, for perf/mfu; known for common GPUs and TPUs
 
 # Values of your own, to use elsewhere as ${vars.name}.
 vars: {}

@@ -5,3 +5,4 @@ width: 128
 depth: 2
 heads: 4
 dropout: 0.0
+tie_embeddings: false # use the table of tokens as the head too
