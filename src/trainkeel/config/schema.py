@@ -90,6 +90,7 @@ class Checkpointer(Closed):
     every: Annotated[Count | None, FREE | TRAINING]
     every_seconds: Annotated[Positive | None, FREE | TRAINING]
     keep: Annotated[Count, FREE | TRAINING]
+    keep_every: Annotated[Count | None, FREE | TRAINING] = None
 
 
 class Evaluator(Closed):

@@ -142,7 +142,7 @@ class Parts:
         if config.store is None:
             return None
         store = build("checkpointer.store", config.store)
-        return Checkpoints(folder, store, self.peers, config.keep)
+        return Checkpoints(folder, store, self.peers, config.keep, config.keep_every or 0)
 
     def eval_context(self, num_classes: int | None) -> EvalContext:
         agreement = Agreement(self.peers, self.session.stop)

@@ -26,9 +26,12 @@ class Saver:
 
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.stepper.progress.step, time.monotonic()
+        if self.checkpoints:
+            self.checkpoints.watch_for_frozen(self._saved_step, self.stepper.state)
 
     def is_due(self) -> bool:
-        return self.stepper.progress.is_multiple_of(self.config.every)
+        progress, config = self.stepper.progress, self.config
+        return progress.is_multiple_of(config.every) or progress.is_multiple_of(config.keep_every)
 
     def poll_stop_or_save(self) -> Decision:
         """Also raises if a save has failed in the background."""

@@ -8,7 +8,7 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from trainkeel.base import faults
 from trainkeel.base.files import write_atomically
@@ -28,7 +28,7 @@ class FetchingCheckpoints(Checkpoints):
     """Downloads a checkpoint when it is asked for and isn't whole here."""
 
     def __init__(self, local: Checkpoints, remote: Location, owns_local_dir: bool) -> None:
-        super().__init__(local.root.parent, local.store, local.peers, local.keep)
+        super().__init__(local.root.parent, local.store, local.peers, local.keep, local.keep_every)
         self.remote, self.owns_local_dir = remote, owns_local_dir
         if owns_local_dir:
             check_same_run(remote, local.root.parent)
@@ -74,6 +74,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
         self._uploads = self.peers.fork()
         self._uploads.timeout = float("inf")  # another rank may be sitting out an outage
         self._uploading: int | None = None
+        self._read_remote = cache(lambda step, name: remote.read(f"checkpoints/{step}/{name}"))
         # With several disks no one folder is whole, and only the remote's manifest commits.
         self._one_disk = self.peers.fold("counting disks", int(owns_local_dir), int.__add__) == 1
 
@@ -130,9 +131,8 @@ class MirroredCheckpoints(FetchingCheckpoints):
             self._prune(self.steps(committed=False), best)
         self._uploader.submit(partial(self._upload, step, own, files, best))
 
-    def _prune(self, steps: list[int], best: int | None) -> None:
-        old = steps[self.keep :]
-        super()._prune(steps[: self.keep] + [s for s in old if s != self._uploading], best)
+    def _prune(self, steps: list[int], *pinned: int | None) -> None:
+        super()._prune(steps, *pinned, self._uploading)
 
     def _upload(
         self, step: int, own: manifest.Files, files: manifest.Files, best: int | None
@@ -161,7 +161,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
         self._uploading = None
 
     def _prune_remote(self, best: int | None) -> None:
-        newest = self.remote.steps()[: self.keep]
+        kept = self._to_keep(self.remote.steps(), [best], self._read_remote)
         for step in self.remote.steps(committed=False):
-            if step < newest[0] and step not in (*newest, best):
+            if step < max(kept) and step not in kept:
                 self.remote.remove_checkpoint(step)

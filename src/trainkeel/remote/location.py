@@ -1,5 +1,6 @@
 """The files of one run under an fsspec URL."""
 
+import glob
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from trainkeel.run import manifest
 from trainkeel.run.folder import parse_result
 
 SLOWEST_BYTES_PER_SECOND = 2**20  # a transfer gets the time that this takes, besides the timeout
+DELETED_AT_ONCE = 1000  # the most that S3 takes in one request
 
 
 class Location:
@@ -103,13 +105,19 @@ class Location:
         """The manifest goes first, so that what is left at any moment isn't a checkpoint."""
         self.before_writing()
         folder = f"checkpoints/{step}"
+        batch = []
         for name in sorted(self.files(folder), key=lambda n: n != f"{folder}/{manifest.NAME}"):
             if keep_as:
                 copy = self._path(keep_as + name.removeprefix(folder))
                 if not self._fs.async_impl:
                     self._call("makedirs", copy.rsplit("/", 1)[0], exist_ok=True)
                 self._call("cp_file", self._path(name), copy, size=self._size(name))
-            self._call("rm_file", self._path(name))
+            if name == f"{folder}/{manifest.NAME}" or glob.has_magic(self._path(name)):
+                self._call("rm_file", self._path(name))  # rm would take such a name for a pattern
+            else:
+                batch.append(self._path(name))
+        for start in range(0, len(batch), DELETED_AT_ONCE):
+            self._call("rm", batch[start : start + DELETED_AT_ONCE])
         if not self._fs.async_impl and self.exists(folder):
             self._call("rm", self._path(folder), recursive=True)  # now only empty folders
 

@@ -10,6 +10,7 @@ from trainkeel.base.errors import UsageError
 from trainkeel.remote.history import History, check_same_run
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import EXPORTS, FILES, FOLDERS
+from trainkeel.run import frozen
 from trainkeel.run.folder import SETUP, RunFolder
 from trainkeel.run.home import mark_home
 
@@ -89,6 +90,10 @@ def _set_aside(folder: Path, checkpoints: list[Path]) -> Path:
     for path in (folder / name for name in ("result.json", *FILES)):
         if path.exists():
             shutil.copy(path, shelf)
+    records = [file.read_bytes() for path in checkpoints for file in path.glob(frozen.NAME)]
+    holders = {folder / f"checkpoints/{frozen.parse(0, record).checkpoint}" for record in records}
+    for path in filter(Path.exists, holders - set(checkpoints)):  # both sides need its arrays
+        shutil.copytree(path, shelf / path.relative_to(folder))
     for path in (*checkpoints, *folder.glob("*.safetensors"), *(folder / name for name in FOLDERS)):
         if path.exists():
             path.rename(shelf / path.relative_to(folder))

@@ -16,7 +16,7 @@ from trainkeel.run.home import mark_home
 
 EXPORTS = ("best.safetensors", "model.safetensors")
 FILES = ("data.json", "config.yaml", "metrics.jsonl")
-FOLDERS = ("evals", "attempts")
+FOLDERS = ("evals", "attempts", "exports")
 
 
 def fetch_records(url: str, folder: Path) -> None:
@@ -77,6 +77,7 @@ class Pusher:
             paths += [self._folder / name for name in FILES]
             paths += self._folder.glob("[!.]*.safetensors")
             paths += (self._folder / "evals").rglob("[!.]*")
+            paths += (self._folder / "exports").rglob("[!.]*")
         stamps = {p: ((s := p.stat()).st_size, s.st_mtime_ns) for p in paths if p.is_file()}
         changed = [p for p, stamp in stamps.items() if self._sent.get(str(p)) != stamp]
         # An evaluation's progress points into its predictions: it is read first and sent last.

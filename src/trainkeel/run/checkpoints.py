@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
@@ -13,18 +13,21 @@ from typing import Any, Protocol
 
 from trainkeel.base import faults, wire
 from trainkeel.base.errors import RunError
-from trainkeel.base.files import check_guards
+from trainkeel.base.files import check_guards, replacing, write_json
 from trainkeel.cluster.collective import collective_call, rank_zero_call, share_out
 from trainkeel.cluster.peers import CollectiveError, Peers
-from trainkeel.run import manifest
+from trainkeel.run import frozen, manifest
 
 log = logging.getLogger(__name__)
 
 PROGRESS = "progress.msgpack"
+KEPT = "kept.json"  # marks one that is never pruned, whatever keep_every becomes
 SECONDS_FOR_FILES_TO_APPEAR = 60.0  # a network file system caches listings about this long
 
 
 class ArrayStore(Protocol):
+    """One that has `shards(state)` is also told which arrays are `elsewhere`: see frozen.py."""
+
     def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
         """Returns once `state` may change. The function waits, and lists this rank's files."""
 
@@ -33,9 +36,13 @@ class ArrayStore(Protocol):
 
 
 class Checkpoints:
-    def __init__(self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1) -> None:
+    def __init__(
+        self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1, keep_every: int = 0
+    ) -> None:
         self.root = run / "checkpoints"
-        self.store, self.peers, self.keep = store, peers, keep
+        self.store: Any = store
+        self.peers, self.keep, self.keep_every = peers, keep, keep_every
+        self._finder: frozen.Finder | None = None
         self.owns_local_dir = peers.rank == 0  # the rank that prunes it, and sets checkpoints aside
         self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
         self.writing = False  # this rank's own files
@@ -59,7 +66,16 @@ class Checkpoints:
         """What is wrong with a committed checkpoint."""
         folder = self.path(step)
         read, verify = partial(manifest.read, folder, step), partial(manifest.verify, folder)
-        return find_damage(self.peers, step, read, verify)
+        return find_damage(self.peers, step, read, verify) or self._damage_to_frozen(step)
+
+    def _damage_to_frozen(self, step: int) -> str | None:
+        holder, arrays = self._frozen(step)
+        if holder == step:
+            return None
+        problem, held = self.damage(holder), self._frozen(holder)
+        if held.checkpoint != holder or not arrays.items() <= held.arrays.items():
+            problem = problem or "it now holds other arrays"
+        return problem and f"its frozen arrays are in checkpoint {holder}: {problem}"
 
     def latest_valid(self) -> tuple[int | None, dict[int, str]]:
         """The newest step that passes its checksums, and what is wrong with each newer one.
@@ -97,13 +113,40 @@ class Checkpoints:
         return wire.decode((self.path(step) / PROGRESS).read_bytes())
 
     def restore(self, step: int, state: Any) -> Any:
-        return self.store.restore(state, self.path(step) / "state")
+        return self.store.restore(state, self.path(step) / "state", **self._elsewhere(step))
+
+    def copy_from(self, source: "Checkpoints", step: int) -> None:
+        """Another run's checkpoint, and the one with its frozen arrays. All ranks must call it."""
+        if problem := source.damage(step):
+            raise RunError(f"{source.path(step)} is damaged: {problem}")
+
+        def copy() -> None:
+            for needed in sorted({source._frozen(step).checkpoint, step}):
+                old, new = source.path(needed), self.path(needed)
+                for name in (*manifest.read(old, needed), manifest.NAME):
+                    with replacing(new / name) as draft:
+                        shutil.copyfile(old / name, draft)
+
+        collective_call(self.peers, "copying a checkpoint", lambda: self.owns_local_dir and copy())
+
+    def watch_for_frozen(self, step: int, state: Any) -> None:
+        """Call it with the state that the attempt starts from."""
+        if hasattr(self.store, "shards"):
+            self._finder = frozen.Finder(self.peers, self.store.shards(state), self._frozen(step))
 
     def save(self, step: int, state: Any, progress: dict[str, Any], best: int | None) -> None:
         """Returns once the state is copied. Writing and committing go on in a thread."""
         self.wait()
         collective_call(self.peers, f"saving checkpoint {step}", lambda: check_guards(self.root))
-        written = self.store.save(state, self.path(step) / "state")
+        record = frozen.Frozen(step, {})
+        if self._finder:
+            intact = self.path(self._finder.held.checkpoint).exists()
+            record = self._finder.at_save(step, self.store.shards(state), intact)
+        if self.owns_local_dir and record.arrays:  # on every disk, since pruning reads these two
+            write_json(self.path(step) / frozen.NAME, record._asdict())
+        if self.owns_local_dir and self._is_milestone(step):
+            write_json(self.path(step) / KEPT, {"keep_every": self.keep_every})
+        written = self.store.save(state, self.path(step) / "state", **self._elsewhere(step, record))
         saving: Future[None] = Future()
         self._saving = saving
         content = wire.encode(progress)
@@ -130,6 +173,18 @@ class Checkpoints:
             self._saving.result(timeout)
             self._saving = None
 
+    def _read(self, step: int, name: str) -> bytes | None:
+        return path.read_bytes() if (path := self.path(step) / name).exists() else None
+
+    def _frozen(self, step: int) -> frozen.Frozen:
+        return frozen.parse(step, self._read(step, frozen.NAME))
+
+    def _elsewhere(self, step: int, record: frozen.Frozen | None = None) -> dict[str, Any]:
+        """The store's argument that gives the folder of each array which this step leaves out."""
+        holder, arrays = record or self._frozen(step)
+        homes = dict.fromkeys(arrays, self.path(holder) / "state")
+        return {} if holder == step else {"elsewhere": homes}
+
     def _commit(
         self, step: int, written: Callable[[], list[Path]], progress: bytes, best: int | None
     ) -> None:
@@ -143,6 +198,7 @@ class Checkpoints:
                 check_guards(folder)
                 paths.append(folder / PROGRESS)
                 paths[-1].write_bytes(progress)
+                paths += filter(Path.exists, (folder / frozen.NAME, folder / KEPT))
             faults.trip("save", step)
             described = manifest.describe_files(folder, paths)
             self.writing = False
@@ -165,9 +221,19 @@ class Checkpoints:
     def _torn(self) -> set[int]:
         return set(self.steps(committed=False)) - set(self.steps())
 
-    def _prune(self, steps: list[int], best: int | None) -> None:
-        for step in steps[self.keep :]:
-            if step != best:
+    def _is_milestone(self, step: int) -> bool:
+        return self.keep_every > 0 and step % self.keep_every == 0
+
+    def _to_keep(self, steps: list[int], pinned: Iterable[int | None], read: Callable) -> set[int]:
+        """`read` is `_read`, or its like for the remote."""
+        pinned = {*steps[: self.keep], *pinned}
+        kept = [s for s in steps if s in pinned or self._is_milestone(s) or read(s, KEPT)]
+        return {*kept, *(frozen.parse(s, read(s, frozen.NAME)).checkpoint for s in kept)}
+
+    def _prune(self, steps: list[int], *pinned: int | None) -> None:
+        kept = self._to_keep(steps, pinned, self._read)
+        for step in steps:
+            if step not in kept:
                 # Renamed first, so that a kill can't leave half of it under a step's name.
                 self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))
         for path in self.root.parent.glob(".pruned-*"):

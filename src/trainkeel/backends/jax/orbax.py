@@ -8,16 +8,19 @@ checkpoint. Orbax's v1 API can't do this: it runs a device collective to compare
 import functools
 import logging
 import shutil
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from trainkeel.backends.jax.arrays import as_numbers, copy_to, from_numbers, is_key, named
 from trainkeel.backends.jax.matching import match_saved
 from trainkeel.backends.jax.snapshot import snapshot
 from trainkeel.base.errors import listed
+from trainkeel.run.frozen import Shards
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +31,22 @@ class OrbaxStore:
     def __init__(self, replica_parallel: bool = False, pinned_host_transfer: bool = False) -> None:
         self._replica_parallel, self._pinned = replica_parallel, pinned_host_transfer
 
-    def save(self, state: Any, folder: Path) -> Callable[[], list[Path]]:
+    def shards(self, state: Any) -> Shards:
+        # On a CPU NumPy's is a view, and slicing that compiles nothing.
+        view = np.asarray if jax.default_backend() == "cpu" else lambda data: data
+        return {
+            name: (array.nbytes, {str(s.index): view(s.data) for s in array.addressable_shards})
+            for name, array in _stored(state).items()
+        }
+
+    def save(
+        self, state: Any, folder: Path, elsewhere: Mapping[str, Path] = {}
+    ) -> Callable[[], list[Path]]:
         ocp, rank = _orbax(), jax.process_index()
         own = folder.with_name(f"rank{rank}")
-        # A list, so that sending can let go of it.
-        unsent = [{_file_name(k): v for k, v in _stored(jax.block_until_ready(state)).items()}]
+        arrays = _stored(jax.block_until_ready(state))
+        names = [name for name in arrays if name not in elsewhere] or arrays  # Orbax needs one
+        unsent = [{_file_name(k): arrays[k] for k in names}]  # a list, so that sending can let go
 
         def send() -> None:
             while unsent:
@@ -58,22 +72,28 @@ class OrbaxStore:
 
         return join
 
-    def restore(self, state: Any, folder: Path) -> Any:
+    def restore(self, state: Any, folder: Path, elsewhere: Mapping[str, Path] = {}) -> Any:
         ocp, leaves, arrays = _orbax(), named(state), _stored(state)
-        saved = self._checkpointer.metadata(folder).item_metadata.tree
+        homes, saved = {_file_name(name): home for name, home in elsewhere.items()}, {}
+        for home in {folder, *homes.values()}:
+            tree = self._checkpointer.metadata(home).item_metadata.tree
+            saved |= {key: tree[key] for key in tree if homes.get(key, folder) == home}
         sources = match_saved(state, arrays, saved, _file_name, folder)
-        wanted = {}
+        wanted: dict[Path, dict[str, Any]] = defaultdict(dict)
         for name, key in sources.items():
             array = arrays[name]
             dtype = saved[key].dtype if self.keeps_saved_dtypes else array.dtype
-            wanted[key] = jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
+            like = jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
+            wanted[homes.get(key, folder)][key] = like
         self._report_dtypes(arrays, {name: saved[key] for name, key in sources.items()})
         for name in sources:
             if not is_key(leaves[name]):
                 leaves[name].delete()  # so that the state isn't in memory twice
-        restore_args = ocp.checkpoint_utils.construct_restore_args(wanted)
-        args = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
-        found = self._checkpointer.restore(folder, args=args)
+        found = {}
+        for home, part in wanted.items():
+            restore_args = ocp.checkpoint_utils.construct_restore_args(part)
+            args = ocp.args.PyTreeRestore(part, restore_args=restore_args, partial_restore=True)
+            found |= self._checkpointer.restore(home, args=args)
         for name, key in sources.items():
             leaves[name] = from_numbers(found[key], leaves[name])
             if key.endswith(".count"):  # groups may share one, and a step donates each array

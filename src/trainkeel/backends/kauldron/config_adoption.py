@@ -107,6 +107,7 @@ def _as_run(session: Session, trainer: kd.train.Trainer, given: set[str]) -> dic
     if isinstance(saver := trainer.checkpointer, kd.ckpts.Checkpointer):
         theirs["checkpointer.every"] = saver.save_interval_steps
         theirs["checkpointer.keep"] = saver.max_to_keep or 2**31
+        theirs["checkpointer.keep_every"] = saver.keep_period
     if not trainer.evals:
         config["evaluator"]["_target_"] = None
     elif "eval" not in trainer.evals:

@@ -2,17 +2,19 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import COLLECTIVE_TIMEOUT, world_size
 from trainkeel.backends.torch.state import owners, put_together, take_apart
 from trainkeel.base import wire
 from trainkeel.base.errors import RunError, UsageError
+from trainkeel.run.frozen import Shards
 from trainkeel.task import State
 
 SKELETON = "skeleton.msgpack"
@@ -24,10 +26,21 @@ class DcpStore:
             "ignore", "torch.distributed is disabled"
         )  # said of any one process
 
-    def save(self, state: State, folder: Path) -> Callable[[], list[Path]]:
+    def shards(self, state: State) -> Shards:
+        found: Shards = {}
+        for name, tensor in take_apart(state)[0].items():
+            place = f"{dist.get_rank()} of {world_size()}" if sync.is_sharded(tensor) else ""
+            if tensor.layout == torch.strided and not tensor.is_quantized:
+                found[name] = tensor.numel() * tensor.itemsize, {place: sync.local(tensor)}
+        return found
+
+    def save(
+        self, state: State, folder: Path, elsewhere: Mapping[str, Path] = {}
+    ) -> Callable[[], list[Path]]:
         import torch.distributed.checkpoint as dcp  # slow to import, so only when first needed
 
         tensors, skeleton = take_apart(state)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in elsewhere}
         try:
             content = wire.encode(skeleton)
         except TypeError as error:
@@ -54,24 +67,28 @@ class DcpStore:
 
         return finish
 
-    def restore(self, state: State, folder: Path) -> State:
+    def restore(self, state: State, folder: Path, elsewhere: Mapping[str, Path] = {}) -> State:
         import torch.distributed.checkpoint as dcp
 
         from trainkeel.backends.torch.safe_reader import SafeReader
 
-        reader, skeleton = SafeReader(folder), wire.decode((folder / SKELETON).read_bytes())
+        skeleton = wire.decode((folder / SKELETON).read_bytes())
         if missing := sorted(state.keys() - skeleton.keys()):
             raise UsageError(f"{folder} has no {missing[0]!r}: has the task's code changed?")
         existing, params, tensors = take_apart(state)[0], owners(state), {}
-        for name, saved in reader.tensors().items():
-            if f"{name}.".startswith(tuple(f"{key}." for key in state)):
-                # Optimizers make their state lazily. It is sharded as its parameter is.
-                param = params.get(name.rpartition(".")[0])
-                tensors[name] = _room(saved.size, saved.properties.dtype, existing.get(name), param)
-        try:
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
-        except dcp.CheckpointException as error:
-            raise next(iter(error.failures.values()))[0] from None
+        entries = tuple(f"{key}." for key in state)
+        for source in dict.fromkeys([folder, *elsewhere.values()]):
+            reader, part = SafeReader(source), {}
+            for name, saved in reader.tensors().items():
+                if f"{name}.".startswith(entries) and elsewhere.get(name, folder) == source:
+                    # Optimizers make their state lazily. It is sharded as its parameter is.
+                    param, dtype = params.get(name.rpartition(".")[0]), saved.properties.dtype
+                    part[name] = _room(saved.size, dtype, existing.get(name), param)
+            try:
+                dcp.load(part, storage_reader=reader, no_dist=True)
+            except dcp.CheckpointException as error:
+                raise next(iter(error.failures.values()))[0] from None
+            tensors |= part
         state = put_together(state, tensors, skeleton)
         restored = take_apart(state)[0]
         for name in existing.keys() & tensors.keys() & restored.keys():

@@ -1,0 +1,71 @@
+"""Arrays that have stopped changing are written once, in a checkpoint that later ones name.
+
+They are found by their bits, so it doesn't matter what froze them, or when they thaw.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from trainkeel.base import wire
+from trainkeel.base.arrays import to_numpy
+from trainkeel.cluster.peers import Peers
+from trainkeel.run.weights import digest_weights
+
+NAME = "frozen.json"
+LEAST_SHARE = 0.25  # of the state's bytes. Less isn't worth keeping an old checkpoint for
+CORNER = 16  # entries along each axis that are compared before a whole array is read
+
+# Each array's size in bytes, and this rank's shards of it by their place. Replicas share a place.
+Shards = dict[str, tuple[int, dict[str, Any]]]
+
+
+class Frozen(NamedTuple):
+    checkpoint: int  # the one that holds them
+    arrays: dict[str, str]  # a checksum of each
+
+
+def parse(step: int, content: bytes | None) -> Frozen:
+    try:
+        return Frozen(**json.loads(content or b""))
+    except (ValueError, TypeError):  # it has none, or the manifest will show that it is damaged
+        return Frozen(step, {})
+
+
+class Finder:
+    def __init__(self, peers: Peers, shards: Shards, held: Frozen) -> None:
+        """`shards` are of the state that the attempt starts with, and `held` is its record."""
+        self._peers, self.held, self._corners = peers, held, _corners(shards)
+
+    def at_save(self, step: int, shards: Shards, intact: bool) -> Frozen:
+        """The step's record, the same on all ranks. `intact` says that `held` is still on disk."""
+
+        def are_many(names: Iterable[str]) -> bool:
+            total = sum(size for size, _ in shards.values())
+            return sum(shards[name][0] for name in names) > LEAST_SHARE * total
+
+        before, self._corners = self._corners, _corners(shards)
+        still = [name for name in shards if before.get(name) == self._corners[name]]
+        own = {name: _digests(shards[name][1]) for name in still} if are_many(still) else {}
+        digests, intact = self._peers.fold("finding frozen arrays", [own, intact], _on_all_ranks)
+        now = {name: wire.digest(found) for name, found in digests.items()}
+        same = {name: now[name] for name in now if self.held.arrays.get(name) == now[name]}
+        if intact and are_many(same) and not are_many(now.keys() - same.keys()):
+            return Frozen(self.held.checkpoint, same)
+        self.held = Frozen(step, now if are_many(now) else {})
+        return self.held
+
+
+def _corners(shards: Shards) -> dict[str, list[str]]:
+    return {
+        name: _digests({at: part[(slice(CORNER),) * part.ndim] for at, part in parts.items()})
+        for name, (_, parts) in shards.items()
+    }
+
+
+def _digests(parts: dict[str, Any]) -> list[str]:
+    return sorted(digest_weights([(place, to_numpy(part))]) for place, part in parts.items())
+
+
+def _on_all_ranks(a: list[Any], b: list[Any]) -> list[Any]:
+    return [{k: sorted({*a[0][k], *b[0][k]}) for k in a[0] if k in b[0]}, a[1] and b[1]]
