@@ -8,7 +8,7 @@ import conf_files
 
 # What is installed only for a backend's sake, by its names on PyPI and conda-forge.
 PACKAGES = {
-    "jax": {"jax", "jaxlib", "flax", "optax", "orbax-checkpoint"},
+    "jax": {"jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "equinox"},
     "torch": {"torch", "pytorch", "pytorch-cpu", "lightning", "torchmetrics"},
     "kauldron": {"kauldron"},
 }

@@ -14,7 +14,7 @@ from trainkeel.data.subset import FirstExamples
 def real_rows(ranks_items):
     """Each global batch, put together from the ranks' parts."""
     return [
-        [x for batch, _ in parts for x in batch["inputs"][batch["mask"] > 0].tolist()]
+        [x for batch, *_ in parts for x in batch["inputs"][batch["mask"] > 0].tolist()]
         for parts in zip(*ranks_items, strict=True)
     ]
 

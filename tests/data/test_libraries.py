@@ -31,7 +31,7 @@ def opened(kind):
 
 
 def plain(items):
-    return [{key: array.tolist() for key, array in batch.items()} for batch, _ in items]
+    return [{key: array.tolist() for key, array in batch.items()} for batch, *_ in items]
 
 
 @pytest.mark.slow

@@ -13,15 +13,15 @@ class Points:
         return np.random.default_rng(index).normal(size=4), index % 2
 
 
-class GlobalNoise(Points):
+class OwnNoise(Points):
     """With a seed, two undisturbed runs agree, and only a resume shows the mistake."""
 
     def __init__(self, seed=None):
-        np.random.seed(seed)
+        self.rng = np.random.default_rng(seed)
 
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
-        return inputs + np.random.normal(size=4), label
+        return inputs + self.rng.normal(size=4), label
 
 
 class ShiftedByRank(Points):

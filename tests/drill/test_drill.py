@@ -73,20 +73,20 @@ def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", SAMPLED)
-def test_a_source_that_draws_from_a_seeded_global_rng_fails_on_resume(tmp_path, backend):
-    noisy = source("GlobalNoise", "+data.train.seed=0", f"backend={backend}")
+def test_a_source_that_has_a_seeded_generator_of_its_own_fails_on_resume(tmp_path, backend):
+    noisy = source("OwnNoise", "+data.train.seed=0", f"backend={backend}")
     verdict = failure(tmp_path, "sigterm", *noisy)
     assert verdict.detail == "step 2: the batch differs, in 'inputs' of 8 of 8 examples"
-    assert "data source probably draws from a global RNG" in verdict.cause
+    assert "data source probably has a generator of its own" in verdict.cause
 
 
 @pytest.mark.slow
 @exhaustive
 @pytest.mark.parametrize("backend", backends())
 def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
-    first, *rest = run_drill(source("GlobalNoise", f"backend={backend}"), folder=tmp_path)
+    first, *rest = run_drill(source("OwnNoise", f"backend={backend}"), folder=tmp_path)
     assert (first.status, first.detail[:25]) == ("fail", "step 1: the batch differs")
-    assert "global RNG" in first.cause
+    assert "generator of its own" in first.cause
     assert [verdict.status for verdict in rest] == ["skip"] * (len(TRIALS) - 1)
 
 
@@ -124,7 +124,7 @@ def test_examples_that_depend_on_the_rank(tmp_path):
 @pytest.mark.slow
 @exhaustive
 def test_each_trial_after_a_failure_is_still_tried(tmp_path):
-    noisy = source("GlobalNoise", "+data.train.seed=0", ANY, "evaluator=none")
+    noisy = source("OwnNoise", "+data.train.seed=0", ANY, "evaluator=none")
     trials = ["kill-step", "kill-evaluation", "read"]
     verdicts = {v.trial: v for v in run_drill(noisy, trials=trials, folder=tmp_path)}
     assert [verdicts[trial].status for trial in trials] == ["fail", "skip", "fail"]

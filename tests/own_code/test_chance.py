@@ -8,7 +8,6 @@ import pytest
 from tests.harness import PLAIN, Run, needs_backend, tiny
 from tests.samples.plain import Softmax
 from tests.samples.sources import Blobs, blobs
-from trainkeel.base import chance
 from trainkeel.base.faults import Fault
 from trainkeel.data import Data
 from trainkeel.data.inspection import inspect_data
@@ -82,17 +81,3 @@ def test_a_source_with_a_generator_of_its_own_is_named(name, caplog):
 
     inspect_data(Data(**{"train": Blobs(), "eval": Blobs()} | {name: Noisy([0])}))
     assert caplog.text.count("gave another example") == 1 and f"The {name} set" in caplog.text
-
-
-def test_steps_leave_alone_a_generator_that_a_source_seeds_itself(monkeypatch):
-    class SelfSeeding(list):
-        def __getitem__(self, index):
-            np.random.seed(index)
-            return np.random.rand(3).astype(np.float32), 0
-
-    monkeypatch.setattr(chance, "_shared_with_a_source", False)
-    np.random.seed(1)
-    inspect_data(Data(SelfSeeding([0]), None))
-    before = chance.states()
-    chance.seed_for_step(0, 1, 0)
-    assert not chance.drawn_since(before)

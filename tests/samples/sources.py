@@ -28,14 +28,14 @@ class Blobs:
         if self.record:
             with open(f"{self.record}.{rank()}", "a") as file:
                 print(*indices, file=file)
-        if self.special and self.reads > 2:  # start-up asks for the first example twice
+        if self.special and self.reads > 3:  # start-up reads three times
             time.sleep(self.delay)
         return [self[index] for index in indices]
 
     def __getitem__(self, index):
         if self.special and self.fail_at is not None and self.reads > self.fail_at:
             raise OSError("the disk has gone")
-        if self.special and self.odd and self.reads > 4:
+        if self.special and self.odd and self.reads > 5:
             return self.inputs[index, :5], self.labels[index]
         return self.inputs[index], self.labels[index]
 

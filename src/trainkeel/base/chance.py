@@ -2,13 +2,14 @@
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from trainkeel.base import wire
-
-_shared_with_a_source = False
 
 
 def seed_for_building(*labels: object) -> None:
@@ -20,14 +21,28 @@ def seed_for_building(*labels: object) -> None:
 
 def seed_for_step(*labels: object) -> None:
     """Before a step or a hook's call. The runtime seeds its framework's generator."""
-    if not _shared_with_a_source:
-        _seed(labels)
+    _seed(labels)
 
 
-def share_with_a_source() -> None:
-    """A source reads beside the steps, and one that seeds them itself mustn't be disturbed."""
-    global _shared_with_a_source
-    _shared_with_a_source = True
+def seed_for_example(*labels: object) -> None:
+    """Before a source is read. torch.manual_seed would be slow, and seed the GPUs too."""
+    seed = _seed(("example", *labels))
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Afterwards the generators are as they were before."""
+    torch = sys.modules.get("torch")
+    before: Any = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        if torch:
+            torch.set_rng_state(before[2])
 
 
 def states() -> dict[str, str]:
@@ -40,6 +55,10 @@ def states() -> dict[str, str]:
 
 def drawn_since(before: dict[str, str]) -> list[str]:
     now = states()
+    if "torch" in now and "torch" not in before:  # it was imported meanwhile
+        torch = sys.modules["torch"]
+        unused = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        before = before | {"torch": wire.digest(unused.numpy())}
     return [name for name, state in before.items() if now[name] != state]
 
 

@@ -39,12 +39,16 @@ def record(step: int, state: Any, objects: dict[str, Any], batch: Any, device: s
     An attempt's first line has the state that it starts from, and no batch.
     """
     arrays = {name: to_numpy(array) for name, array in _leaves(batch)}
-    real = arrays.pop("mask") > 0 if "mask" in arrays else slice(None)
+    real: Any = slice(None)
+    if "mask" in arrays:
+        real = arrays.pop("mask") > 0
+        arrays = {name: array for name, array in arrays.items() if array.shape[:1] == real.shape}
     line = {
         "step": step,
         "state": _digests(state),
         "attributes": {key: _digests(getattr(o, "__dict__", {})) for key, o in objects.items()},
         "rows": {name: [_digest(row) for row in array[real]] for name, array in arrays.items()},
+        "shapes": {name: array.shape[1:] for name, array in arrays.items()},
         "time": time.monotonic(),
         "pid": os.getpid(),
         "device": device,

@@ -1,21 +1,32 @@
-"""This rank's slice of each global batch, padded and masked to one fixed size."""
+"""This rank's slice of each global batch, padded and masked to one number of rows."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkeel.base import faults
+from trainkeel.data.fields import Fields, Texts, Whole, map_arrays
+from trainkeel.data.narrowing import narrow
 from trainkeel.data.order import Shuffled
-from trainkeel.data.reading import Request, augments, check_labels, read
+from trainkeel.data.reading import Request, augments, check_labels, collates, read_fields
 from trainkeel.data.source import Batch, Source
+from trainkeel.data.traits import traits_of
 from trainkeel.data.workers import InWorkers
+
+log = logging.getLogger(__name__)
+
+MANY_SHAPES = 20
 
 
 class Item(NamedTuple):
     batch: Batch
     position: Any  # where to start so that the next batch follows
+    texts: Texts | None = None  # of this rank's real rows
+    own_shapes: bool = False  # this rank collated it alone, so the others' shapes may differ
+    new_shape: bool = False  # the step will compile for it, on all ranks
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Layout:
     rank: int = 0
     ranks: int = 1
     multiple: int = 1  # a rank's rows must divide by this: its devices times the microbatches
+    microbatches: int = 1
 
     @property
     def rows(self) -> int:
@@ -39,12 +51,76 @@ class Layout:
         """Padding repeats real rows, which keeps activations finite and batch statistics sane."""
         if real < self.rows:
             rows = np.arange(self.rows) % max(real, 1)
-            batch = {key: array[rows] for key, array in batch.items()}
+            batch = map_arrays(lambda _, array: array[rows], batch)
+        return self.masked(batch, real)
+
+    def masked(self, batch: Batch, real: int) -> Batch:
         mask = np.zeros(self.rows, np.float32)
         mask[:real] = 1
         if "mask" in batch:
             raise ValueError("'mask' is the batch's mask of real rows: give yours another name")
         return batch | {"mask": mask}
+
+
+class Batcher:
+    """Says which examples of a global batch this rank reads, and makes its item of them."""
+
+    def __init__(self, source: Any, layout: Layout, num_classes: int | None) -> None:
+        self._source, self._layout, self._num_classes = source, layout, num_classes
+        self._collates, self._traits = collates(source), traits_of(source)
+        self._global = self._traits.buckets is not None
+        self._shapes: set[str] = set()
+
+    def choose(self, start: int, stop: int) -> tuple[Sequence[int], int]:
+        """The positions to read, and how many of this rank's rows are real."""
+        first, last = self._layout.share(start, stop)
+        # A rank with no share still needs one example, as the pattern for its padding.
+        chosen, rows = range(first, last) or range(start, start + 1), self._layout.rows
+        if not self._collates:
+            return chosen, last - first
+        if self._global:
+            chosen, rows = range(start, stop), rows * self._layout.ranks
+        # Only `collate` knows how rows are joined, so it gets those that pad the batch too.
+        return [chosen[row % len(chosen)] for row in range(rows)], last - first
+
+    def item(self, fields: Fields, indices: Sequence[int], real: int, position: Any) -> Item:
+        batch, first = narrow(fields[0], self._source), 0
+        if self._global:
+            first = self._layout.rank * self._layout.rows
+        texts = {name: text[first : first + real] for name, text in fields[1].items()}
+        if not self._collates:
+            check_labels(batch, indices, self._num_classes)
+            return Item(self._layout.pad(batch, real), position, texts)
+
+        def has_rows(name: str, array: Any) -> bool:
+            rowless = name in self._traits.padding.rowless or not isinstance(array, np.ndarray)
+            return not rowless and array.shape[:1] == (len(indices),)
+
+        def own(name: str, array: np.ndarray) -> np.ndarray:
+            rows = slice(first, first + self._layout.rows)
+            return array[rows] if has_rows(name, array) else array.view(Whole)
+
+        # Negative labels within a row, such as -100, are padding.
+        labels = {k: batch[k] for k in ("label", "targets") if has_rows(k, batch.get(k))}
+        labels = {k: v if v.ndim == 1 else np.maximum(v, 0) for k, v in labels.items()}
+        check_labels(labels, indices, self._num_classes)
+        if not self._global:
+            return Item(self._layout.masked(batch, real), position, texts, own_shapes=True)
+        batch = map_arrays(own, self._traits.padding.extend(batch, self._traits.buckets or ()))
+        return Item(
+            self._layout.masked(batch, real), position, texts, new_shape=self._is_new(batch)
+        )
+
+    def _is_new(self, batch: Batch) -> bool:
+        if (shapes := str(map_arrays(lambda _, array: array.shape, batch))) in self._shapes:
+            return False
+        self._shapes.add(shapes)
+        if len(self._shapes) == MANY_SHAPES and self._layout.rank == 0:
+            log.warning(
+                f"Batches have had {MANY_SHAPES} shapes, such as {shapes}, and each is compiled. "
+                "Round lengths up in collate, or give the source fewer length_buckets."
+            )
+        return True
 
 
 def train_batches(
@@ -56,9 +132,9 @@ def train_batches(
     num_classes: int | None = None,
 ) -> Iterator[Item]:
     """Full batches that run on across epochs. `position` counts the examples already used."""
-    items = _items(
-        source, _shuffled(source, layout, len(steps), position, seed), layout, num_classes
-    )
+    batcher, size = Batcher(source, layout, num_classes), layout.batch_size
+    starts = range(position, position + len(steps) * size, size)
+    items = _items(source, _shuffled(source, batcher, starts, seed), batcher)
     for step in steps:
         faults.trip("read", step)
         yield next(items)
@@ -73,39 +149,40 @@ def eval_batches(
 ) -> Iterator[Item]:
     """Each example once, in order."""
     total = min(len(source), max_examples or len(source))
-    return _items(source, _in_order(layout, position, total), layout, num_classes)
+    batcher = Batcher(source, layout, num_classes)
+    return _items(source, _in_order(batcher, range(position, total, layout.batch_size)), batcher)
 
 
-def _shuffled(
-    source: Source, layout: Layout, count: int, position: int, seed: int
-) -> Iterator[Request]:
-    order, augmented = Shuffled(len(source), seed), augments(source)
-    for _ in range(count):
-        first, stop = layout.share(position, position + layout.batch_size)
-        # A rank with no share still needs one example, as the pattern for its padding.
-        positions = range(first, stop) or range(position, position + 1)
-        indices = order.indices(positions.start, positions.stop).tolist()
+def _shuffled(source: Source, batcher: Batcher, starts: range, seed: int) -> Iterator[Request]:
+    own_order = getattr(source, "training_order", None)
+    order = own_order(seed) if callable(own_order) else Shuffled(len(source), seed)
+    seeded = augments(source) or traits_of(source).draws
+    for start in starts:
+        positions, real = batcher.choose(start, start + starts.step)
+        if isinstance(positions, range):
+            indices = order.indices(positions.start, positions.stop).tolist()
+        else:
+            indices = order.indices(start, start + starts.step)[
+                np.subtract(positions, start)
+            ].tolist()
         seeds = None
-        if augmented:
+        if seeded:
             seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
-        position += layout.batch_size
-        yield Request(indices, seeds, stop - first, position)
+        yield Request(indices, seeds, real, start + starts.step)
 
 
-def _in_order(layout: Layout, position: int, total: int) -> Iterator[Request]:
-    for start in range(position, total, layout.batch_size):
-        end = min(start + layout.batch_size, total)
-        first, stop = layout.share(start, end)
-        yield Request(list(range(first, stop)) or [start], None, stop - first, end)
+def _in_order(batcher: Batcher, starts: range) -> Iterator[Request]:
+    for start in starts:
+        end = min(start + starts.step, starts.stop)
+        positions, real = batcher.choose(start, end)
+        yield Request(list(positions), None, real, end)
 
 
-def _items(
-    source: Source, requests: Iterator[Request], layout: Layout, num_classes: int | None
-) -> Iterator[Item]:
+def _items(source: Source, requests: Iterator[Request], batcher: Batcher) -> Iterator[Item]:
     if isinstance(source, InWorkers):
         answers = source.read_ahead(requests)
     else:
-        answers = ((request, read(source, request.indices, request.seeds)) for request in requests)
-    for request, batch in answers:
-        check_labels(batch, request.indices, num_classes)
-        yield Item(layout.pad(batch, request.real), request.position)
+        draws = traits_of(source).draws
+        answers = ((r, read_fields(source, r.indices, r.seeds, draws)) for r in requests)
+    for request, fields in answers:
+        yield batcher.item(fields, request.indices, request.real, request.position)

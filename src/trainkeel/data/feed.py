@@ -10,9 +10,12 @@ from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout, eval_batches, train_batches
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import version_of
+from trainkeel.data.prefetch import Foreground
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
+from trainkeel.data.traits import traits_of
+from trainkeel.data.workers import InWorkers
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,11 @@ class TrainFeed:
             raise UsageError("Each rank has its own stream: raise train.batch_size to one a rank.")
         if not (stream or isinstance(saved, int)):
             raise UsageError("The train set was a stream before. Use a new run.dir.")
+        if layout.microbatches > 1 and (rowless := traits_of(data.train).padding.rowless):
+            raise UsageError(
+                f"collate gives {min(rowless)} with no row for each example, so the batch can't "
+                "be cut into microbatches. Set train.microbatches=1."
+            )
         # The loop sets it to each item's as it uses that item.
         self.position = stream.position_from(saved) if stream else saved
 
@@ -35,9 +43,10 @@ class TrainFeed:
         data = self._data
         if self._stream:
             return self._streamed(self._stream, steps, self.position)
-        return train_batches(
+        items = train_batches(
             data.train, self._layout, steps, self.position, self._seed, data.num_classes
         )
+        return _kept_from_steps(data.train, items)
 
     def position_to_save(self) -> Any:
         """Plain data, for rank 0 to save. All ranks must call this."""
@@ -76,7 +85,8 @@ class EvalFeed:
     def items(self, position: Any = 0) -> Iterator[Item]:
         if self._stream:
             return self._stream.batches(self._layout, position, *self._settings)
-        return eval_batches(self._source, self._layout, position, *self._settings)
+        items = eval_batches(self._source, self._layout, position, *self._settings)
+        return _kept_from_steps(self._source, items)
 
     def position_to_save(self, position: Any) -> Any:
         """All ranks must call this."""
@@ -84,3 +94,8 @@ class EvalFeed:
 
     def position_from(self, saved: Any) -> Any:
         return self._stream.position_from(saved) if self._stream else saved
+
+
+def _kept_from_steps(source: Any, items: Iterator[Item]) -> Iterator[Item]:
+    draws_here = traits_of(source).draws and not isinstance(source, InWorkers)
+    return Foreground(items) if draws_here else items

@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
-from trainkeel.base import chance, wire
+from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.data.fields import arrays_by_name
 from trainkeel.data.reading import augments, read
 from trainkeel.data.source import Batch, Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.data.workers import InWorkers
+from trainkeel.data.traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +18,22 @@ def inspect_data(data: Data) -> DataSpec:
     """Takes the shapes from the first training example."""
     if callable(getattr(data.train, "augment", None)) and not augments(data.train):
         log.info("The train set's augment doesn't take (example, rng), so it is left alone.")
-    batch, *_ = firsts = [_first(name, source) for name, source in data.sets.items()]
+    batch, *_ = firsts = [
+        arrays_by_name(_first(name, source)) for name, source in data.sets.items()
+    ]
     known = {key for first in firsts for key in first}
     for key in set(getattr(data.train, "keep_dtypes", ())) - known:
         raise UsageError(f"data.keep_dtypes: no example has {key}. {did_you_mean(key, known)}")
-    shapes = {key: array.shape[1:] for key, array in batch.items()}
+    if "mask" in known:
+        raise UsageError("'mask' is the batch's mask of real rows. Give your field another name.")
+    traits = traits_of(next(iter(data.sets.values())))
+    varying = {axis for group in traits.padding.groups for axis in group}
+    shapes = {
+        key: tuple(traits.max_length if (key, i) in varying else n for i, n in enumerate(a.shape))[
+            1:
+        ]
+        for key, a in batch.items()
+    }
     dtypes = {key: array.dtype.name for key, array in batch.items()}
     return DataSpec(shapes, dtypes, data.num_classes, data.class_names)
 
@@ -30,19 +42,11 @@ def _first(name: str, source: Any) -> Batch:
     """Asks twice, and warns of a source whose examples a resume wouldn't get again."""
     if isinstance(source, Stream):
         return source.example
-    before, seeds = chance.states(), [[0]] if name == "train" and augments(source) else None
+    seeds = [[0]] if name == "train" and augments(source) else None
     first = read(source, [0], seeds)
     digest = wire.digest(first)  # now, since a source may fill the same buffer again
-    differs = wire.digest(read(source, [0], seeds)) != digest
-    mend = "Move that into its augment(example, rng) method." if name == "train" else "Remove that."
-    if drawn := chance.drawn_since(before):
-        if drawn != ["torch"] and not isinstance(source, InWorkers):
-            chance.share_with_a_source()
-        log.warning(
-            f"The {name} set draws from a global random generator, so runs won't repeat or "
-            f"resume exactly. {mend}"
-        )
-    elif differs:
+    if wire.digest(read(source, [0], seeds)) != digest:
+        mend = "Use a global one, or augment(example, rng)." if name == "train" else "Remove that."
         log.warning(
             f"The {name} set gave another example when it was asked for the same one twice, so a "
             f"resume won't be exact. It probably has a random generator of its own. {mend}"

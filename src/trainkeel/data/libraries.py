@@ -46,7 +46,7 @@ def _hugging_face(keep_dtypes: Collection[str], name: str, source: Any) -> Any:
     """Drops text columns, and calls the only class column "label" and the only other "inputs"."""
     features = _features(source)
     formatted = getattr(source, "format", {"type": None})["type"] if features else None
-    if not features or formatted == "custom":  # a transform of the user's decides the columns
+    if not features or formatted == "custom" or hasattr(source, "collate"):  # the user's columns
         return source
     classes = [column for column, kind in features.items() if hasattr(kind, "names")]
     label = classes[0] if len(classes) == 1 and "label" not in features else "label"

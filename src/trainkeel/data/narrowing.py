@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch, Wrapper
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,11 @@ class Keeping(Wrapper):
 
 def narrow(batch: Batch, source: Any) -> Batch:
     kept = getattr(source, "keep_dtypes", ())
-    return {
-        key: _narrowed(key, array) if array.dtype == np.float64 and key not in kept else array
-        for key, array in batch.items()
-    }
+
+    def narrowed(name: str, array: np.ndarray) -> np.ndarray:
+        return _narrowed(name, array) if array.dtype == np.float64 and name not in kept else array
+
+    return map_arrays(narrowed, batch)
 
 
 @functools.cache  # so that each is said once

@@ -11,8 +11,10 @@ from trainkeel.cluster.peers import Peers
 from trainkeel.config.build import build
 from trainkeel.data.libraries import adapt, is_stream
 from trainkeel.data.narrowing import Keeping
+from trainkeel.data.probing import probed
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
+from trainkeel.data.traits import traits_of
 from trainkeel.data.workers import InWorkers, Recipe, Workers
 
 
@@ -22,6 +24,7 @@ def open_data(
     peers: Peers,
     on_failure: ExitStack,
     seed: int = 0,
+    global_batches: bool = False,
 ) -> Data:
     """All ranks must call this. Any data config may have `workers` and `keep_dtypes`."""
     node = dict(node)
@@ -29,15 +32,20 @@ def open_data(
     chance.seed_for_building(seed, "data")
     before = chance.states()
     data = adapt(build("data", node, derived=derived), kept)
-    recipe = Recipe(node, derived, kept, seed, "torch" in chance.drawn_since(before))
+    drawn = chance.drawn_since(before)
+    if "torch" in drawn and "torch" not in before:  # the builder imported it, too late for the seed
+        chance.seed_for_building(seed, "data")
+        data = adapt(build("data", node, derived=derived), kept)
     if is_stream(data.train) and any(s is data.train for s in data.eval_sets.values()):
         raise UsageError("Training and evaluation each need a stream object of their own.")
     data = data.map(lambda name, source: open_source(source, name, peers, kept))
+    data = data.map(lambda name, source: probed(source, global_batches, name))
     if not count:
         return data
     if all(isinstance(source, Stream) for source in data.sets.values()):
         raise UsageError("data.workers can't read a stream, which has one order. Set it to 0.")
-    workers = Workers(count, recipe)
+    drawn += [name for source in data.sets.values() for name in traits_of(source).draws]
+    workers = Workers(count, Recipe(node, derived, kept, seed, "torch" in drawn))
     on_failure.callback(workers.kill)
     return data.map(lambda name, s: s if isinstance(s, Stream) else InWorkers(s, name, workers))
 

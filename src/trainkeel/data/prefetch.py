@@ -2,10 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Foreground(Iterator[T]):
+    """Items that mustn't be read beside the steps, since both use the global random generators."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+
+    def __next__(self) -> T:
+        return next(self._items)
 
 
 class Prefetch(Generic[T]):

@@ -1,4 +1,4 @@
-"""Reading examples from any source into one dict of NumPy arrays."""
+"""Reading examples from any source into a batch of NumPy arrays, and the text beside it."""
 
 import inspect
 import logging
@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel.base import wire
-from trainkeel.base.arrays import to_numpy
+from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError, describe
+from trainkeel.data.fields import Fields, map_arrays, to_fields
 from trainkeel.data.narrowing import narrow
 from trainkeel.data.source import Batch
+from trainkeel.data.traits import traits_of
 
 log = logging.getLogger(__name__)
 
 _SAMPLED = 16
+
+Seeds = Sequence[Sequence[int]] | None  # one for each example, in training
 
 
 class Request(NamedTuple):
@@ -42,50 +45,92 @@ def augments(source: Any) -> bool:
     return positional and (rng.default is rng.empty or rng.name == "rng")
 
 
-def read(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None = None) -> Batch:
-    """With `seeds`, one an example, the source's `augment` is applied."""
-    return narrow(read_whole(source, indices, seeds), source)
+def collates(source: Any) -> bool:
+    return callable(getattr(source, "collate", None))
 
 
-def read_whole(source: Any, indices: list[int], seeds: Sequence[Sequence[int]] | None) -> Batch:
-    """As `read`, with every field in the source's own type."""
+def read(source: Any, indices: list[int], seeds: Seeds = None) -> Batch:
+    """With `seeds`, the source's `augment` is applied."""
+    return narrow(read_fields(source, indices, seeds, traits_of(source).draws)[0], source)
+
+
+def read_fields(source: Any, indices: list[int], seeds: Seeds, draws: Sequence[str]) -> Fields:
+    """As `read`, with the text, and with every array in the source's own type."""
+    if not draws:
+        return assemble(source, fetch(source, indices, seeds), indices)
+    examples = []
+    with chance.kept():
+        for row, index in enumerate(indices):
+            chance.seed_for_example(*(seeds[row] if seeds else [index]))
+            examples += _listed(fetch(source, [index], seeds and [seeds[row]]), 1)
+        return assemble(source, examples, indices)
+
+
+def fetch(source: Any, indices: list[int], seeds: Seeds) -> Any:
+    """A list of examples, or a dict that the source has stacked itself."""
     if hasattr(source, "__getitems__"):
         examples = source.__getitems__(indices)
     else:
         examples = [_attributed(index, source.__getitem__, index) for index in indices]
+    if seeds is None or not augments(source):
+        return _listed(examples, len(indices)) if collates(source) else examples
+    return [
+        _attributed(index, source.augment, example, np.random.default_rng(seed))
+        for index, example, seed in zip(
+            indices, _listed(examples, len(indices)), seeds, strict=True
+        )
+    ]
+
+
+def assemble(source: Any, examples: Any, indices: Sequence[int]) -> Fields:
     if isinstance(examples, Mapping):
-        if seeds is None:
-            return {key: _native(to_numpy(array)) for key, array in examples.items()}
-        examples = [{key: rows[i] for key, rows in examples.items()} for i in range(len(indices))]
-    if seeds is not None:
-        examples = [
-            _attributed(index, source.augment, example, np.random.default_rng(seed))
-            for index, example, seed in zip(indices, examples, seeds, strict=True)
-        ]
-    return stack(examples, indices)
+        return to_fields(examples)
+    if not collates(source):
+        return _stack(examples, indices)
+    try:
+        batch, texts = to_fields(_as_dict(source.collate(examples)), collated=True)
+    except Exception as error:
+        raise RunError(f"the source's collate failed: {describe(error)}") from error
+    for name, text in texts.items():
+        if isinstance(text, str) or len(text) != len(examples):
+            raise RunError(f"collate must give {name} as a list, with one entry an example")
+    return batch, {name: list(text) for name, text in texts.items()}
 
 
-def stack(examples: Sequence[Any], indices: Sequence[int]) -> Batch:
-    rows = [_attributed(i, as_arrays, e) for i, e in zip(indices, examples, strict=True)]
-    first = {key: value.shape for key, value in rows[0].items()}
-    for index, row in zip(indices, rows, strict=True):
-        if (shapes := {key: value.shape for key, value in row.items()}) != first:
-            raise ExampleError(
-                index, f"it has shapes {shapes}, but example {indices[0]} has {first}"
-            )
-    return {key: _native(np.stack([row[key] for row in rows])) for key in first}
+def _stack(examples: Sequence[Any], indices: Sequence[int]) -> Fields:
+    rows = [_attributed(i, example_fields, e) for i, e in zip(indices, examples, strict=True)]
+    shapes = [map_arrays(lambda _, array: array.shape, arrays) for arrays, _ in rows]
+    for index, own in zip(indices, shapes, strict=True):
+        if own != shapes[0]:
+            problem = f"it has shapes {own}, but example {indices[0]} has {shapes[0]}"
+            raise ExampleError(index, f"{problem}. Pad them in the source's collate(examples)")
+    texts = {name: [own.get(name) for _, own in rows] for name in rows[0][1]}
+    return _stacked([arrays for arrays, _ in rows]), texts
+
+
+def _stacked(rows: list[Any]) -> Any:
+    if isinstance(rows[0], dict):
+        return {key: _stacked([row[key] for row in rows]) for key in rows[0]}
+    return np.stack(rows)
+
+
+def _listed(examples: Any, count: int) -> list[Any]:
+    if not isinstance(examples, Mapping):
+        return list(examples)
+    return [{key: rows[i] for key, rows in examples.items()} for i in range(count)]
 
 
 def check_labels(batch: Batch, indices: Sequence[int], num_classes: int | None) -> None:
     """JAX would clamp a label that is out of range, and train on."""
     if num_classes is None:
         return
-    if "label" in batch and batch["label"].ndim == 1:
-        _check_range("label", batch["label"], indices, num_classes)
-        return
     for key in ("label", "targets"):
-        if key in batch and batch[key].dtype.kind in "iu":  # floats may be soft labels
-            _check_range(key.removesuffix("s"), batch[key], indices, num_classes)
+        if not isinstance(labels := batch.get(key), np.ndarray) or not labels.size:
+            continue
+        if key == "label" and labels.ndim == 1:
+            return _check_range(key, labels, indices, num_classes)
+        if labels.dtype.kind in "iu":  # floats may be soft labels
+            _check_range(key.removesuffix("s"), labels, indices, num_classes)
 
 
 def _check_range(key: str, labels: np.ndarray, indices: Sequence[int], num_classes: int) -> None:
@@ -106,7 +151,7 @@ def warn_if_sorted(source: Any, count: int, key: str) -> None:
         return
     spread = np.linspace(0, len(source) - 1, _SAMPLED).astype(int).tolist()
     labels = read(source, [count - 1, *spread]).get("label")
-    if labels is None or labels.ndim != 1 or labels[0] == labels[-1]:
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1 or labels[0] == labels[-1]:
         return
     rises = np.diff(labels[1:].astype(np.float64))
     if rises.any() and (rises.min() >= 0 or rises.max() <= 0):
@@ -123,19 +168,19 @@ def _attributed(index: int, function: Any, *args: Any) -> Any:
         raise ExampleError(index, describe(error)) from error
 
 
-def as_arrays(example: Any) -> dict[str, np.ndarray]:
+def example_fields(example: Any) -> Fields:
+    arrays, texts = to_fields(_as_dict(example))
+    for name in texts:  # text never reaches the task
+        if name in ("inputs", "label", "targets") or arrays.keys() <= {"label"}:
+            raise UsageError(f"{name!r} isn't numeric. Convert it in the source or in its collate")
+    return arrays, texts
+
+
+def _as_dict(example: Any) -> Mapping[str, Any]:
     if example is None:
         raise UsageError("it is None. After Grain's filter(), add to_iter_dataset()")
     if isinstance(example, tuple | list) and len(example) == 2:
-        example = {"inputs": example[0], "label": example[1]}
+        return {"inputs": example[0], "label": example[1]}
     if not isinstance(example, Mapping):
         raise UsageError(f"expected a dict or (inputs, label), not a {type(example).__name__}")
-    arrays = {key: to_numpy(value) for key, value in example.items()}
-    for key, array in arrays.items():
-        if not wire.is_numeric(array.dtype):
-            raise UsageError(f"{key!r} isn't numeric. Convert it in the source, or leave it out")
-    return arrays
-
-
-def _native(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return example

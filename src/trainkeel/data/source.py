@@ -9,7 +9,7 @@ import xxhash
 
 from trainkeel.base.errors import UsageError
 
-Batch = dict[str, Any]  # arrays with one row an example; "mask" is 1 for a real row, 0 for padding
+Batch = dict[str, Any]  # arrays, perhaps nested; "mask" is 1 for a real example, 0 for padding
 
 
 class Source(Protocol):
@@ -17,7 +17,7 @@ class Source(Protocol):
 
     It may also have `__getitems__(indices)`, which gives a list of examples or a dict of stacked
     arrays; `fingerprint()`, a string that changes with the contents; `augment(example, rng)`, for
-    training; and `host_stats()`.
+    training; `collate(examples)`, which makes the batch; and `host_stats()`.
     """
 
     def __len__(self) -> int: ...
@@ -60,7 +60,8 @@ class Data:
 class DataSpec:
     """What models and tasks may know about the data."""
 
-    shapes: dict[str, tuple[int, ...]]  # of one example's arrays
+    # Of one example's arrays, by dotted name. A length that varies is `max_length`, or else None.
+    shapes: dict[str, tuple[Any, ...]]
     dtypes: dict[str, str]
     num_classes: int | None
     class_names: list[str] | None = None
@@ -70,7 +71,8 @@ class DataSpec:
         return self.shapes.get("inputs")
 
     def require(self, *keys: str, hint: str) -> None:
-        if missing := [key for key in keys if key not in self.shapes]:
+        known = {*self.shapes, *(name.partition(".")[0] for name in map(str, self.shapes))}
+        if missing := [key for key in keys if key not in known]:
             raise UsageError(
                 f"The task needs examples with {' and '.join(missing)}, but these have "
                 f"{' and '.join(self.shapes)}. {hint}"

@@ -5,19 +5,23 @@ Its position then fits any number of ranks. A stream that the ranks have divided
 has one position a rank, and so holds only for that number.
 """
 
+import copy
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Item, Layout
+from trainkeel.data.batches import Batcher, Item, Layout
+from trainkeel.data.fields import map_arrays
 from trainkeel.data.narrowing import narrow
-from trainkeel.data.reading import ExampleError, as_arrays, check_labels, stack
+from trainkeel.data.reading import ExampleError, assemble, collates, example_fields
 from trainkeel.data.source import Batch
+from trainkeel.data.traits import Traits
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,10 @@ class Stream:
     ) -> None:
         """All ranks must call this. The stream's present position counts as its start."""
         self._source, self._name, self._peers = source, name, peers
-        self.keep_dtypes = keep_dtypes
+        self.keep_dtypes, self.probed_traits = keep_dtypes, Traits()
+        for shared in ("collate", "max_length", "length_buckets", "host_stats"):
+            if hasattr(source, shared):
+                setattr(self, shared, getattr(source, shared))
         self._start: bytes | None = None
         head, example = collective_call(peers, f"opening the {name} stream", self._try_out)
         own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
@@ -48,14 +55,14 @@ class Stream:
             self._check_division(head)
         self.example = narrow(peers.fold("a stream's example", example, lambda a, b: a or b), self)
         self.identity = {"examples": "streamed", "fingerprint": fingerprint}
-        if hasattr(source, "host_stats"):
-            self.host_stats = source.host_stats
         if peers.size > 1:
             how = "has its own part of" if self.divided else "reads, and keeps its slice of,"
             log.info(f"Each rank {how} the {name} stream.")
 
     def first(self, count: int) -> list[Any]:
-        return list(itertools.islice(self._open(None)[0], count))
+        examples = self._take(self._open(None)[0], count, 0)
+        self._rewind()
+        return examples
 
     def batches(
         self, layout: Layout, position: Any, limit: int | None, num_classes: int | None
@@ -67,26 +74,31 @@ class Stream:
         size = layout.batch_size
         if self.divided:
             size, limit = max(1, self._part(size)), limit and self._part(limit)
-        examples, where = self._open(state)
+            layout = replace(layout, batch_size=layout.rows, rank=0, ranks=1)
+        batcher, (examples, where) = Batcher(self, layout, num_classes), self._open(state)
         while wanted := size if limit is None else min(size, limit - count):
-            if not (taken := _take(examples, wanted, count)):
+            if not (taken := self._take(examples, wanted, count)):
                 break
-            first, stop = (0, len(taken)) if self.divided else layout.share(0, len(taken))
-            rows = range(first, stop) or range(1)  # with no share, one is the pattern for padding
+            rows, real = batcher.choose(0, len(taken))
             indices = [count + row for row in rows]
-            batch = narrow(stack([taken[row] for row in rows], indices), self)
-            check_labels(batch, indices, num_classes)
+            # An example may fill several rows, and `collate` may change the dict that it gets.
+            fields = assemble(self, [copy.copy(taken[row]) for row in rows], indices)
             count += len(taken)
             # Some streams start again once they have ended, so an end is never asked for twice.
             ended = len(taken) < wanted
-            yield Item(layout.pad(batch, stop - first), ENDED if ended else (count, where()))
+            yield batcher.item(fields, indices, real, ENDED if ended else (count, where()))
             if ended:
                 break
         self._rewind()
 
     def filler(self, layout: Layout) -> Item | None:
         """What a rank evaluates while the others still have examples."""
-        return Item(layout.pad(self.example, 0), ENDED) if self.divided else None
+        if not self.divided:
+            return None
+        if collates(self) and (first := self.first(1)):
+            batch, _ = assemble(self, [copy.copy(first[0]) for _ in range(layout.rows)], ())
+            return Item(layout.masked(narrow(batch, self), 0), ENDED)
+        return Item(layout.pad(self.example, 0), ENDED)
 
     def position_to_save(self, position: Any) -> list[Any]:
         """All ranks must call this. Only rank 0, which saves it, gets every part."""
@@ -123,8 +135,10 @@ class Stream:
 
     def _head(self) -> str | None:
         examples, _ = self._open(None)
-        first = _take(examples, 1, 0)
-        head = wire.digest([stack(first, [0]), _digest(examples)]) if first else None
+        first = self._take(examples, 1, 0)
+        head = (
+            wire.digest([assemble(self, first, [0])[0], self._digest(examples)]) if first else None
+        )
         self._rewind()
         return head
 
@@ -160,11 +174,11 @@ class Stream:
     def _try_out(self) -> tuple[str | None, Batch]:
         """A digest of the first examples, and the very first."""
         examples, where = self._open(None)
-        if not (first := _take(examples, 1, 0)):
+        if not (first := self._take(examples, 1, 0)):
             return None, {}
-        example, state = stack(first, [0]), where()
-        following = _digest(examples)
-        if _digest(self._open(state)[0]) != following:
+        example, state = assemble(self, first, [0])[0], where()
+        following = self._digest(examples)
+        if self._digest(self._open(state)[0]) != following:
             log.warning(
                 f"The {self._name} stream gives other examples once its state is loaded, so a "
                 "resume won't be exact. Its state must be that after the last example it gave, "
@@ -172,6 +186,21 @@ class Stream:
             )
         self._rewind()
         return wire.digest([example, following]), example
+
+    def _take(self, examples: Iterator[Any], count: int, first: int) -> list[Any]:
+        """Each is copied at once, since a stream may fill one buffer again and again."""
+        taken: list[Any] = []
+        copied: Any = copy.deepcopy if collates(self) else _copied
+        try:
+            for example in itertools.islice(examples, count):
+                taken.append(copied(example))
+        except Exception as error:
+            raise ExampleError(first + len(taken), describe(error)) from error
+        return taken
+
+    def _digest(self, examples: Iterator[Any]) -> str:
+        taken = self._take(examples, COMPARED - 1, 1)
+        return wire.digest(assemble(self, taken, ()) if taken and collates(self) else taken)
 
 
 def _compared(found: list[tuple[str | None, str | None]]) -> list[Any]:
@@ -190,16 +219,6 @@ def _state_methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
     return None
 
 
-def _take(examples: Iterator[Any], count: int, first: int) -> list[Any]:
-    """Each is copied at once, since a stream may fill one buffer again and again."""
-    taken: list[Any] = []
-    try:
-        for example in itertools.islice(examples, count):
-            taken.append({key: array.copy() for key, array in as_arrays(example).items()})
-    except Exception as error:
-        raise ExampleError(first + len(taken), describe(error)) from error
-    return taken
-
-
-def _digest(examples: Iterator[Any]) -> str:
-    return wire.digest(_take(examples, COMPARED - 1, 1))
+def _copied(example: Any) -> dict[str, Any]:
+    arrays, texts = example_fields(example)
+    return map_arrays(lambda _, array: array.copy(), arrays) | texts

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.stream import Stream
+from trainkeel.data.traits import traits_of
 
 
 class FirstExamples:
@@ -12,6 +14,7 @@ class FirstExamples:
 
     def __init__(self, source: Any, count: int) -> None:
         self.keep_dtypes = getattr(source, "keep_dtypes", ())
+        self.collate, self.probed_traits = getattr(source, "collate", None), traits_of(source)
         if isinstance(source, Stream):
             if source.divided:
                 raise UsageError("The ranks' streams have no one first batch. Use one process.")
@@ -23,4 +26,6 @@ class FirstExamples:
         return self._count
 
     def __getitem__(self, index: int) -> Any:
+        if self.probed_traits.draws:  # the same numbers in every epoch
+            chance.seed_for_example(index)
         return self._source[index]

@@ -23,11 +23,12 @@ from typing import Any, NamedTuple
 from trainkeel.base import chance, wire
 from trainkeel.base.errors import RunError, describe
 from trainkeel.config.build import build
+from trainkeel.data.fields import Fields
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt
-from trainkeel.data.narrowing import narrow
-from trainkeel.data.reading import Request, read_whole
-from trainkeel.data.source import Batch, Wrapper
+from trainkeel.data.reading import Request, read_fields
+from trainkeel.data.source import Wrapper
+from trainkeel.data.traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,7 @@ class Recipe(NamedTuple):
         if self.draws_from_torch:  # as random_split does. It must be imported to be seeded
             importlib.import_module("torch")
         chance.seed_for_building(self.seed, "data")
-        sets = adapt(build("data", self.node, derived=self.derived), self.keep_dtypes).sets
-        chance.seed_for_building(os.getpid())  # or all workers would draw the same noise
-        return sets
+        return adapt(build("data", self.node, derived=self.derived), self.keep_dtypes).sets
 
 
 class Workers:
@@ -123,33 +122,33 @@ class InWorkers(Wrapper):
             raise AttributeError(name)
         return getattr(self._source, name)
 
-    def read_ahead(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Batch]]:
+    def read_ahead(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Fields]]:
         identity, waiting = identify(self._source), deque[tuple[Request, Future]]()
         try:
             for request in requests:
-                message = [self._name, identity, request.indices, request.seeds]
+                message = [self._name, identity, traits_of(self._source).draws, request]
                 waiting.append((request, self._workers.submit(message)))
                 if len(waiting) >= 2 * self._workers.count:
                     oldest, future = waiting.popleft()
-                    yield oldest, narrow(future.result(), self._source)
+                    yield oldest, future.result()
             while waiting:
                 oldest, future = waiting.popleft()
-                yield oldest, narrow(future.result(), self._source)
+                yield oldest, future.result()
         finally:
             for _, future in waiting:
                 future.cancel()
 
 
-def _ask(process: subprocess.Popen, line: Connection, request: Any) -> Batch:
+def _ask(process: subprocess.Popen, line: Connection, request: Any) -> Fields:
     line.send_bytes(wire.encode(request))
     while not line.poll(1.0):
         if process.poll() is not None:  # a child of its own may hold the line open
             raise EOFError
-    batch, problem, trace = wire.decode(line.recv_bytes())
+    fields, problem, trace = wire.decode(line.recv_bytes())
     if problem:
         log.debug(f"In data worker {process.pid}:\n{trace}")
         raise RunError(problem)
-    return batch
+    return fields
 
 
 def _death(process: subprocess.Popen) -> RunError:
@@ -178,7 +177,7 @@ def serve(descriptor: int) -> None:
     sets: dict[str, Any] = {}
     checked = set()
     while True:
-        name, identity, indices, seeds = wire.decode(inbox.get())
+        name, identity, draws, (indices, seeds, _, position) = wire.decode(inbox.get())
         try:
             sets = sets or recipe.build()
             if name not in checked and identify(sets[name]) != identity:
@@ -187,7 +186,8 @@ def serve(descriptor: int) -> None:
                     "changed, or the set is built at random: give it a fixed seed"
                 )
             checked.add(name)
-            answer = wire.encode([read_whole(sets[name], indices, seeds), None, None])
+            chance.seed_for_example(recipe.seed, indices, position)  # for draws that no probe saw
+            answer = wire.encode([read_fields(sets[name], indices, seeds, draws), None, None])
         except Exception as error:
             answer = wire.encode([None, describe(error), traceback.format_exc()])
         line.send_bytes(answer)

@@ -9,11 +9,10 @@ from trainkeel.config.keys import flatten
 from trainkeel.drill.runs import Run, Trace
 from trainkeel.drill.verdict import Failed
 
-GLOBAL_RNG = "a global RNG (random, numpy.random or torch)"
 SOURCE = (
-    f"The data source probably draws from {GLOBAL_RNG}, or keeps state between reads. An index "
-    "must always give the same example: move the randomness to augment(example, rng). A stream "
-    "must keep its RNG in the state that it saves."
+    "The data source probably has a generator of its own, or keeps state between reads. Draw from "
+    "a global generator, or in augment(example, rng). If only rare examples draw from a global "
+    "one, set data.workers=1. A stream must keep its RNG in the state that it saves."
 )
 UNSEEDED_INIT = (
     "The first state doesn't follow from the seed: the model or the task's init probably draws "
@@ -38,8 +37,8 @@ NOT_RESTORED = (
     "state_dict, and that a value which isn't sharded is the same on all ranks: one copy is kept."
 )
 EVALUATION = (
-    f"The weights are the same, so the eval source or eval_step probably draws from {GLOBAL_RNG}, "
-    "or reads state that isn't in the model."
+    "The weights are the same, so the eval source or eval_step probably has a generator of its "
+    "own, or reads state that isn't in the model."
 )
 DIVISION = (
     "An example's result depends on its rank or its neighbours. Check that every stat in eval_step "
@@ -91,8 +90,12 @@ def check_same_examples(run: Run, reference: Run) -> None:
     if not seen:
         raise Failed("the run left no trace of its batches")
     for step in list(seen)[1:]:
+        # A rank that collates its own rows pads them in its own way, so those can't be compared.
+        first, *others = (line["shapes"] for line in (*seen[step], *wanted[step]))
+        names = [k for k in first if all(shapes.get(k) == first[k] for shapes in others)]
         rows, expected = (
-            Counter(zip(*_rows(t[step]).values(), strict=True)) for t in (seen, wanted)
+            Counter(zip(*map(_rows(t[step]).__getitem__, names), strict=True))
+            for t in (seen, wanted)
         )
         if rows != expected:
             raise Failed(
@@ -188,7 +191,7 @@ def _attributes(line: dict[str, Any]) -> dict[str, str]:
 def _rows(lines: list[dict[str, Any]]) -> dict[str, list[str]]:
     """The global batch: each array's rows, in rank order."""
     names = sorted(lines[0]["rows"])
-    return {name: [row for line in lines for row in line["rows"][name]] for name in names}
+    return {name: [row for line in lines for row in line["rows"].get(name, ())] for name in names}
 
 
 def _differing(seen: dict[str, Any], wanted: dict[str, Any]) -> list[str]:

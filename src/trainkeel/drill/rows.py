@@ -12,6 +12,7 @@ from trainkeel.base import chance
 from trainkeel.base.errors import FINISHED
 from trainkeel.base.files import write_json
 from trainkeel.cluster import merging
+from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch
 from trainkeel.drill.compare import ROUNDING
 from trainkeel.drill.plan import Plan
@@ -77,4 +78,5 @@ def _half(batch: Batch, parity: int) -> Batch:
     rows = np.arange(len(batch["mask"]))
     kept = rows % 2 == parity
     copied = np.where(kept, rows, np.minimum(rows ^ 1, len(rows) - 1))
-    return {key: array[copied] for key, array in batch.items()} | {"mask": batch["mask"] * kept}
+    half = map_arrays(lambda _, a: a[copied] if a.shape[:1] == rows.shape else a, batch)
+    return half | {"mask": batch["mask"] * kept}

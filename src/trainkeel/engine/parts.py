@@ -43,7 +43,8 @@ class Parts:
 
     def data(self, derived: dict[str, Any] | None = None) -> Data:
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
-        data = open_data(node, derived, self.peers, self.session.on_failure, self.config.seed)
+        on_failure, seed = self.session.on_failure, self.config.seed
+        data = open_data(node, derived, self.peers, on_failure, seed, self.runtime.global_batches)
         if data.train is None:
             raise UsageError("The data has no train set. Check what data._target_ returns.")
         if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
@@ -113,7 +114,9 @@ class Parts:
 
     def feed(self, data: Data, position: Any, microbatches: int) -> TrainFeed:
         peers, multiple = self.peers, self.runtime.devices * microbatches
-        layout = Layout(self.config.train.batch_size, peers.rank, peers.size, multiple)
+        layout = Layout(
+            self.config.train.batch_size, peers.rank, peers.size, multiple, microbatches
+        )
         return TrainFeed(data, layout, self.config.seed, peers, position)
 
     def stepper(self, setup: Setup, feed: TrainFeed, progress: Progress, state: State) -> Stepper:

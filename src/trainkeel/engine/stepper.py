@@ -52,7 +52,7 @@ class Stepper:
 
     def step(self, item: Item) -> None:
         self.activity.step = step = self.progress.step + 1
-        if step == self._first_step:
+        if step == self._first_step or item.new_shape:
             self.activity.enter("compile", self.activity.long_grace)
         else:
             self.activity.enter("step")

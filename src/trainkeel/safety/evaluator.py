@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from trainkeel.base import wire
 from trainkeel.cluster import merging
@@ -117,6 +117,16 @@ class CheckpointedEvaluator(Evaluator):
         self.save_every = save_every
 
 
+class _Texts(Predictions):
+    """A column of the examples' own strings, as a list."""
+
+    def on_host(self, fetch: Any) -> Self:
+        return self
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(self.values + other.values)
+
+
 class _Pass(ResumablePass):
     """One evaluation of one set. Its totals are `Stats`, and its predictions go to a file."""
 
@@ -137,8 +147,16 @@ class _Pass(ResumablePass):
         return self.readiness.watch(items, self.batches + 1, unit, self.feed.filler)
 
     def step(self, item: Item) -> list[Stats]:
-        batch, self.position = item
-        return [self.eval_step(batch) | {"examples": Sum(int(batch["mask"].sum()))}]
+        self.position = item.position
+        stats = self.eval_step(item.batch) | {"examples": Sum(int(item.batch["mask"].sum()))}
+        if item.texts and any(isinstance(stat, Predictions) for stat in stats.values()):
+            taken = {"index", "label", "prediction", *stats}
+            texts = {f"data.{k}" if k in taken else k: _Texts(v) for k, v in item.texts.items()}
+            stats = texts | stats
+        return [stats]
+
+    def has_new_shape(self, item: Item) -> bool:
+        return item.new_shape
 
     def merge(self, outputs: list[Stats]) -> None:
         for stats in merging.gather(outputs, self.peers):

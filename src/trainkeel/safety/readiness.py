@@ -1,6 +1,7 @@
 """No rank gets a batch until every rank has its own, so none waits in a device collective."""
 
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -12,7 +13,7 @@ from trainkeel.base.errors import Stopped, UsageError, describe
 from trainkeel.base.tree import dotted, leaves
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item
-from trainkeel.data.prefetch import Prefetch
+from trainkeel.data.prefetch import Foreground, Prefetch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,6 +53,9 @@ class NoReadiness:
         With DataReadiness, all ranks stop when the first runs out of batches. Given a `filler`,
         a rank that has run out yields it instead, until the last rank runs out.
         """
+        if isinstance(batches, Foreground):
+            yield from self._one_by_one(batches, first, unit)
+            return
         if filler is not None:
             self.require_agreement()
         reader = self._readers[unit] = Prefetch(batches, _capacity)
@@ -72,6 +76,9 @@ class NoReadiness:
     def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
         return _drain(reader)
 
+    def _one_by_one(self, batches: Iterator[T], first: int, unit: str) -> Iterator[T]:
+        return batches
+
 
 class DataReadiness(NoReadiness):
     def __init__(
@@ -85,7 +92,7 @@ class DataReadiness(NoReadiness):
         super().__init__(peers, stop)
         self.timeout, self.warn_after = timeout, warn_after
 
-    def fetch(self, batches: Iterator[T], step: int) -> T:
+    def fetch(self, batches: Iterator[T], step: int, unit: str = "step") -> T:
         """`next(batches)`, in the calling thread, for an iterator that shares the loop's RNG.
 
         Raises StopIteration on every rank when any rank's iterator ends.
@@ -95,7 +102,7 @@ class DataReadiness(NoReadiness):
             held = [next(batches)]
         except Exception as error:
             end = error
-        self._agree(self.peers, f"step {step}", held, end, waited=0)
+        self._agree(self.peers, f"{unit} {step}", held, end, waited=0)
         return held[0]
 
     def require_agreement(self) -> None:
@@ -108,6 +115,10 @@ class DataReadiness(NoReadiness):
                 yield from block
         finally:
             agreed.close()
+
+    def _one_by_one(self, batches: Iterator[T], first: int, unit: str) -> Iterator[T]:
+        # StopIteration from `fetch` ends a map, where it would be an error in a generator.
+        return map(lambda at: self.fetch(batches, at, unit), itertools.count(first))
 
     def _blocks(
         self, reader: Prefetch[T], peers: Peers, at: int, unit: str, filler: T | None
@@ -203,6 +214,8 @@ def _drain(prefetch: Prefetch[T]) -> Iterator[T]:
 
 def _signature(batch: Any) -> dict[str, tuple]:
     """The dtype and shape of each array, and the type of any other leaf."""
+    if isinstance(batch, Item) and batch.own_shapes:
+        return {}
     return {
         dotted(path) or "batch": (
             (_dtype_name(leaf.dtype), *leaf.shape) if is_array(leaf) else (type(leaf).__name__,)

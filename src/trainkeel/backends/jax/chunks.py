@@ -35,7 +35,8 @@ class Chunks:
         """`check` sees the held batches together, which costs less than one at a time."""
         self._step, self._most, self._check = step, most, check
         self._run = jax.jit(self._loop, donate_argnums=0)
-        self._rows: dict[str, np.ndarray] = {}  # the held batches, stacked
+        self._rows: list[np.ndarray] = []  # the arrays of the held batches, stacked
+        self._structure: Any = None  # how they are nested
         self._first: tuple[Any, ...] = ()  # the other arguments of the first of those steps
         self._held: list[Stats] = []
         self._sent: list[tuple[list[Stats], Stats]] = []  # with their stats, stacked
@@ -45,18 +46,19 @@ class Chunks:
         self, state: State, batch: Batch, seed_and_step: np.ndarray, lr_scale: jax.Array
     ) -> tuple[State, Stats]:
         """The state may lag behind, and the stats are an empty dict that `settle` fills."""
-        if self._held and not self._fits(batch):
+        arrays, structure = jax.tree.flatten(batch)
+        if self._held and not (structure == self._structure and self._fits(arrays)):
             state = self._dispatch(state)
         if not self._held:
-            fitting = LARGEST_CHUNK_BYTES // sum(array.nbytes for array in batch.values())
+            fitting = LARGEST_CHUNK_BYTES // sum(array.nbytes for array in arrays)
             room = max(1, min(self._most, fitting))
-            self._rows = {k: np.empty((room, *v.shape), v.dtype) for k, v in batch.items()}
-            self._first = seed_and_step, lr_scale
-        for name, array in batch.items():
-            self._rows[name][len(self._held)] = array
+            self._rows = [np.empty((room, *array.shape), array.dtype) for array in arrays]
+            self._structure, self._first = structure, (seed_and_step, lr_scale)
+        for rows, array in zip(self._rows, arrays, strict=True):
+            rows[len(self._held)] = array
         stats: Stats = {}
         self._held.append(stats)
-        if len(self._held) == len(self._rows["mask"]) or not self._compiled:
+        if len(self._held) == len(self._rows[0]) or not self._compiled:
             state = self._dispatch(state)
         return state, stats
 
@@ -70,15 +72,14 @@ class Chunks:
         self._sent.clear()
         return state
 
-    def _fits(self, batch: Batch) -> bool:
-        rows = self._rows
-        return all(
-            rows[k].shape[1:] == v.shape and rows[k].dtype == v.dtype for k, v in batch.items()
-        )
+    def _fits(self, arrays: list[np.ndarray]) -> bool:
+        pairs = zip(self._rows, arrays, strict=True)
+        return all(rows.shape[1:] == a.shape and rows.dtype == a.dtype for rows, a in pairs)
 
     def _dispatch(self, state: State) -> State:
-        self._check({name: rows[: len(self._held)] for name, rows in self._rows.items()})
-        state, stacked = self._run(state, self._rows, len(self._held), *self._first)
+        nest, count = self._structure.unflatten, len(self._held)
+        self._check(nest(rows[:count] for rows in self._rows))
+        state, stacked = self._run(state, nest(self._rows), count, *self._first)
         if self._sent:  # bounds the work in flight, and keeps the device fed
             jax.block_until_ready(self._sent[-1][1])
         self._sent.append((self._held, stacked))
@@ -90,7 +91,7 @@ class Chunks:
     ) -> tuple[State, Stats]:
         @jax.jit  # so that it is traced once, for its shapes and for the loop
         def step(state: State, index: jax.Array) -> tuple[State, Stats]:
-            batch = {name: array[index] for name, array in rows.items()}
+            batch = jax.tree.map(lambda array: array[index], rows)
             return self._step(state, batch, seed_and_step.at[1].add(index), lr_scale)
 
         def body(index: jax.Array, carry: tuple[State, Stats]) -> tuple[State, Stats]:

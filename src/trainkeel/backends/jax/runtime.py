@@ -36,6 +36,7 @@ from trainkeel.cluster.shards import fetch
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.cache import cache_dir
+from trainkeel.data.fields import Whole, arrays_by_name
 from trainkeel.data.source import Batch
 from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
 from trainkeel.schedules import Schedule
@@ -47,6 +48,7 @@ MOST_STEPS_IN_FLIGHT = 4
 
 class JaxRuntime(Runtime):
     safetensors_tag = "flax"
+    global_batches = True
 
     def __init__(
         self,
@@ -221,7 +223,7 @@ class JaxRuntime(Runtime):
             jax.distributed.shutdown()
 
     def check_batch(self, batch: Batch) -> None:
-        check_batch(batch, self._kept_fields)
+        check_batch(arrays_by_name(batch), self._kept_fields)
 
     def _first_state(self, task: Task, model_only: bool) -> State:
         def whole(seed_and_step: Any) -> State:
@@ -251,7 +253,9 @@ class JaxRuntime(Runtime):
         self.check_batch(batch)
         if self.mesh.size == 1 and self.compiles:
             return batch  # jit's own transfer is the quickest
-        return jax.make_array_from_process_local_data(self.shardings.by_row, batch)
+        on = self.shardings
+        places = jax.tree.map(lambda a: on.replicated if isinstance(a, Whole) else on.by_row, batch)
+        return jax.make_array_from_process_local_data(places, batch)
 
     @contextmanager
     def timed(self) -> Iterator[None]:

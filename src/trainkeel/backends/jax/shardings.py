@@ -34,7 +34,11 @@ class Shardings:
         return jax.tree.map(place, strongly_typed(state))
 
     def place_rows(self, batch: Batch) -> Batch:
-        return jax.lax.with_sharding_constraint(batch, self.by_row)
+        def place(array: jax.Array) -> jax.Array:
+            has_rows = array.shape[:1] == batch["mask"].shape
+            return jax.lax.with_sharding_constraint(array, self.by_row) if has_rows else array
+
+        return jax.tree.map(place, batch)
 
     def place_stats(self, stats: Stats) -> Stats:
         """Replicated, so that each rank reads its own copy. Summaries stay where they are."""

@@ -13,7 +13,9 @@ from kauldron import kd
 
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
+from trainkeel.base.errors import UsageError
 from trainkeel.data.batches import Item
+from trainkeel.data.fields import Whole
 from trainkeel.engine import train_job
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
@@ -76,6 +78,8 @@ class TaskStepper(driver.KauldronStepper):
         with closing(super().batches()) as items:
             for item in items:
                 self.runtime.check_batch(item.batch)  # before Kauldron places it
+                if any(isinstance(array, Whole) for array in jax.tree.leaves(item.batch)):
+                    raise UsageError("Kauldron needs a row for each example. Use backend=jax.")
                 yield item
 
     def trainer(self, **parts: Any) -> kd.train.Trainer:

@@ -1,6 +1,6 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from trainkeel.backends.torch.distributed import device, world_size
 from trainkeel.backends.torch.groups import Grouped, needs_closure
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.source import Batch
 from trainkeel.stats import LatestValue, Stats
 from trainkeel.task import Setup, State
@@ -116,8 +117,8 @@ class Descent:
             if hasattr(param, sync.GOT_GRADIENT):
                 setattr(param, sync.GOT_GRADIENT, False)
         count, parts, estimate = self.setup.microbatches, [], None
-        for rows in zip(*(array.chunk(count) for array in batch.values()), strict=True):
-            parts.append(self._forward(loss, dict(zip(batch, rows, strict=True))))
+        for part in _microbatches(batch, count) if count > 1 else [batch]:
+            parts.append(self._forward(loss, part))
             total = parts[-1]["loss"].total
             if torch.float16 in self._dtypes:  # the gradient of a sum would overflow
                 if estimate is None:
@@ -191,6 +192,12 @@ class LossTask:
     def eval_step(self, model: nn.Module, batch: Batch) -> Stats:
         with autocast(self.setup):
             return self.metrics(model, batch)
+
+
+def _microbatches(batch: Batch, count: int) -> Iterator[Batch]:
+    chunks = {path: iter(rows.chunk(count)) for path, rows in leaves(batch)}
+    for _ in next(leaves(batch))[1].chunk(count):  # fewer than `count`, if there are few rows
+        yield map_leaves(lambda path, _: next(chunks[path]), batch)
 
 
 def _backward(total: torch.Tensor, weight: Any) -> None:

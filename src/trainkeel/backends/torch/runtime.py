@@ -26,10 +26,12 @@ from trainkeel.backends.torch.state import inherit_as_built, note_as_built, opti
 from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import RunError
+from trainkeel.base.tree import leaves
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
+from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch
 from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
 from trainkeel.schedules import Schedule
@@ -246,17 +248,18 @@ class TorchRuntime(Runtime):
         return state
 
     def _send(self, batch: Batch) -> Batch:
-        tensors = {name: named.from_numpy(array) for name, array in batch.items()}
         if self._on_cpu:
-            return tensors
+            return map_arrays(lambda _, array: named.from_numpy(array), batch)
         if self._copy_stream is None:
-            return {name: tensor.to(self._device) for name, tensor in tensors.items()}
+            return map_arrays(lambda _, array: named.from_numpy(array).to(self._device), batch)
+
+        def copy(_: str, array: np.ndarray) -> torch.Tensor:
+            return named.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
         with torch.cuda.stream(self._copy_stream):  # overlaps with the step before
-            tensors = {
-                k: t.pin_memory().to(self._device, non_blocking=True) for k, t in tensors.items()
-            }
+            tensors = map_arrays(copy, batch)
         torch.cuda.current_stream().wait_stream(self._copy_stream)
-        for tensor in tensors.values():
+        for _, tensor in leaves(tensors):
             tensor.record_stream(torch.cuda.current_stream())
         return tensors
 

@@ -1,0 +1,70 @@
+"""The fields of a batch: arrays, which may be nested, and text, which stays on the host."""
+
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from trainkeel.base import wire
+from trainkeel.base.arrays import to_numpy
+from trainkeel.base.errors import UsageError
+from trainkeel.base.tree import KeyPath, dotted, leaves, map_leaves
+from trainkeel.data.source import Batch
+
+Texts = dict[str, Any]  # by dotted name. In a batch, each is a list with one entry an example
+Fields = tuple[Batch, Texts]
+
+
+class Whole(np.ndarray):
+    """An array of a global batch that has no row for each example, so every rank holds it all."""
+
+
+def map_arrays(function: Callable[[str, np.ndarray], Any], batch: Batch) -> Batch:
+    """`function(dotted name, array)` in place of each array. A flat batch needs no tree walk."""
+    return {
+        key: function(key, value)
+        if isinstance(value, np.ndarray)
+        else map_leaves(lambda path, array: function(dotted(path), array), value, path=(key,))
+        for key, value in batch.items()
+    }
+
+
+def arrays_by_name(batch: Batch) -> dict[str, np.ndarray]:
+    return {dotted(path): array for path, array in leaves(batch)}
+
+
+def to_fields(values: Mapping[str, Any], collated: bool = False) -> Fields:
+    """A list becomes one array, unless it is `collated` and holds arrays or dicts."""
+    texts: Texts = {}
+    return _convert(values, (), texts, collated) or {}, texts
+
+
+def _convert(value: Any, path: KeyPath, texts: Texts, collated: bool) -> Any:
+    """Moves text into `texts`, and returns what is left, or None."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "biuf" and value.dtype.isnative:
+            return np.asarray(value)
+        value = value.tolist() if value.dtype.kind in "OUT" else value
+    if isinstance(value, Mapping):
+        return {
+            key: arrays
+            for key, part in value.items()
+            if (arrays := _convert(part, (*path, key), texts, collated)) is not None
+        } or None
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, str | PathLike):
+        texts[dotted(path)] = map_leaves(_as_text, value, plain=True)
+        return None
+    if collated and first is not value and (isinstance(first, Mapping) or np.ndim(first)):
+        return [_convert(part, (*path, i), texts, collated) for i, part in enumerate(value)]
+    if not wire.is_numeric((array := to_numpy(value)).dtype):
+        raise UsageError(f"{dotted(path)!r} isn't numeric. Convert it, or leave it out")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_text(_: KeyPath, value: Any) -> str | None:
+    """A file's name can hold bytes that aren't UTF-8."""
+    return None if value is None else str(value).encode(errors="backslashreplace").decode()
