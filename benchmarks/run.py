@@ -20,7 +20,7 @@ import psutil
 from benchmarks import ROOT, datasets
 from benchmarks.bench import Bench
 from benchmarks.results import HEADER
-from benchmarks.rows import agreement, commands, faults, growth, large_state, speed
+from benchmarks.rows import agreement, commands, faults, growth, large_state, loading, speed
 from benchmarks.trace import BenchmarkError
 
 TABLE = {
@@ -35,6 +35,7 @@ TABLE = {
     "state-jax": partial(large_state.measure, "jax"),
     "state-torch": partial(large_state.measure, "torch"),
     "growth-jax": partial(growth.measure, "jax"),
+    "loading": loading.measure,
     "commands": commands.measure,
     "agreement": agreement.count_calls,
     "store-jax": partial(agreement.time_store, "jax"),
@@ -131,7 +132,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--pairs must be at least 1")
     if unknown := [name for name in args.rows if name not in TABLE | ON_REQUEST]:
         parser.error(f"there is no row {unknown[0]}. Rows by {names}")
-    needs_data = not all(name.startswith("faults") for name in args.rows)
+    needs_data = not all(name.startswith(("faults", "loading")) for name in args.rows)
     if needs_data and len(datasets.find_idx(args.data)) < len(datasets.IDX_FILES):
         parser.error(
             f"Fashion-MNIST isn't in {args.data}. Give its folder with --data, or install "

@@ -9,7 +9,10 @@ MOST_CLASSES_IN_CONFUSION = 1000  # past this, the matrix and macro F1 are left 
 def check_labelled(data: DataSpec) -> None:
     data.require("inputs", "label", hint="For text, use task=language_model model=transformer.")
     if data.num_classes is None:
-        raise UsageError("Classification needs the number of classes: set data.num_classes.")
+        raise UsageError(
+            "Classification needs the number of classes: set data.num_classes. If the label is a "
+            "number to predict, use task=regress."
+        )
     if data.num_classes < 2:
         raise UsageError(
             f"Classification needs two classes or more, but the data has only "

@@ -115,10 +115,12 @@ ELSEWHERE = {
     "contract/test_processes.py": "cluster.processes cluster.sharding cluster.restarts",
     "contract/test_training.py": "train.microbatches train.precision train.overfit "
     "train.check_nans train.profile run.allow_changes",
-    "data/readers/test_arrays.py": "data.num_classes",
-    "data/readers/test_image_folder.py": "data.size data.channels data.flip data.shift",
+    "data/readers/test_arrays.py": "data.num_classes data.refuse_nan",
+    "data/readers/test_features.py": "data.missing data.categorical data.folds data.fold "
+    "data.regress",
+    "data/readers/test_image_folder.py": "data.size data.channels data.flip data.shift data.white",
     "data/readers/test_table.py": "data.label data.ignore data.decimal data.ignore_case "
-    "data.eval_path data.eval_fraction data.normalize",
+    "data.eval_path data.eval_fraction data.normalize data.header",
     "data/readers/test_text.py": "data.seq_len data.tokenizer data.encoding",
     "data/test_workers.py": "data.workers data_readiness.timeout",
     "hooks/test_backends.py": "backend.steps_per_call hooks.ema.decay hooks.plateau.patience "

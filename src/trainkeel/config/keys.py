@@ -10,7 +10,7 @@ from trainkeel.config import paths
 from trainkeel.config.schema import Open, PredictConfig, Role
 from trainkeel.config.secrets import same_but_for_secrets, shown
 
-# Keys that say how to build a node, and aren't arguments. The last two are ours, not Hydra's.
+# Keys that say how to build a node, and aren't arguments. The last three are ours, not Hydra's.
 DIRECTIVES = {
     "_target_": str,
     "_args_": list,
@@ -19,6 +19,7 @@ DIRECTIVES = {
     "_convert_": str,
     "_needs_": dict,
     "_framework_": str,
+    "_regress_": bool,
 }
 
 

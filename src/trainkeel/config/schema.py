@@ -62,6 +62,7 @@ class Data(Open):
     eval_path: Annotated[Any, SCORED | MOVABLE | PER_MACHINE | PATH] = None
     num_classes: Count | None = None
     keep_dtypes: list[str] = []
+    refuse_nan: Annotated[bool, FREE] = False
     workers: Annotated[Whole, FREE | PER_MACHINE] = 0
 
 

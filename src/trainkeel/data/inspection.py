@@ -35,7 +35,8 @@ def inspect_data(data: Data) -> DataSpec:
         for key, a in batch.items()
     }
     dtypes = {key: array.dtype.name for key, array in batch.items()}
-    return DataSpec(shapes, dtypes, data.num_classes, data.class_names)
+    scale = {k: v for k, v in (data.derived or {}).items() if k in ("label_mean", "label_std")}
+    return DataSpec(shapes, dtypes, data.num_classes, data.class_names, **scale)
 
 
 def _first(name: str, source: Any) -> Batch:

@@ -65,6 +65,8 @@ class DataSpec:
     dtypes: dict[str, str]
     num_classes: int | None
     class_names: list[str] | None = None
+    label_mean: Any = 0.0  # of the training set's numeric labels, where `Data.derived` has them
+    label_std: Any = 1.0
 
     @property
     def input_shape(self) -> tuple[int, ...] | None:

@@ -47,7 +47,7 @@ def report(folder: Path, output: Path) -> None:
         content = page.sweep_page(folder.name, sweep)
         shown = {"": tables.runs_table(sweep)}
         if len(sweep.groups) < len(sweep.runs):
-            shown["Mean ± standard deviation across seeds:\n"] = tables.seeds_table(sweep)
+            shown["Mean ± standard deviation across seeds and folds:\n"] = tables.seeds_table(sweep)
 
     rows = tables.csv_table(sweep)
     try:

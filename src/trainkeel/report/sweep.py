@@ -77,7 +77,8 @@ def spread(values: list[float | None]) -> tuple[float | None, float | None]:
 
 
 def is_seed(key: str) -> bool:
-    return key.replace("_", ".").rpartition(".")[2] == "seed"
+    """A fold of a cross-validation is averaged over as a seed is."""
+    return key == "data.fold" or key.replace("_", ".").rpartition(".")[2] == "seed"
 
 
 def setting(run: Run, key: str) -> Any:

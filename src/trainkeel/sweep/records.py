@@ -1,15 +1,20 @@
 """How each job of a sweep ended, and the table of them all."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED
 from trainkeel.base.files import write_json
 from trainkeel.loggers.console import number
+from trainkeel.run.folder import read_result
 from trainkeel.sweep.plan import Sweep
 
 WIDEST_CELL = 40
+FOLD = "data.fold"
 
 
 @dataclass
@@ -61,7 +66,23 @@ def summary(sweep: Sweep, records: list[Record]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     causes = [f"\nJob {r.number} ({r.name}):\n  {r.error}" for r in records if r.error]
-    return "\n".join(["", *lines, *causes, "", f"Sweep folder: {sweep.folder}"])
+    folds = _across_folds(sweep, records)
+    return "\n".join(["", *lines, *folds, *causes, "", f"Sweep folder: {sweep.folder}"])
+
+
+def _across_folds(sweep: Sweep, records: list[Record]) -> Iterator[str]:
+    """Of the last evaluation, since the best one was chosen by the very fold that it scores."""
+    groups = defaultdict(list)
+    for record in records if FOLD in sweep.varied and sweep.kind == "train" else ():
+        rest = [o for o in record.overrides if o.partition("=")[0] in {*sweep.varied} - {FOLD}]
+        if record.status in ("finished", "skipped"):
+            groups[" ".join(rest)].append(read_result(sweep.folder / record.name)["metrics"])
+    for rest, results in groups.items():
+        yield f"\nMean ± standard deviation of {len(results)} folds, at the end: {rest}".rstrip()
+        for key in (key for key in results[0] if not key.endswith("/examples")):
+            values = [result.get(key) for result in results]
+            if len(values) > 1 and all(isinstance(value, int | float) for value in values):
+                yield f"  {key}  {number(fmean(values))} ± {stdev(values):.2g}"
 
 
 def _cell(value: str) -> str:

@@ -32,6 +32,8 @@ def saved(folder, kind="npz", **changes):
     [
         {"notes": np.array([{}])},
         {"train_labels": Y[:, None].astype(np.float32)},
+        {"train_labels": np.eye(3)[Y], "eval_labels": np.eye(3, dtype=bool)[Y[:20]]},
+        dict.fromkeys(GOOD) | {"X_train": X, "y_train": Y, "x_test": X[:20], "y_test": Y[:20]},
         {"train_inputs": np.asfortranarray(X.astype(">f8"))},
         {"train_labels": np.array([*"abc"])[Y], "eval_labels": np.array([b"a", b"b"])[Y[:20] % 2]},
     ],
@@ -73,11 +75,46 @@ def test_objects_are_never_unpickled(kind, tmp_path):
         ({"eval_inputs": X[:20, :3]}, "Save them alike"),
         ({"eval_inputs": np.ones((20, 4), np.uint8)}, "Save them alike"),
         ({"train_inputs": X.astype(str)}, "must hold numbers"),
+        ({"train_labels": np.eye(3)[Y], "eval_labels": np.ones((20, 3))}, r"\[0\] isn't one-hot"),
     ],
 )
 def test_bad_arrays_are_named(changes, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         arrays(saved(tmp_path, **changes))
+
+
+def test_labels_from_one_and_labels_as_bytes(tmp_path, caplog):
+    assert arrays(saved(tmp_path, train_labels=Y + 1)).num_classes == 4
+    assert "no example of 1 of its 4 classes, such as 0" in caplog.text
+    words = np.array(["thé".encode(), "café".encode()])[Y % 2]
+    data = arrays(saved(tmp_path, train_labels=words, eval_labels=words[:20]))
+    assert (data.class_names, data.train[0]["label"]) == (["café", "thé"], 1)
+    assert data.eval.origin(3).endswith("data.npz: eval_inputs[3]")
+
+
+def test_one_hot_labels_stay_for_a_run_that_gives_the_number_of_classes(tmp_path):
+    path = saved(tmp_path, train_labels=np.eye(3)[Y], eval_labels=np.eye(3)[Y[:20]])
+    assert arrays(path, num_classes=3).train[1]["label"].tolist() == [0, 1, 0]
+
+
+def test_a_nan_is_named_even_after_the_clean_file_was_seen(tmp_path, caplog):
+    arrays(saved(tmp_path), refuse_nan=True)
+    path = saved(tmp_path, eval_inputs=np.where(X[7, 2] == X, np.nan, X)[:20])
+    arrays(path)
+    assert "eval_inputs[7, 2], in row 7, is nan" in caplog.text
+    with pytest.raises(UsageError, match=r"eval_inputs\[7, 2\], in row 7, is nan"):
+        arrays(path, refuse_nan=True)
+
+
+def test_inputs_with_no_labels(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    np.savez(tmp_path / "b.npz", X)
+    np.savez(tmp_path / "c.npz", ids=Y, inputs=X)
+    for name in ("a.npy", "b.npz", "c.npz"):
+        source = arrays("gone", predict_path=str(tmp_path / name)).eval
+        assert source.arrays.keys() == {"inputs"} and (source.arrays["inputs"] == X).all()
+    with pytest.raises(UsageError, match="Name one of them inputs"):
+        arrays("gone", predict_path=saved(tmp_path))
 
 
 def test_whole_labels_of_several_axes_are_checked(tmp_path):

@@ -50,6 +50,56 @@ def test_every_mode_size_and_ending_gives_the_same_grey(tmp_path):
         assert pixels.shape == (8, 8, 8, channels) and abs(pixels.astype(int) - 100).max() <= 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("u2", 255), ("u2", 4095), ("u2", 65535), ("i4", 255), ("i4", 2**30), ("f4", 255), ("f4", 1)],
+)
+def test_deep_images_keep_their_range_on_one_scale(dtype, white, tmp_path):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    for name, share in {"a": 1, "b": 0.05}.items():
+        save(Image.fromarray((ramp * share * white).astype(dtype)), tmp_path / name / "1.tif")
+    keys = {"eval_fraction": 0, "size": 8, "channels": 1}
+    data = image_folder(str(tmp_path), **keys)
+    later = image_folder("gone", **keys, derived=data.derived, predict_path=str(tmp_path / "b"))
+    for example, share in [(data.train[0], 1), (data.train[1], 0.05), (later.eval[0], 0.05)]:
+        assert np.abs(example["inputs"][..., 0] - ramp * share * 255).max() <= 1
+    dimmer = image_folder(str(tmp_path), **keys, white=3 * white).train
+    assert dimmer[0]["inputs"].max() == 85 and dimmer.fingerprint() != data.train.fingerprint()
+
+
+def test_what_is_left_out_is_named(tmp_path, caplog):
+    pets(tmp_path / "train")
+    pets(tmp_path / "val", 1)
+    save(Image.new("L", (8, 8)), tmp_path / "test" / "1.png")
+    save(Image.new("L", (8, 8)), tmp_path / "train" / "fox" / "1.pcx")
+    data = image_folder(str(tmp_path))
+    assert (data.class_names, list(data.sets)) == (["cat", "dog"], ["train", "eval"])
+    for said in ("test has no folders of classes", "classes ['fox']", "Leaving out 1 other files"):
+        assert said in caplog.text
+
+
+def test_an_eval_folder_among_the_classes_is_not_trained_on(tmp_path):
+    data = image_folder(pets(tmp_path), pets(tmp_path / "held", 1))
+    assert (data.class_names, len(data.train), len(data.eval)) == (["cat", "dog"], 10, 2)
+
+
+def test_each_image_is_in_one_fold(tmp_path):
+    sets = [image_folder(pets(tmp_path), folds=5, fold=fold).eval for fold in range(5)]
+    assert len({images.origin(i) for images in sets for i in range(len(images))}) == 10
+    assert all(images.labels.tolist() == [0, 1] for images in sets)
+
+
+def test_images_with_no_labels_carry_their_names(tmp_path):
+    pets(tmp_path, 1)
+    for path, names in {
+        tmp_path: ["cat/0.png", "dog/0.png"],
+        tmp_path / "cat/0.png": ["0.png"],
+    }.items():
+        source = image_folder("gone", predict_path=str(path)).eval
+        assert [source[i]["file"] for i in range(len(source))] == names
+        assert source[0].keys() == {"inputs", "file"}
+
+
 def test_a_photo_is_turned_as_its_camera_says(tmp_path):
     upright = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
     exif = Image.Exif()

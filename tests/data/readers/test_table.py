@@ -1,9 +1,11 @@
+import gzip
 import json
 import re
 
 import numpy as np
 import pytest
 
+from tests.data.readers.released import CLEAN, GERMAN, SAVED, written
 from tests.harness import PLAIN, Run
 from trainkeel import UsageError
 
@@ -13,14 +15,8 @@ pq = pytest.importorskip("pyarrow.parquet")
 from trainkeel.data.readers import sheet  # noqa: E402
 from trainkeel.data.readers.table import table  # noqa: E402
 
-CLEAN = "petal length,mass,label\n1.5,1250.5,setosa\n-0.25,980,café\n4,0.001,setosa\n2,7,café\n"
 INPUTS = [[1.5, 1250.5], [-0.25, 980], [4, 0.001], [2, 7]]
-GERMAN = CLEAN.replace(",", ";").replace(".", ",")
-
-
-def written(folder, content, name="a.csv"):
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return str(folder / name)
+ROWS = CLEAN.partition("\n")[2]
 
 
 def raw(path, **more):
@@ -28,36 +24,74 @@ def raw(path, **more):
     return data.train.arrays["inputs"], [data.class_names[i] for i in data.train.arrays["label"]]
 
 
-SAVED = {
-    "clean": CLEAN,
-    "semicolons": GERMAN,
-    "thousands": GERMAN.replace("1250,5", "1.250,5"),
-    "spaced thousands": GERMAN.replace("1250,5", "1\xa0250,5").replace("-", "\u2212"),
-    "quoted thousands": CLEAN.replace("1250.5", '"1,250.5"').replace("0.001", "+1E-03"),
-    "tabs": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "bom": CLEAN.encode("utf-8-sig"),
-    "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
-    "old mac": CLEAN.replace("\n", "\r").strip(),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n,,\n \n"),
-    "title": 'Flowers, by label\n"Made: 1 May",,\n\n' + CLEAN,
-    "title with the label": "Grouped by;label\n" + GERMAN,
-    "sep": "sep=;\n" + GERMAN,
-    "names": CLEAN.replace("petal length,mass,label", ' Petal_Length , "MASS", Label '),
-    "spaces": CLEAN.replace(",", " , "),
-    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
-    "index": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
-    "repeating index": "".join(
-        f"{i % 2 if i else ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())
+FORMATS = {
+    "a.csv.gz": gzip.compress(CLEAN.encode()),
+    "a.jsonl": "".join(
+        json.dumps({"x": x, "y": y, "label": label}) + "\n"
+        for (x, y), label in zip(INPUTS, ["setosa", "café"] * 2, strict=True)
     ),
-    "joined": CLEAN.replace("4,", "petal length,mass,label\n4,"),
-    "decomposed": CLEAN.replace("é", "e\u0301", 1),
+    "spaces.txt": "x y label\n" + ROWS.replace(",", " "),
+    "aligned.txt": "x y label\n"
+    + "".join(f"  {line}\n" for line in ROWS.split()).replace(",", "   "),
+    "savetxt.csv": "# " + CLEAN,
+    "savetxt.txt": "# x y label\n" + ROWS.replace(",", " "),
+    "r.tsv": '"x"\t"y"\t"label"\n'
+    + "".join(f'"{i}",{line}\n' for i, line in enumerate(ROWS.split())).replace(",", "\t"),
 }
 
 
-@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.parametrize("form", SAVED | FORMATS)
 def test_a_file_as_people_save_it_gives_the_same_result(form, tmp_path):
-    inputs, labels = raw(written(tmp_path, SAVED[form]))
+    inputs, labels = raw(written(tmp_path, (SAVED | FORMATS)[form], form))
     assert (inputs == np.float32(INPUTS)).all() and labels == ["setosa", "café"] * 2
+
+
+def test_a_folder_has_shards_and_sets(tmp_path):
+    for name, lines in {"train-0": [0, 1, 2], "train-1": [0, 3, 4], "test-0": [0, 2]}.items():
+        written(tmp_path, "\n".join(np.array(CLEAN.splitlines())[lines]), f"d/{name}.csv")
+    data = table(str(tmp_path / "d"), normalize=False)
+    assert (data.train.arrays["inputs"] == np.float32(INPUTS)).all() and len(data.eval) == 1
+    assert data.train.origin(3) == f"{tmp_path}/d/train-1.csv, row 3"
+    written(tmp_path, "label,mass,petal length\ncafé,?,1\n", "d/train-2.csv")
+    with pytest.raises(UsageError, match=r"train-2\.csv, row 2, column 'mass'"):
+        table(str(tmp_path / "d"))
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        (ROWS, {"label": 2}),
+        (ROWS, {"label": -1}),
+        ("# Made by hand\n" + GERMAN.partition("\n")[2], {"label": 2}),
+        (ROWS.replace(",", " "), {"label": 2}),
+        (CLEAN, {"label": 2}),
+        ("1,2,3\n" + ROWS, {"label": 3, "header": True}),
+        (
+            "".join(f"{n},{line}\n" for n, line in zip("abcd", ROWS.split(), strict=True)),
+            {"label": 3, "header": False, "ignore": [0]},
+        ),
+    ],
+)
+def test_with_or_without_a_header_no_row_is_lost(content, keys, tmp_path):
+    inputs, labels = raw(written(tmp_path, content), **keys)
+    assert (inputs == np.float32(INPUTS)).all() and labels == ["setosa", "café"] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "label", "message"),
+    [
+        (ROWS, "setosa", r"a header\?.*data\.header"),
+        (ROWS, "café", r"data\.header"),
+        (ROWS, "label", r"no column 'label'.*data\.header"),
+        ("0.5,7,0\n0.6,8,1\n", 7, r"no column '7'.*data\.header"),
+        ("400,410,label\n" + ROWS, 2, r"a header\?.*data\.header"),
+        (ROWS.replace("1.5", "#DIV/0!"), 2, r"a header\?.*data\.header"),
+        (CLEAN, "café", "no column 'café'.*label, mass, petal length"),
+    ],
+)
+def test_a_label_is_not_sought_among_the_values(content, label, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        raw(written(tmp_path, content), label=label)
 
 
 def test_parquet_gives_the_same_as_csv(tmp_path):
@@ -72,19 +106,21 @@ def test_parquet_gives_the_same_as_csv(tmp_path):
     assert table(path, eval_fraction=0).train.fingerprint() == clean.train.fingerprint()
     for mass, message in [
         ([1, None, 2, 3], "row 2, column 'mass'"),
-        ([[1]] * 4, "one value a cell"),
+        ([[1], [1, 2]] * 2, "one value a cell"),
     ]:
         pq.write_table(pa.table(columns | {"mass": mass}), path)
         with pytest.raises(UsageError, match=message):
             table(path)
+    pq.write_table(pa.table({"v": INPUTS, "w": INPUTS, "label": columns["label"]}), path)
+    assert (raw(path, ignore="w")[0] == np.float32(INPUTS)).all()
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("Title\n\n" + CLEAN.replace("980", ""), "row 5, column 'mass': the cell is empty"),
-        (CLEAN.replace("980", "n/a"), "row 3, column 'mass': 'n/a' isn't"),
-        (CLEAN.replace("980", "1e99"), "row 3, column 'mass': '1e99' isn't"),
+        (CLEAN.replace("980", "n/a"), "row 3, column 'mass'.*missing=drop.*missing=fill"),
+        (CLEAN.replace("980", "1e99"), "row 3, column 'mass': .*99.* isn't"),
         (CLEAN.replace("980", "9 80"), "row 3, column 'mass': '9 80' isn't"),
         (CLEAN.replace("7,café", "7"), "row 5, column 'label': the cell is empty"),
         (CLEAN.replace("7,café", "7,Café"), "row 5, column 'label'.*data.ignore_case"),
@@ -106,6 +142,11 @@ def test_parquet_gives_the_same_as_csv(tmp_path):
         (CLEAN.replace("petal length", "mass"), "two columns named 'mass'"),
         (CLEAN.replace("mass", ""), "row 2, has a value in column 2"),
         ("x,label\n" + "".join(f"1,{i}.5\n" for i in range(30)), "hardly classes"),
+        (CLEAN.replace("980", "about 980"), "row 3, column 'mass'.*data.categorical"),
+        ("x,label\n5 kg,a\n6 kg,b\n5 kg,a\n", "row 2, column 'x': '5 kg' isn't"),
+        ("day,label\n01/02/2024,a\n03/02/2024,b\n", "column 'day', has dates"),
+        ("day,label\n1 May 2024,a\n2 May 2024,b\n", "column 'day', has dates"),
+        ("who,label\n" + "".join(f"n{i}x,a\n" for i in range(30)), "'who' has 30 .*data.ignore"),
         ("x,label\n", "no rows"),
         ("", "is empty"),
         (b"PK\3\4", "Save the table as CSV"),
@@ -149,16 +190,26 @@ def test_doubtful_classes_and_inputs_are_used_with_a_warning(tmp_path, caplog):
     assert raw(path)[1] == ["null", "weak"] * 4
     assert re.findall("'(.*)' seems to number", caplog.text) == ["Unnamed: 0.1", "Id", "no"]
     assert "'null' is a class" in caplog.text and "Classes: null, weak." in caplog.text
-    assert "To regress" not in caplog.text
+    assert "task=regress" not in caplog.text
     raw(written(tmp_path, "x,label\n1,1.5\n2,3.0\n"))
-    assert "To regress" in caplog.text
+    assert "task=regress" in caplog.text
+    caplog.clear()
+    rows = "".join(f"{i * i},{i * 7 % 60},{100 + i // 2 * 7}\n" for i in range(60))
+    raw(written(tmp_path, "PassengerId,shuffled,label\n" + rows))
+    assert re.findall("'(.*)' seems to number", caplog.text) == ["PassengerId", "shuffled"]
+    assert "task=regress" in caplog.text
+    raw(written(tmp_path, "who,label\nAl,a\nBo,b\nCy,a\n"))
+    assert "'who' has 3 categories in 3 rows" in caplog.text
 
 
-def test_a_file_past_the_limit_is_refused(tmp_path):
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     with open(path := written(tmp_path, CLEAN), "ab") as file:
         file.truncate(sheet.MOST_TEXT_BYTES + 1)
     with pytest.raises(UsageError, match="data=arrays"):
         table(path)
+    monkeypatch.setattr(sheet, "MOST_TEXT_BYTES", 5000)
+    with pytest.raises(UsageError, match="data=arrays"):
+        table(written(tmp_path, gzip.compress(CLEAN.encode() * 99), "a.csv.gz"))
 
 
 def flowers(rows=range(100)):

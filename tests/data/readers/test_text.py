@@ -1,15 +1,15 @@
+import gzip
 import math
 
 import numpy as np
 import pytest
 
+from tests.data.readers.released import STORY
 from tests.harness import Run, backends, needs
 from trainkeel import UsageError
 from trainkeel.data.readers import decoding
 from trainkeel.data.readers.text import text
 from trainkeel.data.reading import read
-
-STORY = "The café opened at nine — “late”, she said.\nIt cost 5 €.\n\nA second  paragraph.\n" * 9
 
 
 def tokens(source):
@@ -46,20 +46,38 @@ def test_a_folder_is_read_in_order_without_stray_files(tmp_path):
     (tmp_path / "b").mkdir()
     for name, content in {"b/c.md": b"three", "a.txt": b"one\ntwo", ".DS_Store": b"\0\1"}.items():
         written(tmp_path / name, content)
-    data = text(str(tmp_path), eval_path=[str(tmp_path / "b"), str(tmp_path / "a.txt")])
-    assert bytes(tokens(data.train)) == b"one\ntwo\nthree"
+    written(tmp_path / "d.txt.gz", gzip.compress(b"four"))
+    assert bytes(tokens(text(str(tmp_path), eval_fraction=0).train)) == b"one\ntwo\nthree\nfour"
+    data = text(str(tmp_path), eval_path=[str(tmp_path / "b"), str(tmp_path / "b/../a.txt")])
+    assert bytes(tokens(data.train)) == b"four"
     assert bytes(tokens(data.eval)) == b"three\none\ntwo"
+
+
+@pytest.mark.parametrize("form", ["{}.txt", "wiki.{}.tokens", "{}/1.txt"])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_folders_eval_files_are_not_trained_on(form, given, tmp_path):
+    for name in ("train", "valid", "test"):
+        (file := tmp_path / form.format(name)).parent.mkdir(exist_ok=True)
+        written(file, name.encode())
+    data = text(str(tmp_path), str(tmp_path / form.format("valid")) if given else None)
+    found = {name: bytes(tokens(source)) for name, source in data.sets.items()}
+    assert found == {"train": b"train", "eval": b"valid", "test": b"test"}
+
+
+def test_json_lines_are_not_learnt_as_text(tmp_path):
+    with pytest.raises(UsageError, match="data=chat"):
+        text(written(tmp_path / "a.jsonl", b'{"text": "caf\\u00e9"}'))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"", "has no text"),
-        (b"fine\n\x89PNG\0\0\0", "line 2"),
-        ("é\nok\n".encode() + "é".encode("cp1252"), "line 3"),
-        (b"ok\n" + "слово".encode("cp1251"), "line 2.*data.encoding"),
-        ("cut short".encode("utf-16")[:-1], "cut short"),
+        (b"fine\n\x89PNG\0\0\0", "If it is text"),
+        (STORY.encode() * 999 + "é".encode("cp1252"), "data.encoding"),
+        ("cut short".encode("utf-16")[:-1], "truncated"),
     ],
+    ids=["empty", "binary", "damaged", "cut short"],
 )
 def test_what_is_not_plainly_text_is_named_and_not_cached(content, message, tmp_path, cache):
     with pytest.raises(UsageError, match=rf"a\.txt.*{message}"):
@@ -73,10 +91,11 @@ def test_windows_text_that_is_partly_utf8_by_chance_is_read(words, tmp_path):
     assert bytes(tokens(text(path, eval_fraction=0).train)) == words.encode()
 
 
-def test_an_encoding_can_be_named(tmp_path):
-    path = written(tmp_path / "a.txt", "слово".encode("cp1251"))
+def test_an_encoding_can_be_named(tmp_path, caplog):
+    text(path := written(tmp_path / "a.txt", "слово".encode("cp1251")))
+    assert "isn't UTF-8" in caplog.text and "data.encoding" in caplog.text
     assert bytes(tokens(text(path, eval_fraction=0, encoding="cp1251").train)) == "слово".encode()
-    with pytest.raises(UsageError, match="is unknown"):
+    with pytest.raises(UsageError, match="unknown encoding"):
         text(path, encoding="klingon")
 
 

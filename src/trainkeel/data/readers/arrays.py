@@ -1,7 +1,11 @@
 """`data=arrays`: an .npz file, or a folder of memory-mapped .npy files."""
 
+import logging
+import re
 import zipfile
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,55 +13,102 @@ import numpy as np
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
+from trainkeel.base.files import write_atomically
+from trainkeel.data.cache import cache_dir
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.paths import entries, existing
+from trainkeel.data.readers.paths import EVAL_NAMES, entries, existing
+from trainkeel.data.readers.split import label_scale
 from trainkeel.data.source import ArraySource, Data
+
+log = logging.getLogger(__name__)
 
 MOST_NPZ_BYTES = 4 * 2**30  # unpacked, since every rank holds it all
 MOST_CLASSES = 1_000_000
-_LABELS_AT_A_TIME = 2**18
+_VALUES_AT_A_TIME = 2**18
 _ENDINGS = ("_inputs", "_labels")
 _DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def arrays(
-    path: str, num_classes: int | None = None, derived: dict[str, Any] | None = None
+    path: str,
+    num_classes: int | None = None,
+    derived: dict[str, Any] | None = None,
+    regress: bool = False,
+    refuse_nan: bool = False,
+    predict_path: str | None = None,
 ) -> Data:
-    found, files = _load(existing("data.path", path))
+    if predict_path:
+        found, files = _load(existing("input", predict_path), lambda keys: {k: k for k in keys})
+        if len(keys := [key for key in found if len(found) == 1 or key == "inputs"]) != 1:
+            raise UsageError(f"{predict_path} has {list(found)}. Name one of them inputs.")
+        inputs, contents = found[keys[0]], fingerprint_files(files.values())
+        _check_inputs(predict_path, inputs, inputs, inputs)
+        _check_finite(predict_path, inputs, contents, refuse_nan)
+        return Data(None, Arrays(predict_path, {"inputs": inputs}, contents))
+
+    found, files = _load(existing("data.path", path), _our_names)
     names = sorted({key.rpartition("_")[0] for key in found}, key=lambda n: (n != "train", n))
     for name in names if derived is not None and names else ["train", *names]:
         for key in (name + ending for ending in _ENDINGS):
             if key not in found:
                 raise UsageError(
                     f"{path} has no {key}. It needs train_inputs, train_labels, eval_inputs and "
-                    f"eval_labels, and has {', '.join(found) or 'none of them'}."
+                    f"eval_labels, or x_train and so on. It has {', '.join(found) or 'none'}."
                 )
     labels = {name: _squeezed(found[f"{name}_labels"]) for name in names}
     first = names[0]  # the training set, which only eval.py can do without
-    if "num_classes" not in (derived or {}):
-        derived = _classes(labels[first], num_classes)
-    assert derived is not None
+    if regress and not wire.is_numeric(labels[first].dtype):
+        raise UsageError(f"{path}: {first}_labels must hold numbers, for task=regress.")
+    learnt = derived or {}
+    if "num_classes" not in learnt:
+        learnt = {"num_classes": None, "class_names": None}
+        learnt |= label_scale(labels[first]) if regress else _classes(labels[first], num_classes)
 
     def source(name: str) -> ArraySource:
         inputs, where = found[f"{name}_inputs"], f"{path}: {name}"
-        _check_inputs(where, inputs, labels[name], found[f"{first}_inputs"])
-        label = _numbered(f"{where}_labels", labels[name], **derived)
+        _check_inputs(f"{where}_inputs", inputs, labels[name], found[f"{first}_inputs"])
         contents = fingerprint_files(dict.fromkeys(files[name + ending] for ending in _ENDINGS))
-        return ArraySource({"inputs": inputs, "label": label}, wire.digest([name, contents]))
+        for ending in _ENDINGS:
+            _check_finite(where + ending, found[name + ending], contents, refuse_nan)
+        fields = {"inputs": inputs, "label": _numbered(f"{where}_labels", labels[name], learnt)}
+        return Arrays(f"{where}_inputs", fields, wire.digest([name, contents]))
 
-    sets = {name: source(name) for name in names}
-    further: dict[str, Any] = {k: v for k, v in sets.items() if k not in ("train", "eval")}
-    return Data(sets[first], sets.get("eval"), evals=further, derived=derived, **derived)
+    sets: dict[str, Any] = {name: source(name) for name in names}
+    further = {name: source for name, source in sets.items() if name not in ("train", "eval")}
+    classes = learnt["num_classes"]
+    return Data(sets[first], sets.get("eval"), classes, further, learnt["class_names"], learnt)
 
 
-def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Path]]:
+class Arrays(ArraySource):
+    def __init__(self, name: str, arrays: dict[str, np.ndarray], fingerprint: str) -> None:
+        super().__init__(arrays, fingerprint)
+        self._name = name
+
+    def origin(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+
+def _our_names(keys: list[str]) -> dict[str, str]:
+    """Those that we read, each with our name for it. Keras's are x_train, y_train and so on."""
+    keras = {key: m for key in keys if (m := re.fullmatch(r"([xy])_(\w+)", key.lower()))}
+    evaluated = min(
+        {m[2] for m in keras.values()} & {*EVAL_NAMES}, key=EVAL_NAMES.index, default=""
+    )
+    return {key: key for key in keys if key.endswith(_ENDINGS)} or {
+        key: ("eval" if m[2] == evaluated else m[2]) + _ENDINGS[m[1] == "y"]
+        for key, m in keras.items()
+        if m[2] in ("train", *EVAL_NAMES)
+    }
+
+
+def _load(path: Path, choose: Callable[[list[str]], dict[str, str]]) -> tuple[dict, dict]:
     """The arrays by name, and the file of each."""
-    found: dict[str, np.ndarray] = {}
-    file, key = path, ""
+    found, file, key = {}, path, ""
     try:
-        if path.is_dir():
-            saved = (p for p in entries(path) if p.suffix == ".npy")
-            files = {p.stem: p for p in saved if p.stem.endswith(_ENDINGS)}
+        if path.is_dir() or path.suffix == ".npy":
+            saved = entries(path) if path.is_dir() else [path]
+            stems = {file.stem: file for file in saved if file.suffix == ".npy"}
+            files = {name: stems[stem] for stem, name in choose(list(stems)).items()}
             for key, file in files.items():
                 found[key] = np.lib.format.open_memmap(file, mode="r")
             return found, files
@@ -69,8 +120,8 @@ def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Path]]:
                     f"{path} unpacks to more than {MOST_NPZ_BYTES >> 30} GiB. Unzip it and set "
                     "data.path to the folder, whose files are then memory-mapped."
                 )
-            for key in (key for key in archive if key.endswith(_ENDINGS)):
-                found[key] = archive[key]
+            for key, name in choose(list(archive)).items():
+                found[name] = archive[key]
         return found, dict.fromkeys(found, path)
     except _DAMAGE as error:
         if "object" in str(error).lower():
@@ -82,67 +133,99 @@ def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Path]]:
 
 
 def _squeezed(labels: np.ndarray) -> np.ndarray:
+    labels = np.strings.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
     return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
 def _check_inputs(where: str, inputs: np.ndarray, labels: np.ndarray, like: np.ndarray) -> None:
     if not wire.is_numeric(inputs.dtype):
-        raise UsageError(f"{where}_inputs holds {inputs.dtype}, and must hold numbers.")
+        raise UsageError(f"{where} holds {inputs.dtype}, and must hold numbers.")
     if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:
         raise UsageError(
-            f"{where}_inputs has shape {inputs.shape} and its labels {labels.shape}. "
+            f"{where} has shape {inputs.shape} and its labels {labels.shape}. "
             "Both need one row an example."
         )
     # Only bytes are scaled as pixels, so a mix would be evaluated on another scale.
     if inputs.shape[1:] != like.shape[1:] or (inputs.dtype == "uint8") != (like.dtype == "uint8"):
         raise UsageError(
-            f"{where}_inputs has rows of {inputs.dtype}{list(inputs.shape[1:])}, but training has "
+            f"{where} has rows of {inputs.dtype}{list(inputs.shape[1:])}, but training has "
             f"{like.dtype}{list(like.shape[1:])}. Save them alike."
         )
 
 
+def _check_finite(where: str, array: np.ndarray, contents: str, refuse: bool) -> None:
+    """Noted in the cache, so that a resume doesn't read all the data again."""
+    marker = cache_dir() / "finite" / wire.digest([where, contents])
+    if array.dtype.kind != "f" or marker.exists():
+        return
+    if (at := _first_not(np.isfinite, array)) is None:
+        with suppress(OSError):  # a read-only home costs only time
+            write_atomically(marker, b"")
+    elif refuse:
+        raise UsageError(
+            f"{where}{list(at)}, in row {at[0]}, is {array[at]}. Fill it, or remove the row. If "
+            "your task expects such values, set data.refuse_nan=false."
+        )
+    else:
+        log.warning(f"{where}{list(at)}, in row {at[0]}, is {array[at]}.")
+
+
 def _classes(labels: np.ndarray, num_classes: int | None) -> dict[str, Any]:
-    """Labels that aren't one whole number or name an example are left to the task."""
-    names = None
-    if labels.dtype.kind in "SU":
-        names = np.unique(labels).astype(str).tolist()
-        num_classes = num_classes or len(names)
-    elif num_classes is None and labels.ndim == 1 and len(labels):
-        if _first_outside(labels, -np.inf, np.inf) is None:
-            num_classes = max(int(labels.max()), 0) + 1
-        if (num_classes or 0) > MOST_CLASSES:
-            raise UsageError(
-                f"train_labels goes up to {labels.max()}. Number the classes from 0, or set "
-                "data.num_classes if there really are so many."
-            )
-    return {"num_classes": num_classes, "class_names": names}
+    """Labels that aren't one whole number, name or one-hot row an example are left to the task."""
+    if labels.dtype.kind == "U":
+        names = np.unique(labels).tolist()
+        return {"num_classes": num_classes or len(names), "class_names": names}
+    if num_classes is None and labels.ndim == 2 and _first_not(_one_hot, labels) is None:
+        return {"num_classes": labels.shape[1], "one_hot": True}
+    if num_classes or labels.ndim != 1 or not len(labels) or _first_not(_whole, labels):
+        return {"num_classes": num_classes}
+    if (num_classes := max(int(labels.max()), 0) + 1) > MOST_CLASSES:
+        raise UsageError(
+            f"train_labels goes up to {labels.max()}. Number the classes from 0, or set "
+            "data.num_classes if there really are so many. To predict a number, use task=regress."
+        )
+    if len(empty := np.setdiff1d(np.arange(num_classes), np.unique(labels))):
+        log.warning(
+            f"train_labels has no example of {len(empty):,} of its {num_classes:,} classes, such "
+            f"as {empty[0]}. Number the classes from 0. To predict a number, use task=regress."
+        )
+    return {"num_classes": num_classes}
 
 
-def _numbered(
-    where: str, labels: np.ndarray, num_classes: int | None, class_names: list[str] | None
-) -> np.ndarray:
-    if labels.dtype.kind in "SU":
-        numbers = {name: number for number, name in enumerate(class_names or [])}
-        names, rows = np.unique(labels.astype(str), return_inverse=True)
+def _numbered(where: str, labels: np.ndarray, learnt: dict[str, Any]) -> np.ndarray:
+    if labels.dtype.kind == "U":
+        numbers = {name: number for number, name in enumerate(learnt["class_names"] or [])}
+        names, rows = np.unique(labels, return_inverse=True)
         if unknown := [name for name in names.tolist() if name not in numbers]:
             raise UsageError(f"{where} has the label {unknown[0]!r}, which training doesn't have.")
         labels = np.array([numbers[name] for name in names], np.int64)[rows]
-    checked = num_classes is not None and (labels.ndim == 1 or labels.dtype.kind in "iu")
-    if checked and (at := _first_outside(labels, 0, num_classes)) is not None:
+    if learnt.get("one_hot") and labels.ndim == 2:
+        if at := _first_not(_one_hot, labels):
+            raise UsageError(f"{where}{list(at)} isn't one-hot, as the training labels are.")
+        labels = labels.argmax(1)
+    count = learnt["num_classes"]
+    checked = count is not None and (labels.ndim == 1 or labels.dtype.kind in "iu")
+    if checked and (at := _first_not(lambda x: _whole(x) & (x >= 0) & (x < count), labels)):
         raise UsageError(
-            f"{where}{list(at)} is {labels[at]}, but {num_classes} classes allow whole numbers "
+            f"{where}{list(at)} is {labels[at]}, but {count} classes allow whole numbers "
             "from 0. Mend the label, or set data.num_classes."
         )
     return labels
 
 
-def _first_outside(labels: np.ndarray, low: Any, high: Any) -> tuple[int, ...] | None:
+def _whole(labels: np.ndarray) -> np.ndarray:
+    return np.isfinite(labels) & (labels == np.floor(labels))
+
+
+def _one_hot(labels: np.ndarray) -> np.ndarray:
+    return (labels.max(1) == 1) & (np.count_nonzero(labels, 1) == 1)
+
+
+def _first_not(good: Callable[[np.ndarray], np.ndarray], array: np.ndarray) -> tuple | None:
     """A piece at a time, so that memory doesn't grow with the data."""
-    rows = _LABELS_AT_A_TIME // max(1, labels[:1].size) + 1
-    for start in range(0, len(labels), rows):
-        part = labels[start : start + rows].astype(np.float64)
-        good = (part >= low) & (part < high) & (part == np.floor(part))
-        if not good.all():
-            row, *within = np.argwhere(~good)[0].tolist()
+    rows = _VALUES_AT_A_TIME // max(1, array[:1].size) + 1
+    for start in range(0, len(array), rows):
+        if not (found := good(array[start : start + rows])).all():
+            row, *within = np.argwhere(~found)[0].tolist()
             return start + row, *within
     return None

@@ -1,7 +1,8 @@
-"""A sheet's cells as numbers and labels. Whatever could be read in two ways is refused."""
+"""A sheet's cells as numbers, dates and words. What could be read in two ways is refused."""
 
 import re
 import unicodedata
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,65 +10,105 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
+from trainkeel.data.readers.delimited import MISSING
 from trainkeel.data.readers.sheet import Sheet
 
 _OTHER = {".": ",", ",": "."}
 _WHOLE = {mark: rf"(\d+|[1-9]\d{{0,2}}([{other} ]\d{{3}})+)" for mark, other in _OTHER.items()}
 _NUMBER = {m: rf"^[-+]?({whole}([{m}]\d*)?|[{m}]\d+)(e[-+]?\d+)?$" for m, whole in _WHOLE.items()}
 _SPELLINGS = {"[\xa0\u202f\u2009'\u2019]": " ", "\u2212": "-", "^true$": "1", "^false$": "0"}
-_MISSING = {"", "nan", "#n/a"}
-MAYBE_MISSING = {"null", "na", "n/a", "?", "-"}  # among words, these may be classes
-_MISSING_AMONG_NUMBERS = {"none", *MAYBE_MISSING}
+_NO_LABEL = {"", "nan", "#n/a"}  # the other spellings may be classes
+_NO_NUMBER = MISSING | {"none", "-"}  # these two may be categories
+_AMOUNT = r"^[^\pL\d]{0,2}\d[-+\d.,e ]*(\W|\s\pL{1,4})?$"  # also $5, 50% and 12 kg
+_DATE = r"^(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})|\pL{3,9}\.? \d\d?)[-/., ]+\d{2,4}(\D|$)"
 
 
-def numbers(sheet: Sheet, names: list[str], decimal: str | None) -> np.ndarray:
-    """(rows, columns), in float64."""
-    texts = {name: _text(sheet, name) for name in names if not _is_numeric(sheet.columns[name])}
-    for name, column in texts.items():
-        texts[name] = column = pc.ascii_lower(column)
-        if _first(pc.match_substring_regex(column, "[^-+0-9.,e]")) is not None:
-            for pattern, usual in _SPELLINGS.items():
-                texts[name] = pc.replace_substring_regex(texts[name], pattern, usual)
+def kind_of(sheet: Sheet, name: str) -> str:
+    """By most of its cells, so that a slip among numbers doesn't make categories of them all."""
+    if _is_numeric(sheet.columns[name]):
+        return "number"
+    column = _usual(sheet, name).drop_null()
+    for kind, pattern in {"date": _DATE, "number": _AMOUNT}.items():
+        if 2 * pc.sum(pc.match_substring_regex(column, pattern), min_count=0).as_py() >= len(
+            column
+        ):
+            return kind if len(column) else "number"
+    return "category"
+
+
+def spread_vectors(sheet: Sheet) -> None:
+    """A column of lists of one length becomes NAME[0], NAME[1] and so on."""
+    for name, column in list(sheet.columns.items()):
+        if hasattr(column.type, "value_field"):
+            lengths = pc.list_value_length(column).drop_null().unique().to_pylist()
+            if len(lengths) == 1:
+                del sheet.columns[name]
+                for i in range(lengths[0]):
+                    sheet.columns[f"{name}[{i}]"] = pc.list_element(column, i)
+
+
+def to_numbers(sheet: Sheet, names: list[str], decimal: str | None) -> None:
+    """Converts these columns to float64, with a null for a gap."""
+    texts = {name: _usual(sheet, name) for name in names if not _is_numeric(sheet.columns[name])}
     mark = _decimal_mark(sheet, texts, decimal)
-    values = np.empty((len(sheet.rows), len(names)))
-    for number, name in enumerate(names):
+    for name in names:
         column = sheet.columns[name]
         if name in texts:
-            column = pc.replace_substring_regex(texts[name], f"[{_OTHER[mark]} +]", "")
+            column = pc.replace_substring_regex(texts.pop(name), f"[{_OTHER[mark]} +]", "")
             column = pc.replace_substring(column, ",", ".")
-        values[:, number] = column.cast(pa.float64(), safe=False).to_numpy()  # a null becomes NaN
-        if not (fits := np.abs(values[:, number]) <= np.finfo(np.float32).max).all():
-            raise _not_a_number(sheet, name, int(np.argmin(fits)))
-    return values
+        column = column.cast(pa.float64(), safe=False)
+        values = column.to_numpy()
+        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+            raise _not_a_number(sheet, name, int(huge.argmax()))
+        if np.isnan(values).any():
+            column = pc.if_else(pc.is_nan(column), None, column)
+        sheet.columns[name] = column
 
 
-def labels(sheet: Sheet, name: str, ignore_case: bool | None) -> tuple[list[str], np.ndarray]:
-    """The distinct labels, and which of them each row has."""
-    encoded = _text(sheet, name).combine_chunks().dictionary_encode()
-    written = encoded.dictionary.to_pylist()
+def to_days(sheet: Sheet, name: str) -> None:
+    """Since 1970. Only the year-first order is read, since 01/02 is a different day in the US."""
+    column = pc.ascii_upper(pc.replace_substring(_usual(sheet, name), "/", "-"))
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            ticks = column.cast(pa.timestamp("ns", zone)).cast(pa.int64())
+            sheet.columns[name] = pc.divide(ticks.cast(pa.float64(), safe=False), 86400e9)
+            return
+    raise UsageError(
+        f"{sheet.path}, column {name!r}, has dates, such as {column.drop_null()[0]}. Write all as "
+        "2024-01-31 or 2024-01-31 13:45, or leave the column out with data.ignore."
+    )
+
+
+def to_words(sheet: Sheet, name: str, ignore_case: bool | None, gaps: bool) -> None:
+    found, codes = labels(sheet, name, ignore_case, gaps)
+    words = pa.array([word or None for word in found], pa.string())
+    sheet.columns[name] = pa.chunked_array([words.take(codes)])
+
+
+def labels(
+    sheet: Sheet, name: str, ignore_case: bool | None, gaps: bool = False
+) -> tuple[list[str], np.ndarray]:
+    """The distinct words, and which of them each row has. With `gaps`, a missing one is empty."""
+    encoded = text(sheet, name).combine_chunks().dictionary_encode()
+    written, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     found = [_canonical(label) for label in written]
-    codes = encoded.indices.to_numpy().astype(np.int64)
     words = {label.casefold() for label in found if not _is_whole(label)}
-    coded = len(words) < len(set(found)) and words <= _MISSING | _MISSING_AMONG_NUMBERS
+    coded = len(words) < len(set(found)) and words <= _NO_NUMBER
+    missing = words if coded else MISSING if gaps else _NO_LABEL
     spellings: dict[str, str] = {}
     numerals: dict[str, str] = {}
     for code, label in enumerate(found):
-        folded = label.casefold()
-        if folded in _MISSING or (coded and folded in words):
-            where = sheet.at(name, int(np.argmax(codes == code)))
+        folded, first, problem = label.casefold(), numerals.setdefault(label, written[code]), ""
+        if folded in missing:
             what = f"{label!r} stands for no label" if label else "the cell is empty"
-            raise UsageError(f"{where}: {what}. Give the row a label, or remove it.")
-        if spellings.setdefault(folded, label) != label and ignore_case is None:
-            raise UsageError(
-                f"{sheet.at(name, int(np.argmax(codes == code)))}: is {label!r} the same class as "
-                f"{spellings[folded]!r}? Set data.ignore_case to true or false."
-            )
-        first = numerals.setdefault(label, written[code])
-        if _is_whole(label) and _telling_zeros(first) != _telling_zeros(written[code]):
-            raise UsageError(
-                f"{sheet.at(name, int(np.argmax(codes == code)))}: is {written[code]!r} the same "
-                f"class as {first!r}? If so, write them alike. If not, rename one."
-            )
+            found[code] = ""
+            problem = "" if gaps else f"{what}. Mend it. data=table also has data.missing=drop."
+        elif (other := spellings.setdefault(folded, label)) != label and ignore_case is None:
+            problem = f"is {label!r} the same as {other!r}? Set data.ignore_case to true or false."
+        elif _is_whole(label) and _telling_zeros(first) != _telling_zeros(written[code]):
+            problem = f"is {written[code]!r} the same class as {first!r}? If not, rename one."
+        if problem:
+            raise UsageError(f"{sheet.at(name, int(np.argmax(codes == code)))}: {problem}")
     return [label.casefold() for label in found] if ignore_case else found, codes
 
 
@@ -103,10 +144,9 @@ def _decimal_mark(sheet: Sheet, texts: dict[str, Any], decimal: str | None) -> s
 
 
 def _not_a_number(sheet: Sheet, name: str, row: int) -> UsageError:
-    cell = _cell(sheet, name, row)
-    what = "the cell is empty" if cell in ("", None) else f"{cell!r:.60} isn't a usable number"
     return UsageError(
-        f"{sheet.at(name, row)}: {what}. Mend it, or leave the column out with data.ignore."
+        f"{sheet.at(name, row)}: {_cell(sheet, name, row)!r:.60} isn't a usable number. Mend it, "
+        "or name the column in data.categorical or data.ignore."
     )
 
 
@@ -123,7 +163,7 @@ def _is_numeric(column: Any) -> bool:
     return any(is_kind(column.type) for is_kind in kinds)
 
 
-def _text(sheet: Sheet, name: str) -> Any:
+def text(sheet: Sheet, name: str) -> Any:
     column = sheet.columns[name]
     try:
         return pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null(""))
@@ -132,6 +172,15 @@ def _text(sheet: Sheet, name: str) -> Any:
             f"{sheet.path}, column {name!r}, holds {column.type}, and not one value a cell. "
             "Leave it out with data.ignore."
         ) from None
+
+
+def _usual(sheet: Sheet, name: str) -> Any:
+    """In lower case, with one spelling for each sign in a number, and a null for a gap."""
+    column = pc.ascii_lower(text(sheet, name))
+    if _first(pc.match_substring_regex(column, "[^-+0-9.,e]")) is not None:
+        for pattern, usual in _SPELLINGS.items():
+            column = pc.replace_substring_regex(column, pattern, usual)
+    return pc.if_else(pc.is_in(column, pa.array(_NO_NUMBER)), None, column)
 
 
 def _canonical(label: str) -> str:

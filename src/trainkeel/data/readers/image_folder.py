@@ -1,36 +1,38 @@
 """`data=image_folder`: a folder of images for each class."""
 
 import itertools
+import json
 import logging
 import os
-import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydantic import PositiveFloat
 from tqdm import tqdm
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.paths import entries, existing, files_under
-from trainkeel.data.readers.split import check_fraction, held_out, log_classes, split_record
+from trainkeel.data.readers import split
+from trainkeel.data.readers.paths import entries, existing, files_under, sets_among
 from trainkeel.data.source import Data
 
 log = logging.getLogger(__name__)
 
 ENDINGS = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "ppm", "pgm"}
-EVAL_FOLDERS = ("eval", "val", "valid", "validation", "test")  # the first found is the eval set
-_SET_NAME = re.compile(  # as in Training, seg_test and valset
-    r"(?<![a-z])(train|eval|val|test)(ing|uation|id|idation)?(set|data|images)?(?![a-z])"
-)
 # Left to itself Pillow tries every format, and hands some to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_WHITES = {"I": (255, 1023, 4095, 65535), "F": (1, 255, 1023, 4095, 65535)}  # by Pillow's mode
+_USUAL_WHITE = {"I": 65535, "F": 1}
+_NO_WHITE = {"I": 2**32, "F": np.finfo(np.float32).max}  # until the peaks are known
 _CHOOSE = "Set data.path to the one to train on, and data.eval_path to the one to evaluate on."
 
 
@@ -43,30 +45,45 @@ def image_folder(
     flip: bool = False,
     shift: int = 0,
     derived: dict[str, Any] | None = None,
+    white: PositiveFloat | None = None,
+    folds: int | None = None,
+    fold: int = 0,
+    predict_path: str | None = None,
 ) -> Data:
-    check_fraction(eval_fraction)
+    split.check_fraction(eval_fraction)
     if not 0 <= shift < size:
         raise UsageError(f"data.shift={shift} must be at least 0, and below data.size={size}.")
     known = (derived or {}).get("class_names") or []
+    whites = dict.fromkeys(_WHITES, white) if white else dict((derived or {}).get("white", {}))
+    if predict_path:
+        files = _images(root := existing("input", predict_path), list(files_under(root)))
+        inside = [_printable(str(f.relative_to(root)) if f != root else f.name) for f in files]
+        unlabelled = Images(files, inside, size, channels, whites, "file")
+        unlabelled.check()
+        return Data(None, unlabelled)
+
     root, others = _sets(_unwrapped(existing("data.path", path), known))
     if eval_path:
         others["eval"] = existing("data.eval_path", eval_path)
-    files, found = _scan(root := _unwrapped(root, known))
+    files, found = _scan(root := _unwrapped(root, known), others.values())
     names = known or _classes(root, found)
-    everything = Images(files, _numbered(files, found, names), size, channels)
-    held = held_out(everything.labels, 0 if others else eval_fraction)
+    everything = Images(files, _numbered(files, found, names), size, channels, whites, "label")
+    held = split.choose(everything.labels, others, eval_fraction, folds, fold)
 
     sets: dict[str, Any] = {"eval": everything.part(held)} if held.any() else {}
     for name, folder in others.items():
         theirs, found = _scan(_unwrapped(folder, names))
-        sets[name] = Images(theirs, _numbered(theirs, found, names), size, channels)
+        sets[name] = replace(everything, files=theirs, labels=_numbered(theirs, found, names))
     train = everything.part(~held)
     if flip or shift:
         train = AugmentedImages(**vars(train), flip=flip, shift=shift)
-    for images in (train, *sets.values()):
-        images.check()
-    split = split_record(held, [_printable(str(file.relative_to(root))) for file in files])
-    learnt = {"class_names": names, "split": split}
+    peaks = [images.check() for images in (train, *sets.values())]
+    for mode in () if white or derived else _WHITES:  # all sets share this dict
+        if peak := max(found.get(mode, 0) for found in peaks):
+            whites[mode] = next((w for w in _WHITES[mode] if peak < w * 1.001), peak)
+            log.info(f"Images of over 8 bits reach {peak:g}, so data.white is {whites[mode]:g}.")
+    record = split.split_record(held, [_printable(str(file.relative_to(root))) for file in files])
+    learnt = {"class_names": names, "split": record, "white": whites}
     return Data(train, sets.pop("eval", None), len(names), sets, names, learnt)
 
 
@@ -75,26 +92,27 @@ class Images:
     """Bytes of shape (size, size, channels): the middle square of each image, upright."""
 
     files: list[Path]
-    labels: np.ndarray
+    labels: Any  # an array of classes, or a list of the files' names
     size: int
     channels: int
+    whites: dict[str, float]  # for images of over 8 bits, the value that becomes 255
+    field: str  # their name in an example: "label" or "file"
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        try:
-            with Image.open(self.files[index], formats=_FORMATS) as image:
-                pixels = _pixels(image, self.size, self.channels)
-        except Exception as error:  # Pillow's decoders raise all kinds
-            raise UsageError(
-                f"{self.files[index]} is broken ({describe(error)}). Replace it, or remove it."
-            ) from None
-        return {"inputs": pixels, "label": self.labels[index]}
+        with _opened(self.files[index]) as image:
+            pixels = _pixels(image, self.size, self.channels, _USUAL_WHITE | self.whites)
+        return {"inputs": pixels, self.field: self.labels[index]}
+
+    def origin(self, index: int) -> str:
+        return str(self.files[index])
 
     def fingerprint(self) -> str:
+        unusual = sorted(self.whites.items() - _USUAL_WHITE.items())
         try:
-            return wire.digest([fingerprint_files(self.files), self.labels])
+            return wire.digest([fingerprint_files(self.files), self.labels, *unusual])
         except OSError as error:
             raise UsageError(f"Can't read {error.filename}: {error.strerror}.") from None
 
@@ -102,28 +120,31 @@ class Images:
         files = list(itertools.compress(self.files, mask))
         return replace(self, files=files, labels=self.labels[mask])
 
-    def check(self) -> None:
-        """Decodes every image once, so that a broken one shows before training and not hours in."""
+    def check(self) -> dict[str, float]:
+        """Decodes every image once, so that a broken one shows now. Gives each mode's peak."""
+        peaks, problems = [("I", 0.0), ("F", 0.0)], []
 
-        def problem(index: int) -> str | None:
+        def look(file: Path) -> None:
             try:
-                self[index]
+                with _opened(file) as image:
+                    _pixels(image, self.size, self.channels, _NO_WHITE | self.whites)
+                    if image.mode[0] in _WHITES:
+                        peaks.append((image.mode[0], float(np.max(image))))
             except UsageError as error:
-                return str(error)
-            return None
+                problems.append(str(error))
 
         def write(marker: Path) -> None:
-            problems: list[str] = []
             with ThreadPoolExecutor() as pool:
                 blocks = range(0, len(self), 256)
                 for at in tqdm(blocks, "Checking images", disable=None, leave=False, delay=1):
-                    problems += filter(None, pool.map(problem, range(len(self))[at : at + 256]))
+                    list(pool.map(look, self.files[at : at + 256]))
             if problems:
                 more = [f"And {len(problems) - 20} more."] if len(problems) > 20 else []
-                raise UsageError("\n".join(problems[:20] + more))
-            marker.touch()
+                raise UsageError("\n".join(sorted(problems)[:20] + more))
+            marker.write_text(json.dumps(dict(sorted(peaks))))
 
-        make_once(cache_dir() / "checked-images" / self.fingerprint(), write)
+        name = wire.digest([self.fingerprint(), self.whites])
+        return json.loads(make_once(cache_dir() / "checked-images" / name, write).read_text())
 
 
 @dataclass
@@ -139,13 +160,23 @@ class AugmentedImages(Images):
         return example | {"inputs": pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels}
 
 
-def _pixels(image: Image.Image, size: int, channels: int) -> np.ndarray:
+@contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except Exception as error:  # Pillow's decoders raise all kinds
+        mend = "Replace it, or remove it."
+        raise UsageError(f"{file} is broken ({describe(error)}). {mend}") from None
+
+
+def _pixels(image: Image.Image, size: int, channels: int, whites: dict[str, float]) -> np.ndarray:
     image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster at a fraction of its size
     image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # convert() would clip 16 bits to white, and floats to black
-        values = np.asarray(image, np.float64) * (255 if image.mode == "F" else 1 / 257)
+    if white := whites.get(image.mode[0]):  # convert() would clip 16 bits, and blacken floats
+        values = np.asarray(image, np.float64) * (255 / white)
         if not 0 <= values.min() <= values.max() < 255.5:
-            raise ValueError("its values fit neither 16 bits nor the range 0 to 1")
+            raise ValueError("its values aren't all between 0 and data.white")
         image = Image.fromarray(np.rint(values).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -175,42 +206,43 @@ def _unwrapped(root: Path, classes: list[str]) -> Path:
 
 def _sets(root: Path) -> tuple[Path, dict[str, Path]]:
     """The training folder and the eval folders, where `root` is laid out as train/ and val/."""
-    folders = {path.name.lower(): path for path in _folders(root)}
-    kinds = {name: match[1] for name in folders if (match := _SET_NAME.search(name))}
-    # Among many others, bullet_train and test_tube are classes.
-    are_sets = {"train"} < set(kinds.values()) and 2 * len(kinds) >= len(folders)
-    if are_sets and "train" not in folders:
-        if len(set(kinds.values())) < len(kinds):
-            raise UsageError(f"{root} has the sets {list(kinds)}. {_CHOOSE}")
-        folders = {kinds.get(name, name): path for name, path in folders.items()}
-    train = folders.pop("train", None)
-    if not (train and (are_sets or _folders(train))):  # else it is a class: trains
-        return root, {}
-    found = [name for name in EVAL_FOLDERS if name in folders]
-    if unused := sorted(set(folders) - set(found)):
-        log.warning(f"Of {root}, only train/ and eval folders are used, and not {unused}.")
-    return train, {name if i else "eval": folders[name] for i, name in enumerate(found)}
+    folders = _folders(root)
+    sets = sets_among(folders, any(f.name.lower() == "train" and _folders(f) for f in folders))
+    if any(len(found) > 1 for found in sets.values()):
+        raise UsageError(f"{root} has the sets {[folder.name for folder in folders]}. {_CHOOSE}")
+    train, others = sets.pop("train", [root])[0], dict[str, Path]()
+    for name, (folder,) in sets.items():
+        if _folders(folder):
+            others[name if others else "eval"] = folder
+        else:
+            log.warning(f"{folder} has no folders of classes, and is left out.")
+    return train, others
 
 
-def _scan(root: Path) -> tuple[list[Path], list[str]]:
-    """The images, and the class of each."""
-    files, classes, skipped = [], [], []
-    for entry in entries(root):
-        for file in files_under(entry) if entry.is_dir() else [entry]:
-            if file != entry and _is_image(file):
-                files.append(file)
-                classes.append(_printable(entry.name))
-            else:
-                skipped.append(file)
-    if not files:
-        raise UsageError(f"{root} needs a folder of images for each class, as in cat/1.jpg.")
-    if skipped:
-        log.info(f"Not images of a class, and left out: {len(skipped):,}, such as {skipped[0]}")
-    return files, classes
+def _scan(root: Path, evaluated: Iterable[Path] = ()) -> tuple[list[Path], list[str]]:
+    """The images, and the class of each. A folder that is `evaluated` on is no class."""
+    skipped = {folder.resolve() for folder in evaluated}
+    inside = [entry for entry in entries(root) if entry.resolve() not in skipped]
+    files = _images(root, [file for entry in inside for file in files_under(entry)], loose=False)
+    classes = [file.relative_to(root).parts[0] for file in files]
+    if lost := sorted({entry.name for entry in inside if entry.is_dir()} - set(classes)):
+        log.warning(f"{root}: the classes {lost} have no images that we read, and are left out.")
+    return files, [_printable(name) for name in classes]
+
+
+def _images(root: Path, files: list[Path], loose: bool = True) -> list[Path]:
+    """`loose` ones are in no class's folder."""
+    images = [file for file in files if _is_image(file) and (loose or file.parent != root)]
+    if not images:
+        wanted = "images" if loose else "a folder of images for each class, as in cat/1.jpg"
+        raise UsageError(f"{root} needs {wanted}.")
+    if others := sorted({*files} - {*images}):
+        log.warning(f"Leaving out {len(others):,} other files of {root}, such as {others[0]}.")
+    return images
 
 
 def _classes(root: Path, found: list[str]) -> list[str]:
-    log_classes(names := sorted(set(found)))
+    split.log_classes(names := sorted(set(found)))
     inner = [{path.name for path in _folders(folder)} for folder in _folders(root)]
     if len(shared := [some for some in inner if len(some) > 1]) > 1 and shared[0] & shared[1]:
         log.warning(

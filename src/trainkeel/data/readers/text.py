@@ -14,8 +14,8 @@ from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.data.cache import cache_dir, make_once
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.decoding import read_text
-from trainkeel.data.readers.paths import existing, files_under
+from trainkeel.data.readers.decoding import is_jsonl, read_text
+from trainkeel.data.readers.paths import file_sets
 from trainkeel.data.readers.split import check_fraction
 from trainkeel.data.source import Batch, Data
 
@@ -42,16 +42,17 @@ def text(
     if (derived or {}).get("tokenizer", coder.identity) != coder.identity:
         raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
 
-    files = _files("data.path", path) if path else [_python_reference()]
-    tokens, contents = _tokens(files, coder, encoding)
-    cut = len(tokens) - (0 if eval_path else round(len(tokens) * eval_fraction))
-    train, held_out = Windows(tokens[:cut], seq_len, [contents, 0]), None
-    if eval_path:
-        tokens, contents = _tokens(_files("data.eval_path", eval_path), coder, encoding)
-        held_out = Windows(tokens, seq_len, [contents, 0])
-    elif eval_fraction:
-        held_out = Windows(tokens[cut:], seq_len, [contents, cut])
-    return Data(train, held_out, coder.size, derived={"tokenizer": coder.identity})
+    others = file_sets(path or str(_python_reference()), eval_path)
+    tokens, contents = _tokens(others.pop("train"), coder, encoding)
+    cut = len(tokens) - (0 if others else round(len(tokens) * eval_fraction))
+    train, sets = Windows(tokens[:cut], seq_len, [contents, 0]), dict[str, Any]()
+    if eval_fraction and not others:
+        sets["eval"] = Windows(tokens[cut:], seq_len, [contents, cut])
+    for name, files in others.items():
+        tokens, contents = _tokens(files, coder, encoding)
+        sets[name] = Windows(tokens, seq_len, [contents, 0])
+    learnt = {"tokenizer": coder.identity}
+    return Data(train, sets.pop("eval", None), coder.size, sets, derived=learnt)
 
 
 class Windows:
@@ -132,6 +133,8 @@ def _tokens(
     files: list[Path], coder: Bytes | Tokenizer, encoding: str | None
 ) -> tuple[np.ndarray, str]:
     """Memory-mapped from the cache, with their fingerprint."""
+    if all(map(is_jsonl, files)):
+        raise UsageError(f"{files[0]} would be learnt with its braces and escapes. Use data=chat.")
     dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
     rules = coder.rules if isinstance(coder, Tokenizer) else None
     key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, encoding])
@@ -171,14 +174,6 @@ def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
         else:
             rest += piece
     yield rest
-
-
-def _files(key: str, paths: str | list[str]) -> list[Path]:
-    found = [existing(key, path) for path in ([paths] if isinstance(paths, str) else paths)]
-    files = [file for path in found for file in (files_under(path) if path.is_dir() else [path])]
-    if not files:
-        raise UsageError(f"{key}: {found[0]} has no files.")
-    return files
 
 
 def _python_reference() -> Path:

@@ -1,0 +1,114 @@
+"""Categories, gaps, dates, folds and numbers to predict, judged by pandas and scikit-learn."""
+
+import numpy as np
+import pytest
+
+from tests.data.readers.released import written
+from trainkeel import UsageError
+
+pd = pytest.importorskip("pandas")
+pytest.importorskip("pyarrow")
+
+from sklearn.impute import SimpleImputer  # noqa: E402
+from sklearn.preprocessing import OneHotEncoder  # noqa: E402
+
+from tests.samples.tables import houses  # noqa: E402
+from trainkeel.data.readers.table import table  # noqa: E402
+
+GAPS = "size,age,colour,label\n1,30,red,a\n2,,red,b\n3,41,blue,a\n4,NA,?,b\n5,1,red,\n6,8,blue,b\n"
+
+
+def rows_of(source):
+    return [int(source.origin(i).rpartition(" ")[2]) - 2 for i in range(len(source))]
+
+
+@pytest.mark.parametrize("save", ["to_csv", "to_parquet", "to_json"])
+def test_a_mixed_table_is_encoded_from_its_training_rows_as_scikit_learn_would(save, tmp_path):
+    frame = houses(200).drop(columns="sold")
+    held = rows_of(
+        table(written(tmp_path, frame.to_csv()), "price", regress=True, missing="fill").eval
+    )
+    frame.loc[held[0], "district"] = "seen in no training row"
+    options = {"orient": "records", "lines": True, "double_precision": 15} if "json" in save else {}
+    getattr(frame, save)(path := tmp_path / ("a.jsonl" if options else "a"), **options)
+    data = table(str(path), "price", regress=True, missing="fill")
+
+    train, expected = frame.drop(index=held), []
+    for name in data.derived["columns"]:
+        if name in ("district", "garden"):
+            known = [sorted(train[name].dropna().unique())]
+            coder = OneHotEncoder(categories=known, handle_unknown="ignore", sparse_output=False)
+            expected.append(coder.fit(train[[name]]).transform(frame[[name]]))
+            assert data.derived["categories"][name] == known[0]
+        else:
+            filled = SimpleImputer().fit(train[[name]]).transform(frame[[name]])
+            expected.append((filled - train[name].mean()) / train[name].std(ddof=0))
+    np.testing.assert_allclose(data.eval.arrays["inputs"], np.hstack(expected)[held], atol=1e-5)
+    np.testing.assert_allclose(data.eval.arrays["label"], frame.price[held])
+    assert data.derived["label_std"] == pytest.approx(train.price.std(ddof=0))
+
+
+def test_gaps_are_refused_dropped_or_filled(tmp_path, caplog):
+    path, keys = written(tmp_path, GAPS), {"eval_fraction": 0, "normalize": False}
+    with pytest.raises(UsageError, match=r"row 3, column 'age'.*missing=drop.*missing=fill"):
+        table(written(tmp_path, GAPS.replace("red,\n", "red,a\n"), "b.csv"))
+    data = table(path, eval_path=written(tmp_path, GAPS, "b.csv"), missing="drop", **keys)
+    assert rows_of(data.train) == rows_of(data.eval) == [0, 2, 5]
+    assert "b.csv: dropping 3 of 6 rows" in caplog.text
+    filled = table(path, missing="fill", **keys).train
+    assert rows_of(filled) == [0, 1, 2, 3, 5]
+    assert filled[3]["inputs"].tolist() == pytest.approx([4, 79 / 3, 0, 0])
+
+
+def test_numbers_can_be_categories_and_none_is_one(tmp_path):
+    path = written(tmp_path, "doors,extra,label\n" + "2,None,a\n5more,Roof,b\n10,None,a\n" * 2)
+    data = table(path, categorical=[0], eval_fraction=0)
+    assert data.derived["categories"] == {"doors": ["2", "10", "5more"], "extra": ["None", "Roof"]}
+    assert data.train[2]["inputs"].tolist() == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        ("1970-01-02", "1970-02-01 12:00"),
+        ("1970/01/02", "1970-02-01T12:00:00.000"),
+        ("1970-01-02T00:00:00Z", "1970-02-01T17:30:00+05:30"),
+    ],
+)
+def test_dates_are_days_since_1970(days, tmp_path):
+    path = written(tmp_path, "day,label\n{},a\n{},b\n".format(*days))
+    inputs = table(path, eval_fraction=0, normalize=False).train.arrays["inputs"]
+    assert inputs.ravel().tolist() == [1, 31.5]
+
+
+@pytest.mark.parametrize("regress", [False, True])
+def test_each_row_is_in_one_fold_and_the_folds_are_alike(regress, tmp_path):
+    path = written(tmp_path, houses(203).to_csv(index=False))
+    keys = {"label": "price" if regress else "sold", "regress": regress, "missing": "fill"}
+    folds = [table(path, folds=4, fold=fold, **keys) for fold in range(4)]
+    assert sorted(row for data in folds for row in rows_of(data.eval)) == list(range(203))
+    assert all(sorted(rows_of(d.train) + rows_of(d.eval)) == list(range(203)) for d in folds)
+    labels = [data.eval.arrays["label"] for data in folds]
+    cut = np.median(np.concatenate(labels)) if regress else 0
+    assert np.ptp([(part > cut).sum() for part in labels]) <= 1
+    both = table(path, eval_path=written(tmp_path, houses(9).to_csv(), "b.csv"), folds=4, **keys)
+    assert (rows_of(both.eval), len(both.evals["other"])) == (rows_of(folds[0].eval), 9)
+    for wrong in ({"folds": 4, "fold": 4}, {"folds": 1}, {"fold": 1}, {"folds": 204}):
+        with pytest.raises(UsageError, match=r"data\.folds"):
+            table(path, **keys, **wrong)
+
+
+def test_rows_with_no_label_are_encoded_as_in_training_and_none_is_dropped(tmp_path, caplog):
+    data = table(written(tmp_path, GAPS), missing="drop", eval_fraction=0)
+    path = written(tmp_path, "Colour;note;age;size\nblue;x;41;3\nNA;NA;NA;NA\nteal;;8;6\n", "b.csv")
+    found = table("gone", missing="drop", derived=data.derived, predict_path=path).eval.arrays
+    known = data.train.arrays["inputs"].tolist()
+    assert found.keys() == {"inputs"} and "1 rows have a 'colour' that training" in caplog.text
+    assert found["inputs"].tolist() == [known[1], [0, 0, 0, 0], [*known[2][:2], 0, 0]]
+
+
+@pytest.mark.parametrize("content", ["3,40\n", "1,3,40\n"])
+def test_a_file_with_no_header_may_leave_the_label_out(content, tmp_path):
+    data = table(written(tmp_path, "0,1,20\n1,3,40\n"), label=0, eval_fraction=0)
+    found = table("gone", derived=data.derived, predict_path=written(tmp_path, content)).eval
+    assert found.arrays["inputs"].tolist() == [[1, 1]]
