@@ -1,0 +1,208 @@
+"""`data=mixture`: several data sets at once, each with its share of the examples."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from trainkeel import UsageError
+from trainkeel.base import wire
+from trainkeel.config.build import build
+from trainkeel.data import Data
+from trainkeel.data.fingerprint import identify
+from trainkeel.data.libraries import adapt, is_stream
+from trainkeel.data.order import Shuffled
+from trainkeel.data.reading import augments
+
+log = logging.getLogger(__name__)
+
+
+def mixture(sources: dict[str, Any], derived: dict[str, Any] | None = None) -> Data:
+    weights = {name: _weight(name, node) for name, node in sources.items()}
+    if not any(weights.values()):
+        raise UsageError(
+            "data.sources needs a source with a weight above 0, as in: +data@data.sources.web="
+            "tokens data.sources.web.path=web/ +data.sources.web.weight=3"
+        )
+    learnt = (derived or {}).get("sources", {})
+    parts = {name: _open(name, node, learnt.get(name)) for name, node in sources.items()}
+    _check_alike(parts)
+    for name, part in parts.items():
+        share = weights[name] / sum(weights.values())
+        log.info(f"{name} has {len(part.train):,} examples, and makes up {share:.3%} of training.")
+    # A model takes its shape from the first example, so one of full length comes first.
+    names = sorted(filter(weights.get, parts), key=lambda n: hasattr(parts[n].train, "collate"))
+    trained = {name: parts[name].train for name in names}
+    held = {name: part.eval for name, part in parts.items() if part.eval is not None}
+    further = {f"{name}_{k}": v for name, part in parts.items() for k, v in part.evals.items()}
+    first = next(iter(parts.values()))
+    return Data(
+        Weighted(trained, [weights[name] for name in trained]),
+        Pooled(held) if held else None,
+        first.num_classes,
+        held | further,
+        first.class_names,
+        {"sources": {name: part.derived for name, part in parts.items()}},
+    )
+
+
+def take_turns(weights: Sequence[float], start: int, stop: int) -> list[tuple[np.ndarray, int]]:
+    """For each source: which of these positions it takes, from 0, and how many it took before.
+
+    The first source takes a position whenever its share of all so far passes a whole number, and
+    the others divide the rest in the same way. So any stretch is in proportion, and can be found
+    at once.
+    """
+    left, turns = np.arange(stop - start), []
+    for number, weight in enumerate(weights):
+        share = Fraction(weight) / sum(map(Fraction, weights[number:]))
+        top, bottom = share.limit_denominator(2**40).as_integer_ratio()
+        before, carried = divmod(start * top, bottom)
+        takes = np.diff((carried + top * np.arange(len(left) + 1)) // bottom) > 0
+        turns.append((left[takes], before))
+        left, start = left[~takes], start - before
+    return turns
+
+
+class Example(dict):
+    """It remembers where it came from, for `augment`."""
+
+    source: Any
+    original: Any
+
+
+class Joined:
+    """Sources end to end."""
+
+    def __init__(self, sources: dict[str, Any]) -> None:
+        self.names, self.sources = list(sources), list(sources.values())
+        self.starts = np.cumsum([0, *map(len, self.sources)])
+        collating = [source for source in self.sources if hasattr(source, "collate")]
+        if collating:
+            self.collate = collating[0].collate
+            self.max_length = _longest(collating[0])
+            if hasattr(collating[0], "length_buckets"):
+                self.length_buckets = collating[0].length_buckets
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def fingerprint(self) -> str:
+        return wire.digest([self.names, [identify(source) for source in self.sources]])
+
+
+class Pooled(Joined):
+    """Each example once. The sources take turns, so that the first examples stand for all."""
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        turns = take_turns(np.diff(self.starts).tolist(), index, index + 1)
+        return next(s[at] for s, (taken, at) in zip(self.sources, turns, strict=True) if len(taken))
+
+
+class Weighted(Joined):
+    def __init__(self, sources: dict[str, Any], weights: list[float]) -> None:
+        super().__init__(sources)
+        self.weights = weights
+        if any(map(augments, self.sources)):
+            self.augment: Callable[..., Any] = _augment
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        number = np.searchsorted(self.starts, index, side="right") - 1
+        original = self.sources[number][index - int(self.starts[number])]
+        if not hasattr(self, "augment"):
+            return original
+        is_pair = isinstance(original, tuple | list)
+        example = Example({"inputs": original[0], "label": original[1]} if is_pair else original)
+        example.source, example.original = self.sources[number], original
+        return example
+
+    def training_order(self, seed: int) -> "Order":
+        return Order(self, seed)
+
+
+class Order:
+    """Each source goes through epochs of its own, so none repeats an example before its others."""
+
+    length = 1  # an example may come again at any time, so each position has its own random numbers
+
+    def __init__(self, mixed: Weighted, seed: int) -> None:
+        self._mixed = mixed
+        self._orders = [
+            Shuffled(len(source), xxhash.xxh3_64_intdigest(name.encode(), seed))
+            for name, source in zip(mixed.names, mixed.sources, strict=True)
+        ]
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        indices = np.empty(stop - start, np.int64)
+        for number, (taken, before) in enumerate(take_turns(self._mixed.weights, start, stop)):
+            own = self._orders[number].indices(before, before + len(taken))
+            indices[taken] = self._mixed.starts[number] + own
+        return indices
+
+
+def _augment(example: Example, rng: np.random.Generator) -> Any:
+    if not augments(example.source):
+        return example.original
+    return example.source.augment(example.original, rng)
+
+
+def _longest(source: Any) -> int | None:
+    """The most tokens in an example, where that is known."""
+    if hasattr(source, "collate"):
+        return getattr(source, "max_length", None)
+    example = source[0]
+    has_tokens = isinstance(example, dict) and np.ndim(example.get("targets")) == 1
+    return len(example["targets"]) if has_tokens else None
+
+
+def _weight(name: str, node: Any) -> float:
+    key = f"data.sources.{name}"
+    if not (isinstance(node, dict) and "_target_" in node):
+        raise UsageError(f"{key} must be a data config. Add one, as in +data@{key}=tokens")
+    weight = node.get("weight")
+    if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+        raise UsageError(f"{key} needs a weight of 0 or more, as in +{key}.weight=1")
+    return weight
+
+
+def _open(name: str, node: dict[str, Any], derived: dict[str, Any] | None) -> Data:
+    key, shared = f"data.sources.{name}", ("workers", "keep_dtypes")
+    for own in filter(node.get, shared):
+        raise UsageError(f"{key}.{own} can't be set for one source. Set data.{own}.")
+    node = {k: v for k, v in node.items() if k not in ("weight", *shared)}
+    try:
+        data = adapt(build(key, node, derived=derived))
+    except UsageError as error:
+        raise UsageError(f"In {key}: {error}") from None
+    for part, source in data.sets.items():
+        if is_stream(source) or not len(source):
+            raise UsageError(f"The {part} set of {key} needs __len__, __getitem__ and examples.")
+    return data
+
+
+def _check_alike(parts: dict[str, Data]) -> None:
+    """The same number must mean the same token or class in every source."""
+    properties: dict[str, Callable[[Data], Any]] = {
+        "tokenizers": lambda data: data.derived.get("tokenizer"),
+        "numbers of classes or tokens (vocab_size)": lambda data: data.num_classes,
+        "lengths (seq_len)": lambda data: _longest(data.train),
+        "class names": lambda data: data.class_names,
+        "columns": lambda data: data.derived.get("columns"),
+        "collate functions": lambda data: getattr(
+            getattr(data.train, "collate", None), "__qualname__", None
+        ),
+    }
+    for what, read in properties.items():
+        known = [(name, read(data)) for name, data in parts.items() if read(data) is not None]
+        for name, value in known:
+            if value != known[0][1]:
+                raise UsageError(
+                    f"The sources {known[0][0]} and {name} have different {what}: "
+                    f"{known[0][1]!s:.80} and {value!s:.80}. Give them the same."
+                )

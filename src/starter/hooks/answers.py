@@ -1,0 +1,54 @@
+"""A chat model's answers to the first prompts of the eval set, to read as it trains."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveInt
+
+from starter.data.conversations import load_tokenizer
+from trainkeel import UsageError
+from trainkeel.engine import LiveRun
+
+log = logging.getLogger(__name__)
+
+LENGTH_STEP = 16  # rows are padded to a multiple, so that JAX compiles for few lengths
+
+
+class Answers:
+    def __init__(self, tokenizer: str, count: PositiveInt = 2, tokens: PositiveInt = 32) -> None:
+        self.tokenizer = load_tokenizer("hooks.answers.tokenizer", tokenizer)
+        self.count, self.tokens = count, tokens
+        added = self.tokenizer.added_tokens_decoder
+        self.stops = {self.tokenizer.eos_token_id, *(n for n in added if added[n].special)}
+
+    def on_start(self, run: LiveRun) -> None:
+        if not (hasattr(run.task, "logits_at") and "weights" in run.task.setup.data.shapes):
+            raise UsageError("hooks=answers needs task=language_model and data=chat.")
+
+    def after_evaluation(self, run: LiveRun, metrics: dict[str, Any]) -> None:
+        """Every rank writes the same answers, since a sharded model needs them all."""
+        source = next(iter(run.eval_sets.values()))
+        for index in range(min(self.count, len(source))):
+            example = source[index]
+            first = int(np.argmax(example["weights"] > 0))
+            length = int(np.argmin(np.append(example["weights"][first:], 0)))
+            prompt = example["inputs"][: first + 1].tolist()
+            parts = prompt, self._answer(run, prompt), example["targets"][first:][:length].tolist()
+            texts = [self.tokenizer.decode(p, skip_special_tokens=True).strip() for p in parts]
+            text = "Prompt: {}\nAnswer: {}\nExpected: {}".format(*texts)
+            run.log({f"answers/{index}": text})
+            # An untrained model writes control characters, which a terminal would obey.
+            log.info("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
+
+    def _answer(self, run: LiveRun, prompt: list[int]) -> list[int]:
+        """Always the likeliest token, until a special one ends the turn."""
+        tokens, context = list(prompt), run.task.setup.data.input_shape[0] or np.inf
+        while len(tokens) < len(prompt) + self.tokens and len(tokens) <= context:
+            padding = int(min(-len(tokens) % LENGTH_STEP, context - len(tokens)))
+            row = np.pad(np.array(tokens, np.int32), (0, padding))
+            token = int(np.argmax(run.task.logits_at(run.state, row[None], len(tokens) - 1)[0]))
+            if token in self.stops:
+                break
+            tokens.append(token)
+        return tokens[len(prompt) :]
