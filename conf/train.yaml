@@ -25,6 +25,8 @@ seed: 0
 run:
   dir: null # an existing run is continued; by default, a new folder under runs/
   init_from: null # start from the weights of another run, or of a .safetensors file
+  branch_from: null # start from the whole state of another run, with this config from then on
+  branch_step: null # the step to branch at, saved or not; by default, that run's last checkpoint
   allow_changes: [] # keys that may differ on resume, such as [optimizer.lr]
   remote: null # an fsspec URL, such as s3://bucket/run, to copy the run to and continue it from
   remote_timeout: 600 # seconds that a request may take, and for which the last upload is retried
@@ -44,6 +46,8 @@ train:
   patience: null # stop after this many evaluations with no new best
   time_limit: null # seconds after which to save and exit 75
   overfit: false # train and evaluate on the first batch only
+  skip_steps: [] # steps whose batch is read and makes no update
+  on_non_finite: stop # or skip: a step with a NaN or infinity makes no update
   check_nans: false # raise in the operation that makes a NaN; slow
   profile: false # write a trace of the whole run to profile/
 

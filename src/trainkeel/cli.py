@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -11,13 +12,13 @@ from omegaconf import DictConfig
 
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
 from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
-from trainkeel.config.job import Job
 from trainkeel.launch.help import help_text
 from trainkeel.launch.jobs import arguments, check_single, make_job
 from trainkeel.launch.streams import forgive_closed_streams
 
 __all__ = ["evaluate", "main", "train"]
 
+PACKAGES = ("drill", "replay", "diff", "report")  # each has a command.py
 USAGE = """usage: trainkeel COMMAND [arguments]
 
   train [overrides]             train, or continue run.dir
@@ -25,6 +26,8 @@ USAGE = """usage: trainkeel COMMAND [arguments]
   predict run.dir=DIR input=PATH output=FILE
                                 predict examples that have no labels
   drill [overrides]             try a config against kills and faults
+  replay DIR --step N           make a step again, and show its examples
+  diff A B                      find the first step at which two runs differ
   report DIR                    a table and plots for a run or a sweep
 
 Each command takes --help."""
@@ -33,13 +36,13 @@ Each command takes --help."""
 def main() -> int:
     forgive_closed_streams()
     name, *args = sys.argv[1:] or [""]
-    if name not in ("train", "eval", "predict", "drill", "report"):
+    if name not in ("train", "eval", "predict", *PACKAGES):
         asked = name in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         return FINISHED if asked else BAD_INPUT
     sys.path.append(os.getcwd())  # so that a _target_ may name a module in the current folder
-    if name in ("drill", "report"):
-        return importlib.import_module(f"trainkeel.{name}.command").main(args)
+    if name in PACKAGES:
+        return _guarded(lambda: importlib.import_module(f"trainkeel.{name}.command").main(args))
     return _run(name, args, [sys.executable, "-m", "trainkeel", name], None)
 
 
@@ -59,16 +62,12 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
         print(help_text(kind, program, conf))
         return FINISHED
     program = [os.path.abspath(part) if part.endswith(".py") else part for part in program]
-    try:
-        try:
-            return _run_one(kind, arguments(kind, args, conf), program, conf)
-        except SweepAsked as asked:
-            config = asked.config
-        if kind == "predict":
-            raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
-        from trainkeel.sweep.command import run_sweep
+    return _guarded(lambda: _run_or_sweep(kind, args, program, conf))
 
-        return run_sweep(kind, args, program, conf, config)
+
+def _guarded(command: Callable[[], int]) -> int:
+    try:
+        return command()
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         gc.freeze()  # collecting Hydra's garbage on the way out would only delay the prompt
@@ -77,24 +76,28 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
         return INTERRUPTED
 
 
+def _run_or_sweep(kind: str, args: list[str], program: list[str], conf: Path) -> int:
+    try:
+        return _run_one(kind, arguments(kind, args, conf), program, conf)
+    except SweepAsked as asked:
+        config = asked.config
+    if kind == "predict":
+        raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
+    from trainkeel.sweep.command import run_sweep
+
+    return run_sweep(kind, args, program, conf, config)
+
+
 def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
     exit_code = FINISHED
 
     def task(config: DictConfig) -> None:
         nonlocal exit_code
         check_single(hydra := HydraConfig.get())
-        exit_code = _start(make_job(kind, config, hydra, program))
+        job = make_job(kind, config, hydra, program)
+        from trainkeel.launch.start import start  # which loads NumPy
+
+        exit_code = start(job)
 
     run_hydra(conf, CONFIG_NAMES[kind], args, task)
     return exit_code
-
-
-def _start(job: Job) -> int:
-    from trainkeel.cluster.placement import find_placement
-    from trainkeel.launch.launcher import launch
-    from trainkeel.launch.worker import Worker
-
-    cluster = job.config["cluster"]
-    if find_placement().size == 1 and (cluster["processes"] > 1 or cluster["restarts"]):
-        return launch(job).exit_code
-    return Worker(job).run()  # in this process, so that debuggers work

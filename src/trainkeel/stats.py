@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 Stats = dict[str, Any]  # a name to a Stat, to a list of them (one a microbatch), or to a Summary
+SKIPPED = "(skipped)"  # the name of a Max by which a runtime says that a step made no update
 
 
 @dataclass

@@ -23,6 +23,14 @@ class RunError(Exception):
     """A failure that its message explains in full."""
 
 
+class NotFinite(RunError):
+    """Training has met NaN or infinity. All ranks raise it at the same step."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class Stopped(Exception):
     """All ranks agreed to stop early."""
 

@@ -46,6 +46,7 @@ def record(step: int, state: Any, objects: dict[str, Any], batch: Any, device: s
     line = {
         "step": step,
         "state": _digests(state),
+        "arrays": [name for name, leaf in _leaves(state) if is_array(leaf)],
         "attributes": {key: _digests(getattr(o, "__dict__", {})) for key, o in objects.items()},
         "rows": {name: [_digest(row) for row in array[real]] for name, array in arrays.items()},
         "shapes": {name: array.shape[1:] for name, array in arrays.items()},

@@ -29,6 +29,8 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
         _check_node(key, node, checked.backend.framework)
     refuse_credentials(checked.run.remote)
     _check_secrets(config)
+    if checked.run.branch_step is not None and not checked.run.branch_from:
+        raise UsageError("run.branch_step needs a run to branch from. Add run.branch_from=DIR.")
     train = checked.train
     if train.steps is None and train.epochs is None:
         raise UsageError("Set train.steps or train.epochs.")

@@ -1,4 +1,4 @@
-"""One request to train, evaluate or predict, as plain data that a fresh process can take over."""
+"""One request, such as to train, as plain data that a fresh process can take over."""
 
 import json
 import os
@@ -13,13 +13,14 @@ VARIABLE = "TRAINKEEL_JOB"
 
 @dataclass(frozen=True)
 class Job:
-    kind: Literal["train", "eval", "predict"]
+    kind: Literal["train", "eval", "predict", "replay"]
     config: dict[str, Any]  # checked, and resolved but for its secrets
     command: list[str]  # runs it again, once run.dir is added
     choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group
     sweep: str | None = None  # the folder of the sweep that it belongs to
     named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
     microbatches: int | None = None  # under `auto`, once memory has run out
+    request: dict[str, Any] = field(default_factory=dict)  # a replay's: see launch/replays.py
     created: float = field(default_factory=time.time)  # train.time_limit counts from here
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
     scratch: str | None = None  # where workers leave notes for their launcher

@@ -16,7 +16,8 @@ START = "run.paths_from"
 _WRITTEN = ("run.remote", "backend.compile_cache", "input", "output")  # found or not
 # These are paths only where they name something that exists: "gpt2" or "imdb" may be on a hub.
 _READ = re.compile(
-    r"run\.init_from|backend\.config|data\.tokenizer|model\.name|(data|model|task).*[._]path"
+    r"run\.(init|branch)_from|backend\.config|"
+    r"data\.tokenizer|model\.name|(data|model|task).*[._]path"
 )
 
 

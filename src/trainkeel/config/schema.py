@@ -111,6 +111,8 @@ class DataReadiness(Open):
 class Run(Closed):
     dir: Annotated[str | None, FREE | PER_MACHINE | PATH]
     init_from: Annotated[str | None, PATH | TRAINING]
+    branch_from: Annotated[str | None, FIXED | PATH | TRAINING] = None
+    branch_step: Annotated[Whole | None, FIXED | TRAINING] = None
     allow_changes: Annotated[list[str] | str, FREE | UNNAMED | TRAINING]
     remote: Annotated[str | None, FREE | UNNAMED]
     remote_timeout: Annotated[Positive, FREE | UNNAMED | TRAINING]
@@ -134,6 +136,12 @@ class Train(Closed):
     overfit: Annotated[bool, TRAINING]
     check_nans: Annotated[bool, FREE | TRAINING]
     profile: Annotated[bool, FREE | TRAINING]
+    skip_steps: Annotated[list[Count] | Count, FREE | TRAINING] = []
+    on_non_finite: Annotated[Literal["stop", "skip"], FREE | TRAINING] = "stop"
+
+    @property
+    def skipped(self) -> frozenset[int]:
+        return frozenset([self.skip_steps] if isinstance(self.skip_steps, int) else self.skip_steps)
 
 
 class Cluster(Closed):

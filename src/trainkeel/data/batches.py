@@ -153,9 +153,13 @@ def eval_batches(
     return _items(source, _in_order(batcher, range(position, total, layout.batch_size)), batcher)
 
 
+def training_order(source: Source, seed: int) -> Any:
+    own = getattr(source, "training_order", None)
+    return own(seed) if callable(own) else Shuffled(len(source), seed)
+
+
 def _shuffled(source: Source, batcher: Batcher, starts: range, seed: int) -> Iterator[Request]:
-    own_order = getattr(source, "training_order", None)
-    order = own_order(seed) if callable(own_order) else Shuffled(len(source), seed)
+    order = training_order(source, seed)
     seeded = augments(source) or traits_of(source).draws
     for start in starts:
         positions, real = batcher.choose(start, start + starts.step)

@@ -7,7 +7,7 @@ from typing import Any
 from trainkeel.base import faults
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Item, Layout, eval_batches, train_batches
+from trainkeel.data.batches import Item, Layout, eval_batches, train_batches, training_order
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import version_of
 from trainkeel.data.prefetch import Foreground
@@ -47,6 +47,26 @@ class TrainFeed:
             data.train, self._layout, steps, self.position, self._seed, data.num_classes
         )
         return _kept_from_steps(data.train, items)
+
+    @property
+    def can_seek(self) -> bool:
+        return self._stream is None
+
+    def look_at(self, step: int, ahead: int) -> tuple[Item, list[int]]:
+        """The item that is `ahead` batches past the next, and the indices of its real rows."""
+        layout, data = self._layout, self._data
+        if self._stream:
+            item, used = next(self.items(range(step, step + 1))), (self.position or [0])[0]
+            first = used + (0 if self._stream.divided else layout.share(0, layout.batch_size)[0])
+            return item, list(range(first, first + int(item.batch["mask"].sum())))
+        start, steps = self.position + ahead * layout.batch_size, range(step, step + 1)
+        (item,) = train_batches(data.train, layout, steps, start, self._seed, data.num_classes)
+        first, stop = layout.share(start, start + layout.batch_size)
+        return item, training_order(data.train, self._seed).indices(first, stop).tolist()
+
+    def origin(self, index: int) -> str | None:
+        origin = getattr(self._data.train, "origin", None)
+        return str(origin(index)) if callable(origin) else None
 
     def position_to_save(self) -> Any:
         """Plain data, for rank 0 to save. All ranks must call this."""

@@ -41,6 +41,7 @@ class Stream:
             if hasattr(source, shared):
                 setattr(self, shared, getattr(source, shared))
         self._start: bytes | None = None
+        self.can_go_back = True
         head, example = collective_call(peers, f"opening the {name} stream", self._try_out)
         own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
         found = peers.fold("comparing streams", [(head, own)], list.__add__, share=False)
@@ -178,7 +179,8 @@ class Stream:
             return None, {}
         example, state = assemble(self, first, [0])[0], where()
         following = self._digest(examples)
-        if self._digest(self._open(state)[0]) != following:
+        self.can_go_back = self._digest(self._open(state)[0]) == following
+        if not self.can_go_back:
             log.warning(
                 f"The {self._name} stream gives other examples once its state is loaded, so a "
                 "resume won't be exact. Its state must be that after the last example it gave, "

@@ -6,8 +6,17 @@ from typing import Any
 
 from trainkeel.base.files import checksum
 from trainkeel.config.keys import flatten
-from trainkeel.drill.runs import Run, Trace
+from trainkeel.drill.runs import Run
 from trainkeel.drill.verdict import Failed
+from trainkeel.run.compare import (
+    Trace,
+    differing,
+    first_in_batches,
+    first_in_curves,
+    first_in_states,
+    global_rows,
+    read_curves,
+)
 
 SOURCE = (
     "The data source probably has a generator of its own, or keeps state between reads. Draw from "
@@ -56,18 +65,15 @@ def check_attempt(run: Run, reference: Run, from_step: int) -> None:
     if started != from_step:
         raise Failed(f"it started from step {started}, not {from_step}", attempt.last_words())
     seen, wanted = attempt.trace(), reference.attempts[0].trace()
-    _check_batches(seen, wanted)  # first, because a batch doesn't depend on the state
+    if found := first_in_batches(seen, wanted):  # first, as a batch doesn't depend on the state
+        raise Failed(f"step {found.step}: {found.what}", SOURCE)
     if from_step:
         _check_hooks(seen, wanted, reference.volatile)
     _check_states(seen, wanted, from_step)
-    known = dict(reference.curves())
-    for (step, key), value in run.curves():
-        if known.get((step, key), "absent") != value:
-            cause = _outside(seen, wanted) if from_step else UNSEEDED_STEP
-            raise Failed(
-                f"step {step}: {key} is {value}, not {known.get((step, key), 'absent')}",
-                EVALUATION if key.startswith("eval/") else cause,
-            )
+    if found := first_in_curves(read_curves(run.path), read_curves(reference.path)):
+        cause = _outside(seen, wanted) if from_step else UNSEEDED_STEP
+        cause = EVALUATION if found.what.startswith("eval/") else cause
+        raise Failed(f"step {found.step}: {found.what}", cause)
 
 
 def check_end(run: Run, reference: Run) -> None:
@@ -94,7 +100,7 @@ def check_same_examples(run: Run, reference: Run) -> None:
         first, *others = (line["shapes"] for line in (*seen[step], *wanted[step]))
         names = [k for k in first if all(shapes.get(k) == first[k] for shapes in others)]
         rows, expected = (
-            Counter(zip(*map(_rows(t[step]).__getitem__, names), strict=True))
+            Counter(zip(*map(global_rows(t[step]).__getitem__, names), strict=True))
             for t in (seen, wanted)
         )
         if rows != expected:
@@ -123,35 +129,19 @@ def _close(value: Any, wanted: float, rounding: float) -> bool:
     return math.isclose(value, wanted, rel_tol=rounding, abs_tol=rounding / 100)
 
 
-def _check_batches(seen: Trace, wanted: Trace) -> None:
-    for step in list(seen)[1:]:
-        rows, expected = _rows(seen[step]), _rows(wanted[step])
-        for name in _differing(rows, expected):
-            pairs = zip(rows.get(name, []), expected.get(name, []), strict=False)
-            same, size = sum(a == b for a, b in pairs), len(expected.get(name, []))
-            raise Failed(
-                f"step {step}: the batch differs, in {name!r} of {size - same} of {size} examples",
-                SOURCE,
-            )
-
-
 def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
-    for step, lines in seen.items():
-        for rank, (line, expected) in enumerate(zip(lines, wanted[step], strict=True)):
-            if not (names := _differing(line["state"], expected["state"])):
-                continue
-            more = len(names) - 1
-            what = f"{names[0]} and {more} more differ" if more else f"{names[0]} differs"
-            what += f" on rank {rank}" if len(lines) > 1 else ""
-            if step == from_step:
-                when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
-                raise Failed(f"step {step}: in the {when} state, {what}", cause)
-            if not from_step:
-                raise Failed(f"step {step}: {what}, from the same batch", UNSEEDED_STEP)
-            raise Failed(
-                f"step {step}, after resuming from {from_step}: {what}, from the same batch",
-                _outside(seen, wanted),
-            )
+    if not (found := first_in_states(seen, wanted)):
+        return
+    step, what = found.step, found.what
+    if step == from_step:
+        when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
+        raise Failed(f"step {step}: in the {when} state, {what}", cause)
+    if not from_step:
+        raise Failed(f"step {step}: {what}, from the same batch", UNSEEDED_STEP)
+    raise Failed(
+        f"step {step}, after resuming from {from_step}: {what}, from the same batch",
+        _outside(seen, wanted),
+    )
 
 
 def _check_hooks(seen: Trace, wanted: Trace, volatile: set[str]) -> None:
@@ -181,18 +171,8 @@ def _outside(seen: Trace, wanted: Trace) -> str:
 
 
 def _wrong_attributes(line: dict[str, Any], expected: dict[str, Any]) -> list[str]:
-    return _differing(_attributes(line), _attributes(expected))
+    return differing(_attributes(line), _attributes(expected))
 
 
 def _attributes(line: dict[str, Any]) -> dict[str, str]:
     return flatten(line["attributes"])
-
-
-def _rows(lines: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """The global batch: each array's rows, in rank order."""
-    names = sorted(lines[0]["rows"])
-    return {name: [row for line in lines for row in line["rows"].get(name, ())] for name in names}
-
-
-def _differing(seen: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    return [name for name in wanted | seen if seen.get(name) != wanted.get(name)]

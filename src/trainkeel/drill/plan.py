@@ -43,6 +43,7 @@ class Plan:
         config = copy.deepcopy(self.job.config)
         config["logger"] = {}
         config["run"].update(dir=str(folder), remote=None, allow_changes=[])
+        config["run"].update(branch_from=None, branch_step=None)  # its steps would be past ours
         config["cluster"].update({"processes": self.processes, "restarts": 0} | cluster)
         config["checkpointer"].update(every=self.save_every, every_seconds=None, keep=3)
         config["train"].update(steps=self.steps, epochs=None, patience=None, time_limit=None)

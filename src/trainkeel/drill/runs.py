@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +15,10 @@ from trainkeel.base import faults, trace
 from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
 from trainkeel.drill.plan import Plan
 from trainkeel.drill.verdict import Failed
-from trainkeel.run import manifest
+from trainkeel.launch.launcher import LAUNCH
+from trainkeel.run.checkpoints import committed_steps
+from trainkeel.run.compare import Trace, read_lines, read_trace
 from trainkeel.run.folder import read_result
-
-LAUNCH = [sys.executable, "-P", "-m", "trainkeel.drill.launch"]
-Trace = dict[int, list[dict[str, Any]]]  # a step to each rank's line, as base/trace.py writes it
 
 
 @dataclass
@@ -52,9 +50,7 @@ class Attempt:
             pass
 
     def trace(self) -> Trace:
-        """Only the steps that every rank got through."""
-        files = sorted(self.folder.glob("rank*.jsonl"), key=lambda path: int(path.stem[4:]))
-        return {lines[0]["step"]: list(lines) for lines in zip(*map(_lines, files), strict=False)}
+        return read_trace(self.folder)
 
     def output(self) -> str:
         return (self.folder / "output.txt").read_text(errors="replace").strip()
@@ -116,10 +112,10 @@ class Run:
 
     def checkpoints(self) -> list[int]:
         """The committed ones, oldest first."""
-        return sorted(int(p.parent.name) for p in self.path.glob(f"checkpoints/*/{manifest.NAME}"))
+        return committed_steps(self.path)[::-1]
 
     def curves(self) -> list[tuple[tuple[int, str], Any]]:
-        rows = _lines(self.path / "metrics.jsonl")
+        rows = read_lines(self.path / "metrics.jsonl")
         pairs = [((row["step"], key), value) for row in rows for key, value in row.items()]
         return [pair for pair in pairs if pair[0][1].split("/")[0] not in ("step", "perf")]
 
@@ -161,9 +157,3 @@ class Runs:
             shutil.rmtree(run.path / "checkpoints")
             self._references[plan] = run
         return self._references[plan]
-
-
-def _lines(path: Path) -> list[dict[str, Any]]:
-    """Without the last, if a kill cut it short."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]

@@ -83,3 +83,11 @@ class Exporter:
     def _load_model(self, checkpoints: Checkpoints, step: int) -> None:
         state = self.stepper.state
         self.stepper.state = state | checkpoints.restore(step, {"model": state["model"]})
+
+
+class NoExporter(Exporter):
+    def export(self, name: str, state: State, step: int) -> None:
+        pass
+
+    def recover_best(self) -> None:
+        pass

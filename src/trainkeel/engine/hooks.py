@@ -69,6 +69,13 @@ class LiveRun:
         stepper = self._hooks.stepper
         return MappingProxyType(stepper.runtime.parameters(stepper.settle()))
 
+    @property
+    def losses(self) -> dict[int, float]:
+        """The training loss of each of the latest steps. Reading it waits for the device."""
+        self._hooks.stepper.read_stats()
+        self._hooks.stepper.activity.enter(self._phase)
+        return dict(self._hooks.stepper.progress.losses)
+
     def log(self, values: Mapping[str, Any]) -> None:
         for key, value in values.items():
             if key == "step" or not isinstance(key, str):

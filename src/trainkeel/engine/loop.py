@@ -26,8 +26,7 @@ class Loop:
         """Returns "finished" or "preempted"."""
         try:
             self.hooks.on_start()
-            if self.progress.evaluation_owed:  # the last attempt ended after this step's save
-                self.evaluate()
+            self.evaluate_if_owed()  # the last attempt may have ended after this step's save
             if not self.early_stop():
                 self.take_steps()
             self.finish()
@@ -36,10 +35,13 @@ class Loop:
             return "preempted"
         return "finished"
 
-    def take_steps(self) -> None:
-        for item in self.stepper.batches():
+    def take_steps(self, until: int | None = None) -> None:
+        """Going back in time ends at a step `until`, as its checkpoint has it: not yet evaluated."""
+        for item in self.stepper.batches(until):
             self.stepper.step(item)
             self.after_step(item)
+            if self.progress.step != until:
+                self.evaluate_if_owed()
             if self.early_stop():
                 break
 
@@ -59,20 +61,18 @@ class Loop:
             self.saver.save()
         if decision.stop and not last:
             raise Stopped
-        if progress.evaluation_owed:
-            self.evaluate()
 
-    def evaluate(self) -> None:
-        with one_evaluation():
-            self.hooks.after_evaluation(self.scorer.evaluate())
+    def evaluate_if_owed(self) -> None:
+        if self.progress.evaluation_owed:
+            with one_evaluation():
+                self.hooks.after_evaluation(self.scorer.evaluate())
 
     def finish(self) -> None:
         """However training ended, its last step is logged, saved, evaluated and exported."""
         self.curves.log_window()
         self.progress.evaluation_owed = self.scorer.is_due(last=True)
         self.saver.save()
-        if self.progress.evaluation_owed:
-            self.evaluate()
+        self.evaluate_if_owed()
         self.scorer.export("model", self.stepper.state)
         self.scorer.evaluate_final_sets()
         self.hooks.on_finish()

@@ -35,6 +35,7 @@ class Parts:
     """No method writes to the run folder."""
 
     loop_class = Loop
+    can_go_back = True  # to look for the cause of a NaN
     groups: Groups | None = None  # from `setup` on
 
     def __init__(self, session: Session) -> None:
@@ -128,6 +129,7 @@ class Parts:
             schedule=setup.schedule,
             seed=self.config.seed,
             lr=self.config.optimizer.lr,
+            skip_steps=self.config.train.skipped,
             progress=progress,
             state=state,
         )

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainkeel.cluster import merging
-from trainkeel.stats import Stats
+from trainkeel.stats import Mean, Stats
+
+LOSSES_KEPT = 100
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Progress:
     evaluations_since_best: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the model's arrays
     lr_scale: float = 1.0
+    bad_steps_in_a_row: int = 0  # that train.on_non_finite=skip has just passed over
+    losses: list[Any] = field(default_factory=list)  # the latest steps, each with its own loss
     stopped_by: dict[str, str] | None = None  # the identity of the hook that asked to stop
     hooks: list[dict[str, Any]] = field(default_factory=list)  # their state: see hook_state.py
 
@@ -40,6 +44,12 @@ class Progress:
     @classmethod
     def unpack(cls, packed: dict[str, Any]) -> "Progress":
         return replace(cls(**packed), window=merging.unpack(packed["window"]))
+
+    def note_update(self, step: int, loss: Any) -> None:
+        self.bad_steps_in_a_row = 0
+        if isinstance(loss, Mean) and loss.total.size == 1 and loss.weight:
+            self.losses.append([step, loss.total.item() / loss.weight.item()])
+            del self.losses[:-LOSSES_KEPT]
 
     def note_evaluation(self, metrics: dict[str, Any], monitor: str, mode: str) -> bool:
         """Returns whether this is the best so far. In a tie, the earlier step stays the best."""

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base.probe import Probe
 from trainkeel.cluster.peers import Peers
 from trainkeel.config.groups import Groups
+from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stats
@@ -36,6 +38,10 @@ class Runtime(ABC):
     def lr_scale(self) -> LrScale:
         return LrScale()
 
+    def begin(self, settings: Config) -> None:
+        """Forgets any task so far. Going back in time builds several, each under its own config."""
+        self.__dict__.pop("lr_scale", None)
+
     def check_batch(self, batch: Batch) -> None:  # noqa: B027
         """Refuses fields that the framework would narrow."""
 
@@ -58,6 +64,10 @@ class Runtime(ABC):
     def settle(self, state: State) -> State:
         """Runs any steps that were held back. Until then, don't read the state or their stats."""
         return state
+
+    def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
+        """Meanwhile, a step also fills in `probe`. Its result is the same."""
+        return nullcontext()
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
         """Those that the latest step used, keyed "lr" or "lr/NAME". None means the config's."""

@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass
 
-from trainkeel.base.errors import RunError
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.peers import CollectiveError
 from trainkeel.cluster.signals import Agreement, Decision
@@ -48,8 +47,7 @@ class Saver:
             return
         stepper.read_stats()
         stepper.activity.enter("save")
-        if names := stepper.runtime.non_finite(stepper.state):
-            raise RunError(f"{names[0]} is not finite at step {step}, so the state wasn't saved")
+        stepper.check_finite()  # so that no checkpoint holds a NaN
         if self.checkpoints:
             if self.metrics_file:
                 self.metrics_file.sync()

@@ -1,12 +1,13 @@
 """Making training steps, and bringing their stats to the host."""
 
+import logging
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from trainkeel.base import chance, faults
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import NotFinite, RunError
 from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.data.batches import Item
@@ -16,10 +17,13 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import Runtime
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.schedules import Schedule
-from trainkeel.stats import Stats, Summary, Work
+from trainkeel.stats import SKIPPED, Max, Stats, Sum, Summary, Work
 from trainkeel.task import State
 
+log = logging.getLogger(__name__)
+
 MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
+MOST_BAD_STEPS_IN_A_ROW = 10  # that train.on_non_finite=skip passes over
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Stepper:
     schedule: Schedule
     seed: int
     lr: float
+    skip_steps: frozenset[int]
     progress: Progress
     state: State  # may lag behind `progress.step` until `settle` or `read_stats` is called
 
@@ -42,8 +47,8 @@ class Stepper:
         self._summaries: dict[str, Summary] = {}
         self.work = Work()  # in this attempt, as far as the stats have been read
 
-    def batches(self) -> Generator[Item, None, None]:
-        steps = range(self._first_step, self.last_step + 1)
+    def batches(self, until: int | None = None) -> Generator[Item, None, None]:
+        steps = range(self.progress.step + 1, (until or self.last_step) + 1)
         with closing(self.readiness.watch(self.feed.items(steps), steps.start)) as ready:
             self.activity.enter("read", self.readiness.timeout)
             for item in ready:
@@ -61,12 +66,17 @@ class Stepper:
             self._lr_scale = self.progress.lr_scale
             self.state = self.runtime.scale_lr(self.state, self._lr_scale)
         chance.seed_for_step(self.seed, step, self.runtime.peers.rank)
-        self.state, stats = self._update(item.batch, step)
-        if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:
-            raise RunError(
-                "a hook has set run.lr_scale, which this task ignores. Update with Descent, or "
-                "multiply your learning rate by setup.lr_scale() in each step."
-            )
+        if step in self.skip_steps:
+            self.settle()  # steps that are held back must be consecutive
+            self._first_step += step == self._first_step
+            stats = {SKIPPED: Max(1)}
+        else:
+            self.state, stats = self._update(item.batch, step)
+            if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:
+                raise RunError(
+                    "a hook has set run.lr_scale, which this task ignores. Update with Descent, or "
+                    "multiply your learning rate by setup.lr_scale() in each step."
+                )
         self.progress.step, self.feed.position = step, item.position
         self._unread.append(stats)
         if len(self._unread) >= MOST_STEPS_UNREAD:
@@ -85,12 +95,12 @@ class Stepper:
         self.settle()
         first = self.progress.step - len(self._unread) + 1
         for step, stats in enumerate(merging.gather(self._unread, self.runtime.peers), first):
-            if bad := merging.non_finite_losses(stats):
-                self.activity.step = step
-                raise RunError(
-                    f"the {bad[0]} is not finite at step {step}. Try a lower optimizer.lr or "
-                    "train.clip_norm=1, or find the cause with debug=nans."
-                )
+            if SKIPPED in stats and stats.pop(SKIPPED).value:
+                stats = self._note_skip(step)
+            elif bad := merging.non_finite_losses(stats):
+                raise NotFinite(f"the {bad[0]} is not finite at step {step}", step)
+            else:
+                self.progress.note_update(step, stats.get("loss"))
             self._add_to_window(stats)
             if isinstance(work := stats.get("work"), Work):
                 self.work = self.work.merge(work)
@@ -99,12 +109,27 @@ class Stepper:
         self._unread.clear()
         self.progress.rates = self._rates()
 
+    def check_finite(self) -> None:
+        """Of the whole state. A rank sees only its own shards, and all must raise together."""
+        mine, step = self.runtime.non_finite(self.state)[:1], self.progress.step
+        if names := self.runtime.peers.fold("finite", mine, lambda a, b: a or b):
+            raise NotFinite(f"{names[0]} is not finite at step {step}", step)
+
     def close_window(self) -> dict[str, Any]:
         """The values to log for the steps since the last call."""
         self.read_stats()
         values = self._window_values()
         self.progress.window, self._summaries = {}, {}
         return values
+
+    def _note_skip(self, step: int) -> Stats:
+        if step not in self.skip_steps:
+            self.progress.bad_steps_in_a_row = count = self.progress.bad_steps_in_a_row + 1
+            if count > MOST_BAD_STEPS_IN_A_ROW:
+                raise NotFinite(f"{count} steps in a row weren't finite, up to step {step}", step)
+            if self.runtime.peers.rank == 0:
+                log.warning(f"Step {step} wasn't finite, and made no update.")
+        return {"skipped_steps": Sum(1)}
 
     # Kauldron's backend overrides these three.
 

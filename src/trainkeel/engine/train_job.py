@@ -1,48 +1,31 @@
 """train.py: claims the run folder, checks everything, runs the loop and closes the run.
 
 Before `_begin`, a job only locks the folder and fetches a remote's copy into it, so a refusal
-leaves the run as it was.
+leaves the run as it was. What a new branch has been given by then is removed again.
 """
 
 import logging
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from trainkeel.base.errors import RunError, UsageError
-from trainkeel.cluster.collective import assert_same, rank_zero_call
-from trainkeel.cluster.signals import Agreement
-from trainkeel.config.build import build
-from trainkeel.data.fingerprint import fingerprinted_files
-from trainkeel.data.inspection import inspect_data
-from trainkeel.data.record import data_record
-from trainkeel.data.source import Data
-from trainkeel.data.subset import FirstExamples
-from trainkeel.engine.curves import Curves
-from trainkeel.engine.evaluation import Evaluation
-from trainkeel.engine.exporter import Exporter
-from trainkeel.engine.hook_specs import Hook, build_hooks
-from trainkeel.engine.hook_state import restore_hooks
-from trainkeel.engine.hooks import Hooks
+from trainkeel.base.errors import NotFinite, RunError, Stopped
+from trainkeel.cluster.collective import rank_zero_call
+from trainkeel.engine.assembly import Built, Inputs, assemble, build_parts, open_inputs, restore
+from trainkeel.engine.branch import branch
 from trainkeel.engine.loop import Loop
+from trainkeel.engine.nan_hunt import raise_with_cause
 from trainkeel.engine.parts import Parts
-from trainkeel.engine.performance import Performance
 from trainkeel.engine.records import Records, summary
-from trainkeel.engine.resume import Start, find_start, starting_state
-from trainkeel.engine.saver import Saver
-from trainkeel.engine.scorer import Scorer
+from trainkeel.engine.resume import Start, find_start
 from trainkeel.engine.session import Session
 from trainkeel.engine.stepper import Stepper
 from trainkeel.loggers import RunInfo
-from trainkeel.loggers.console import ProgressBar
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
-from trainkeel.run.changes import check_changes
-from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.changes import check_changes, check_skips
 from trainkeel.run.folder import RunFolder, setup_to_continue
-from trainkeel.safety.allgather import StatsAllgather
 from trainkeel.safety.metric_writer import PlainMetricWriter
-from trainkeel.task import Setup, Task
 
 log = logging.getLogger(__name__)
 
@@ -52,51 +35,40 @@ class Claim:
     folder: RunFolder
     mirror: Mirror | None
     result: dict[str, Any]  # result.json as the last attempt left it; empty for a new run
-
-
-@dataclass(frozen=True)
-class Inputs:
-    data: Data
-    record: dict[str, Any]  # the contents of data.json
-    setup: Setup
-    microbatches: int
-    changes: list[str]  # since the last attempt, all of them allowed
-
-
-@dataclass(frozen=True)
-class Built:
-    task: Task
-    hooks: list[Hook]
-    writer: PlainMetricWriter
-    stats: StatsAllgather
-    evaluation: Evaluation | None
-    checkpoints: Checkpoints | None
+    may_differ: list[str] | None = None  # in a new branch, the keys that needn't be its parent's
 
 
 def train(session: Session, parts: Parts | None = None) -> str:
     """Returns "finished" or "preempted"."""
     parts = parts or Parts(session)
-    claim = _claim(session)
-    inputs = _check_inputs(parts, claim.result)
-    if _has_finished(claim.result, inputs):
+    try:
+        claim = _claim(session)
+    except Stopped:  # on the way to a branch's first step
+        session.on_failure.close()
+        return "preempted"
+    inputs, changes = _check_inputs(parts, claim)
+    if _has_finished(claim.result, inputs, changes):
         log.info(f"{session.path} has already finished, at step {claim.result['step']}.")
         log.info(summary(claim.result))
-        for change in inputs.changes if session.peers.rank == 0 else ():
+        for change in changes if session.peers.rank == 0 else ():
             log.warning(f"Its results are from before this change: {change}")
         return "finished"
-    built = _build(parts, inputs, claim.mirror)
+    built = build_parts(parts, inputs, claim.mirror)
     start = find_start(built.checkpoints, claim.result, evaluates=built.evaluation is not None)
-    stepper = _restore(parts, inputs, built, start)
+    stepper = restore(parts, inputs, built, start)
     records = _begin(session, claim, inputs, built, start)
-    _open_outputs(session, claim, inputs, built.writer, stepper)
+    _open_outputs(session, claim, changes, built.writer, stepper)
     if parts.groups and parts.groups.named:
         log.info(parts.groups.describe())
-    loop = _assemble(parts, inputs, built, stepper, records)
+    loop = assemble(parts, inputs, built, stepper, records, until=stepper.last_step)
     session.on_failure.callback(_salvage, loop)
 
     profile = session.config.train.profile
     with session.runtime.profiling(session.path / "profile") if profile else nullcontext():
-        status = loop.train()
+        try:
+            status = loop.train()
+        except NotFinite as error:
+            raise_with_cause(parts, loop, error)
     _close(session, loop, records, status)
     return status
 
@@ -105,73 +77,44 @@ def _claim(session: Session) -> Claim:
     folder, run = RunFolder(session.path), session.config.run
     session.on_failure.callback(folder.abandon)
     result = rank_zero_call(session.peers, "opening the run folder", folder.claim)
-    if not run.remote:
-        return Claim(folder, None, result)
-    mirror = Mirror(run.remote, run.remote_timeout, session.path, session.peers, session.activity)
-    return Claim(folder, mirror, mirror.pull(folder))
+    mirror = None
+    if run.remote:
+        mirror = Mirror(
+            run.remote, run.remote_timeout, session.path, session.peers, session.activity
+        )
+        result = mirror.pull(folder)
+    # A branch needs its parent only until it has begun with a checkpoint of its own.
+    if run.branch_from and not result.get("checkpoint") and (not result or "parent" in result):
+        return Claim(folder, mirror, *branch(session, folder))
+    return Claim(folder, mirror, result)
 
 
-def _check_inputs(parts: Parts, result: dict[str, Any]) -> Inputs:
+def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
     """Opens the data, and compares it and the config with those that the run had before."""
-    session, config = parts.session, parts.config
+    session, config, result = parts.session, parts.config, claim.result
     microbatches = config.train.microbatches
     if microbatches == "auto":
         microbatches = session.job.microbatches or result.get("microbatches", 1)
-    data = parts.data()
-    if config.train.overfit:
-        batch = FirstExamples(data.train, config.train.batch_size)
-        data = replace(data, train=batch, eval=batch, evals={})
-    spec = inspect_data(data)
-    setup, record = parts.setup(spec, parts.steps(data), microbatches), data_record(data, spec)
-    assert_same(session.peers, "the data", record)
-    folder, record["files"] = fingerprinted_files()
+    inputs = open_inputs(parts, microbatches)
 
     def compare() -> list[str]:
-        now = session.job.config, record
+        now, allowed = (session.job.config, inputs.record), config.run.allow_changes
         before = setup_to_continue(session.path, result) or now
-        return check_changes(before, now, config.run.allow_changes, setup.schedule.decays, folder)
+        allowed = [*([allowed] if isinstance(allowed, str) else allowed), *(claim.may_differ or ())]
+        made = result["step"] if claim.may_differ else result.get("checkpoint")
+        check_skips(before[0], now[0], made or 0)
+        return check_changes(before, now, allowed, inputs.setup.schedule.decays, inputs.folder)
 
-    changes = rank_zero_call(session.peers, "comparing the config with the run's", compare)
-    return Inputs(data, record, setup, microbatches, changes)
+    return inputs, rank_zero_call(session.peers, "comparing the config with the run's", compare)
 
 
-def _has_finished(result: dict[str, Any], inputs: Inputs) -> bool:
+def _has_finished(result: dict[str, Any], inputs: Inputs, changes: list[str]) -> bool:
     """A run that stopped early goes on if what stopped it has been changed."""
     if result.get("status") != "finished":
         return False
     steps = inputs.setup.schedule.steps
-    may_go_on = any(change.startswith(("train.patience", "hooks")) for change in inputs.changes)
+    may_go_on = any(change.startswith(("train.patience", "hooks")) for change in changes)
     return result["step"] == steps or (result.get("planned_steps") == steps and not may_go_on)
-
-
-def _build(parts: Parts, inputs: Inputs, mirror: Mirror | None) -> Built:
-    config, task = parts.config, parts.task(inputs.setup)
-    hooks, writer = build_hooks(task, config), parts.writer()
-    stats = build("stats", config.stats, peers=parts.peers)
-    num_classes = inputs.record["spec"]["num_classes"]
-    evaluation = parts.evaluation(inputs.data, num_classes) if config.evaluator.target else None
-    checkpoints = parts.checkpoints(parts.session.path)
-    if mirror and checkpoints:
-        checkpoints = mirror.mirrored(checkpoints)
-    return Built(task, hooks, writer, stats, evaluation, checkpoints)
-
-
-def _restore(parts: Parts, inputs: Inputs, built: Built, start: Start) -> Stepper:
-    """Brings the data, the task's state and the hooks to the step that this attempt starts at."""
-    progress, steps = start.progress, inputs.setup.schedule.steps
-    assert_same(parts.peers, "the step to resume from", progress.step)
-    if progress.step > steps:
-        raise UsageError(
-            f"This run is already at step {progress.step}, past the {steps} asked for."
-        )
-    feed = parts.feed(inputs.data, progress.position, inputs.microbatches)
-    state = starting_state(parts, built.task, inputs.data, built.checkpoints, progress)
-    if built.evaluation and parts.config.train.monitor != "eval/loss":
-        built.evaluation.check_monitor(state)
-    stepper = parts.stepper(inputs.setup, feed, progress, state)
-    if built.checkpoints and progress.step:
-        restore_hooks(built.hooks, stepper, built.checkpoints)
-    return stepper
 
 
 def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: Start) -> Records:
@@ -180,6 +123,10 @@ def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: 
     if session.peers.rank == 0:
         claim.folder.begin(_saved_config(session), inputs.record, microbatches=inputs.microbatches)
         attempt = Attempt(session.path, session.job, session.activity, session.peers.size)
+        # Going back to a step needs the settings that it was made with, which may change later.
+        settings = {"config": _saved_config(session), "microbatches": inputs.microbatches}
+        devices = f"{session.runtime.devices} x {session.runtime.device_kind}"
+        attempt.update(**settings, sets=inputs.record["sets"], devices=devices)
     session.peers.barrier("beginning the run")
     if claim.mirror:
         claim.mirror.fetch_log()
@@ -198,7 +145,7 @@ def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: 
 
 
 def _open_outputs(
-    session: Session, claim: Claim, inputs: Inputs, writer: PlainMetricWriter, stepper: Stepper
+    session: Session, claim: Claim, changes: list[str], writer: PlainMetricWriter, stepper: Stepper
 ) -> None:
     """Starts the uploads and the loggers, and says on the console what is about to run."""
     progress, runtime, size = stepper.progress, session.runtime, session.peers.size
@@ -213,30 +160,12 @@ def _open_outputs(
     where = f"{runtime.devices * size} x {runtime.device_kind}"
     where += f" in {size} processes" if size > 1 else ""
     log.info(f"Run folder: {session.path}\n{count:,} parameters, on {where}")
-    for change in inputs.changes:
-        log.info(f"Allowed change: {change}")
+    for change in changes:
+        log.info(f"{'Unlike in the parent' if claim.may_differ else 'Allowed change'}: {change}")
     if progress.step:
         log.info(f"Resuming from step {progress.step}.")
-    elif claim.result and session.peers.rank == 0:
+    elif claim.result.get("attempt_id") and session.peers.rank == 0:
         log.warning("No checkpoint was ever committed, so the run starts again from step 0.")
-
-
-def _assemble(
-    parts: Parts, inputs: Inputs, built: Built, stepper: Stepper, records: Records
-) -> Loop:
-    session, config, progress = parts.session, parts.config, stepper.progress
-    performance = Performance(stepper, built.stats, [built.task, inputs.data.train], config)
-    bar = ProgressBar(progress.step, stepper.last_step, shown=session.peers.rank == 0)
-    curves = Curves(stepper, built.writer, performance, records, bar, config.train.log_every)
-    exporter = Exporter(stepper, built.checkpoints, records, session.path)
-    exporter.recover_best()
-    scorer = Scorer(stepper, built.evaluation, curves, records, exporter, config.train)
-    hooks = Hooks(built.hooks, stepper, curves, scorer)
-    agreement = Agreement(session.peers, session.stop)
-    saver = Saver(
-        stepper, hooks, built.checkpoints, built.writer.file, agreement, config.checkpointer
-    )
-    return parts.loop_class(progress, stepper, curves, saver, scorer, hooks)
 
 
 def _close(session: Session, loop: Loop, records: Records, status: str) -> None:

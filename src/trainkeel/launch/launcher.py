@@ -22,6 +22,7 @@ from trainkeel.config.job import Job
 from trainkeel.run.folder import record_failure
 
 WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
+LAUNCH = [sys.executable, "-P", "-m", "trainkeel.launch.attempt"]
 GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed
 
 

@@ -30,8 +30,8 @@ from trainkeel.cluster.watchdog import Watchdog, in_debugger
 from trainkeel.config.build import build
 from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
-from trainkeel.config.schema import BY_KIND
-from trainkeel.engine import eval_job, predict_job, train_job
+from trainkeel.config.schema import BY_KIND, Config
+from trainkeel.engine import eval_job, predict_job, replay_job, train_job
 from trainkeel.engine.session import Session
 from trainkeel.launch.launcher import WORKER
 from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
@@ -41,7 +41,12 @@ from trainkeel.run.logs import RankLog
 
 log = logging.getLogger("trainkeel.launch.worker")
 
-JOBS = {"train": train_job.train, "eval": eval_job.evaluate, "predict": predict_job.predict}
+JOBS = {
+    "train": train_job.train,
+    "eval": eval_job.evaluate,
+    "predict": predict_job.predict,
+    "replay": replay_job.replay,
+}
 SECONDS_TO_SALVAGE = 35.0
 SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank does
 
@@ -49,7 +54,7 @@ SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job, self.placement = job, find_placement()
-        self.config = BY_KIND[job.kind].model_validate(job.config)
+        self.config = BY_KIND.get(job.kind, Config).model_validate(job.config)
         self.scratch = Path(job.scratch) if job.scratch else None
         cluster, rank = self.config.cluster, self.placement.rank
         self.stop, self.log = catch_signals(), RankLog(rank)

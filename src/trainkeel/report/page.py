@@ -12,7 +12,7 @@ import numpy as np
 
 from trainkeel.loggers.console import number
 from trainkeel.report import charts, goodput, tables
-from trainkeel.report.runs import POINTS_IN_A_SWEEP, Run, confusions
+from trainkeel.report.runs import POINTS_IN_A_SWEEP, Run, confusions, parent_curves
 from trainkeel.report.sweep import Sweep
 
 MOST_CHARTS = 24
@@ -41,8 +41,13 @@ def tag(name: str, /, *children: Any, **attributes: str) -> Html:
 def run_page(run: Run) -> str:
     restarts = [a["from_step"] for a in run.attempts[1:] if a.get("from_step") is not None]
     shown, rest = _charted(run.curves)
-    plots = [(k, charts.lines(k, [(run.curves[k], charts.COLORS[0])], restarts)) for k in shown]
+    drawn = [(parent_curves(run), charts.GREY), (run.curves, charts.COLORS[0])]
+    plots = [
+        (key, charts.lines(key, [(c[key], color) for c, color in drawn if key in c], restarts))
+        for key in shown
+    ]
     marked = "By step. A dashed line marks where an attempt resumed." if restarts else "By step."
+    marked += " The parent's curves are grey." if drawn[0][0] else ""
     settings = [{"key": key, "value": value} for key, value in run.config.items()]
     return _page(
         run.path.name,

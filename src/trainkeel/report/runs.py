@@ -117,6 +117,14 @@ def read_sweep(path: Path) -> list[Run]:
     return runs
 
 
+def parent_curves(run: Run) -> dict[str, Curve]:
+    """Empty unless the run is a branch or a copy, and its parent is still where it was."""
+    parent = run.result.get("parent")
+    if not parent or read_result(Path(parent["dir"])).get("id") != parent["id"]:
+        return {}
+    return read_curves(Path(parent["dir"], "metrics.jsonl"))[0]
+
+
 def confusions(run: Run) -> Iterator[tuple[str, int, np.ndarray]]:
     """Each matrix of the run's last evaluation and of its final sets, with its name and step."""
     curves = {key: curve for key, curve in run.curves.items() if key.startswith("eval/")}

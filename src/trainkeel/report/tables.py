@@ -46,11 +46,12 @@ def seeds_table(sweep: Sweep) -> list[Row]:
 
 
 def facts(run: Run) -> Row:
-    planned, best = run.result.get("planned_steps"), run.best
+    planned, best, parent = run.result.get("planned_steps"), run.best, run.result.get("parent")
     share = goodput.goodput(goodput.total(goodput.seconds_by_attempt(run)))
     row = {
         "status": run.status,
         "step": f"{run.step} of {planned}" if planned else run.step,
+        "parent": parent and f"{parent['dir']}, at step {parent['step']}",
         "attempts": len(run.attempts),
         "goodput": None if share is None else f"{share:.1%}",
         f"best {best.get('metric')}": best.get("value"),

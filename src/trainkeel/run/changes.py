@@ -10,7 +10,7 @@ from hydra.utils import get_object
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.config.keys import differences, flatten, has_role, is_under, lookup, schema_default
-from trainkeel.config.schema import FIXED, FREE, MOVABLE
+from trainkeel.config.schema import FIXED, FREE, MOVABLE, Train
 
 
 def check_changes(
@@ -40,6 +40,8 @@ def check_changes(
         return list(changes.values())
     if "backend._target_" in refused:
         mend = "A run stays on its backend. Use a new run.dir."
+    elif any(key.startswith("run.branch_") for key in refused):
+        mend = "To continue a branch, give the same run.branch_from and run.branch_step again."
     elif any(has_role(key, FIXED) for key in refused):
         mend = "Use a new run.dir, with run.init_from to keep the weights."
     else:
@@ -47,6 +49,16 @@ def check_changes(
         mend = f"To continue with the change, add {flag}. Or use a new run.dir."
     lines = "".join(f"\n  {changes[key]}" for key in refused)
     raise UsageError(f"This run was started with other settings:{lines}\n{mend}")
+
+
+def check_skips(before: dict, after: dict, made: int) -> None:
+    """Listing a step that has been made would have no effect. `made` is the last of those."""
+    old, new = (Train.model_validate(config["train"]).skipped for config in (before, after))
+    if late := sorted(step for step in new - old if step <= made):
+        raise UsageError(
+            f"train.skip_steps has {late[0]}, but the run goes on from step {made}. To leave that "
+            f"step out, branch from before it, with run.branch_from and run.branch_step={late[0] - 1}."
+        )
 
 
 def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:

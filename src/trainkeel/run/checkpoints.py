@@ -54,9 +54,7 @@ class Checkpoints:
 
     def steps(self, committed: bool = True) -> list[int]:
         """Newest first."""
-        found = [int(p.name) for p in self.root.glob("*") if p.name.isdecimal() and p.is_dir()]
-        has_manifest = [step for step in found if (self.path(step) / manifest.NAME).exists()]
-        return sorted(has_manifest if committed else found, reverse=True)
+        return committed_steps(self.root.parent) if committed else _all_steps(self.root.parent)
 
     def known_steps(self) -> list[int]:
         """Those that `damage` can be asked about, newest first."""
@@ -238,6 +236,15 @@ class Checkpoints:
                 self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))
         for path in self.root.parent.glob(".pruned-*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def committed_steps(run: Path) -> list[int]:
+    return [s for s in _all_steps(run) if (run / "checkpoints" / str(s) / manifest.NAME).exists()]
+
+
+def _all_steps(run: Path) -> list[int]:
+    found = (p.name for p in run.glob("checkpoints/*") if p.name.isdecimal() and p.is_dir())
+    return sorted(map(int, found), reverse=True)
 
 
 def find_damage(

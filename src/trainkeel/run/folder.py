@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import secrets
+import shutil
 import socket
 import threading
 from contextlib import suppress
@@ -34,6 +35,7 @@ class RunFolder:
         self._lock: IO[str] | None = None
         self._holder = ""  # what this job wrote in the lock file
         self._created: list[Path] = []
+        self._adopted: list[Path] = []
         self._updating = threading.Lock()
 
     def claim(self) -> dict[str, Any]:
@@ -62,12 +64,27 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Removes what claiming created, if the run never began."""
+        for path in self._adopted if self._adopted and self._is_owned() else ():
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for path in self._created if not self._lock or self._is_owned() else ():
             with suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()
 
+    def adopt(self, made: Path, setup: tuple[dict, dict], **fields: Any) -> dict[str, Any]:
+        """Becomes a stopped run with the checkpoints and curves in `made`. Returns its result."""
+        moved = ("metrics.jsonl", "checkpoints")
+        if "attempt_id" not in self.result:
+            self._adopted = [self.path / name for name in (*moved, *SETUP, "result.json")]
+        self.update(format=FORMAT, status="preempted", **fields)
+        self._write_setup(*setup)
+        shutil.rmtree(self.path / "checkpoints", ignore_errors=True)  # of a try that was killed
+        for name in moved:
+            if (made / name).exists():
+                (made / name).replace(self.path / name)
+        return self.result
+
     def begin(self, config: dict[str, Any], data: dict[str, Any], **fields: Any) -> None:
-        self._created = []
+        self._created, self._adopted = [], []
         if self._lock:
             self._holder = f"process {os.getpid()} on {socket.gethostname()}"
             self._lock.truncate(0)
@@ -82,6 +99,9 @@ class RunFolder:
             log.info(f"This is a copy of run {old} in {where}. It goes on as run {fresh['id']}.")
         self.update(status="running", attempt_id=secrets.token_hex(6), **fields)
         mark_home(self.path)
+        self._write_setup(config, data)
+
+    def _write_setup(self, config: dict[str, Any], data: dict[str, Any]) -> None:
         write_json(self.path / "data.json", data)
         write_atomically(self.path / "config.yaml", OmegaConf.to_yaml(escape(config)).encode())
 

@@ -87,3 +87,9 @@ def _checksum(array: jax.Array) -> jax.Array:
     # Odd factors lose no bit, and the shift keeps two changes of sign from cancelling.
     factors = 2 * jnp.arange(words.size, dtype=jnp.uint32) + 1
     return ((words ^ (words >> 16)) * factors).sum(dtype=jnp.uint32)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    return jnp.array([jnp.isfinite(array).all() for array in floats], bool).all()

@@ -12,7 +12,9 @@ from flax import nnx
 
 from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.network import Network, Weights
+from trainkeel.backends.jax.probing import report_gradients
 from trainkeel.backends.jax.rates import Rates, on_device_or_host, times
+from trainkeel.base import probe
 from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
 from trainkeel.stats import LatestValue, Stats
@@ -53,6 +55,8 @@ class Descent:
         params = self._trained(after)
         extras = _accepted(self.optimizer.update, value=value, grad=grads, value_fn=value_fn)
         stats = {"grad_norm": LatestValue(optax.tree.norm(jax.tree.map(_widened, grads)))} | stats
+        if probe.active:
+            report_gradients(grads, probe.active)
         if self.setup.clip_norm:
             grads, _ = optax.clip_by_global_norm(self.setup.clip_norm).update(grads, ())
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainkeel.backends.jax.arrays import as_numbers, by_name, from_numbers, is_key, path_name
+from trainkeel.backends.jax.probing import watch_layers
+from trainkeel.base import probe
 from trainkeel.base.errors import listed
 from trainkeel.base.tree import KeyPath, dotted
 
@@ -47,6 +49,8 @@ class Network:
             model.eval()
             return model
         model.train()
+        if probe.active and probe.active.layers:
+            watch_layers(model, probe.active)
         if self._form.in_eval_mode:
             layers = dict(nnx.iter_modules(model))
             for path, mode in self._form.in_eval_mode:

@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from trainkeel.backends.jax.arrays import (
+    all_finite,
     as_numbers,
     check_types,
     checksums,
@@ -29,8 +30,10 @@ from trainkeel.backends.jax.constants import from_rank_zero, ranks_agree, with_f
 from trainkeel.backends.jax.distributed import connect, join, register_stats
 from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.narrowing import cast_weights, check_batch
+from trainkeel.backends.jax.probing import probed
 from trainkeel.backends.jax.rates import Rates
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
+from trainkeel.base.probe import Probe
 from trainkeel.cluster.placement import Placement
 from trainkeel.cluster.shards import fetch
 from trainkeel.config.groups import Groups
@@ -40,7 +43,7 @@ from trainkeel.data.fields import Whole, arrays_by_name
 from trainkeel.data.source import Batch
 from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
 from trainkeel.schedules import Schedule
-from trainkeel.stats import Stats
+from trainkeel.stats import SKIPPED, Loss, Max, Stats
 from trainkeel.task import State, Task
 
 MOST_STEPS_IN_FLIGHT = 4
@@ -65,19 +68,25 @@ class JaxRuntime(Runtime):
         self.devices, self.device_kind = jax.local_device_count(), jax.devices()[0].device_kind
         self.compiles = settings.train.compile is not False
         self._check_nans = settings.train.check_nans
-        self._seed, self._kept_fields = settings.seed, settings.data.keep_dtypes
         self.shardings = Shardings(self._ordered_devices(), settings.cluster.sharding == "fsdp")
         self.mesh, replicated = self.shardings.mesh, self.shardings.replicated
         in_one_call = self.compiles and self.mesh.size == 1 and not self._check_nans
         self._steps_per_call = steps_per_call if in_one_call else 1
-        self._chunks: Chunks | None = None
+        self._probe: Probe | None = None
         self._in_flight: deque[Any] = deque()
         self._gather = jax.jit(lambda array: array, out_shardings=replicated)
         self._finite_sums = jax.jit(finite_sums, out_shardings=replicated)
-        self._lr_factor, self._host_lr_factor = copy_to(replicated, np.float32(1)), 1.0
+        self.begin(settings)
         if self.peers.size > 1 and self.device_kind == "cpu":
             with _quiet_stdout():  # gloo announces itself there, in the first collective
                 self._gather(self._send({"x": np.zeros(self.devices)})["x"]).block_until_ready()
+
+    def begin(self, settings: Config) -> None:
+        super().begin(settings)
+        self._seed, self._kept_fields = settings.seed, settings.data.keep_dtypes
+        self._skips_bad_steps = settings.train.on_non_finite == "skip"
+        self._chunks: Chunks | None = None
+        self.scale_lr({}, 1.0)
 
     @cached_property
     def lr_scale(self) -> Rates:
@@ -99,15 +108,18 @@ class JaxRuntime(Runtime):
             state: State, batch: Batch, seed_and_step: jax.Array, lr_scale: jax.Array
         ) -> tuple[State, Stats]:
             before, self.lr_scale.value = types(state), lr_scale
+            old = jax.tree.map(lambda array: array, state)  # a task may fill the same dicts
             state, stats = task.train_step(state, on.place_rows(batch), _key(seed_and_step))
             self.lr_scale.value = 1.0  # or the tracer would outlive its trace
             check_types(before, types(state := on.place_state(state)), "the step")
+            if self._skips_bad_steps:
+                state, stats = _unless_bad(old, state, stats)
             return state, on.place_stats(stats)
 
         def eval_step(model: Any, batch: Batch) -> Stats:
             return on.place_stats(task.eval_step(model, on.place_rows(batch)))
 
-        traced = with_fixed_draws(train_step, self._seed, "The train step")
+        self._traced = traced = with_fixed_draws(train_step, self._seed, "The train step")
         self._train_step: Callable[..., tuple[State, Stats]] = train_step
         self._eval_step: Callable[..., Stats] = eval_step
         if self.compiles:
@@ -126,6 +138,9 @@ class JaxRuntime(Runtime):
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
         arguments = self._seed_and_step(step), self._lr_factor
+        if self._probe:  # apart from the real step, whose compiled code it would change
+            state = self.settle(state)
+            probed(self._traced, self._probe, self.compiles, state, self._send(batch), *arguments)
         if self._chunks:
             return self._chunks.add(state, batch, *arguments)
         batch = self._send(batch)
@@ -135,6 +150,14 @@ class JaxRuntime(Runtime):
 
     def settle(self, state: State) -> State:
         return self._chunks.settle(state) if self._chunks else state
+
+    @contextmanager
+    def probing(self, state: State, probe: Probe) -> Iterator[None]:
+        self._probe = probe
+        try:
+            yield
+        finally:
+            self._probe = None
 
     def learning_rates(self, state: State) -> dict[str, float]:
         return self.lr_scale.used(state, self._host_lr_factor)
@@ -270,6 +293,14 @@ class JaxRuntime(Runtime):
             for array in self._in_flight.popleft():
                 array.block_until_ready()
         return stats
+
+
+def _unless_bad(old: State, new: State, stats: Stats) -> tuple[State, Stats]:
+    """A bad gradient shows in the new state, whichever optimizer the task has."""
+    parts = jax.tree.leaves(stats, is_leaf=lambda stat: isinstance(stat, Loss))
+    new = jax.lax.optimization_barrier(new)  # so that a good step rounds as it does without this
+    good = all_finite([new, stats.get("loss"), [part for part in parts if isinstance(part, Loss)]])
+    return jax.lax.cond(good, lambda: new, lambda: old), stats | {SKIPPED: Max(jnp.int32(~good))}
 
 
 def _hunting_nans(step: Callable, *args: Any) -> Any:

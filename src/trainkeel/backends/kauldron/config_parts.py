@@ -35,6 +35,7 @@ class TrainerSetup:
 
 class ConfigParts(Parts):
     loop_class = ConfigLoop
+    can_go_back = False
 
     def __init__(self, file: ConfigFile) -> None:
         super().__init__(file.session)

@@ -48,7 +48,7 @@ class KauldronStepper(Stepper):
 class KauldronLoop(Loop):
     stepper: KauldronStepper
 
-    def take_steps(self) -> None:
+    def take_steps(self, until: int | None = None) -> None:
         with closing(Driver(self)) as driver:
             driver.drive()
 
@@ -98,6 +98,7 @@ class Driver:
         if self._stepped:  # Kauldron also calls this before the first update
             with jax.transfer_guard("allow"):
                 self.loop.after_step(self._item)
+                self.loop.evaluate_if_owed()
             self._read()
 
     def close(self) -> None:

@@ -29,6 +29,13 @@ def start(
     """
     if settings.train.compile is False:
         raise UsageError("Kauldron always compiles. For train.compile=false, use backend=jax.")
+    for key, given in {
+        "run.branch_from": settings.run.branch_from,
+        "train.skip_steps": settings.train.skipped,
+        "train.on_non_finite=skip": settings.train.on_non_finite == "skip",
+    }.items():
+        if given:
+            raise UsageError(f"Kauldron's loop can't honour {key}. Use backend=jax.")
     if config and isinstance(settings, PredictConfig):
         raise UsageError("A run of backend.config has no task to predict with. Use its evals.")
     if config:

@@ -74,8 +74,8 @@ class TaskStepper(driver.KauldronStepper):
     def needs_placing(self) -> bool:
         return self.runtime.mesh.size > 1  # on one device, jit's own transfer is much quicker
 
-    def batches(self) -> Generator[Item, None, None]:
-        with closing(super().batches()) as items:
+    def batches(self, until: int | None = None) -> Generator[Item, None, None]:
+        with closing(super().batches(until)) as items:
             for item in items:
                 self.runtime.check_batch(item.batch)  # before Kauldron places it
                 if any(isinstance(array, Whole) for array in jax.tree.leaves(item.batch)):
@@ -98,6 +98,7 @@ class TaskStepper(driver.KauldronStepper):
 
 class TaskParts(Parts):
     loop_class = driver.KauldronLoop
+    can_go_back = False
 
     def make_stepper(self, **fields: Any) -> TaskStepper:
         return TaskStepper(**fields, session=self.session)

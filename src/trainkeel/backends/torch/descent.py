@@ -47,6 +47,7 @@ class Descent:
         self._own = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
         grouped = isinstance(setup.optimizer, Grouped)
         self.optimizer = optimizer or setup.optimizer(model if grouped else list(self._own))
+        self.observers: list[Callable[[Stats], None]] = []  # see watching.py
         self._held: list[int] = []
         self._find_params()
         self._update = getattr(self.optimizer, "quick_step", None)
@@ -103,6 +104,8 @@ class Descent:
             _backward(stats["loss"].total, stats["loss"].weight)
         else:
             stats = self._accumulate(loss, batch)
+        for look in self.observers:
+            look(stats)
         if self.setup.clip_norm or self.setup.is_logged():  # a small model would feel the norm
             norm = _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
             return {"grad_norm": LatestValue(norm)} | stats

@@ -4,8 +4,8 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainkeel.backends.torch import rates, sync
+from trainkeel.backends.torch import rates, sync, watching
 from trainkeel.backends.torch import weights as named
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import connect, device, join
@@ -26,6 +26,7 @@ from trainkeel.backends.torch.state import inherit_as_built, note_as_built, opti
 from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import RunError
+from trainkeel.base.probe import Probe
 from trainkeel.base.tree import leaves
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.placement import Placement
@@ -48,18 +49,24 @@ class TorchRuntime(Runtime):
         join(placement, settings.cluster)
         self.peers = connect()
         self.compiles = bool(settings.train.compile)
-        self._seed, self._device = settings.seed, device()
+        self._device = device()
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
         self._fsdp = settings.cluster.sharding == "fsdp" and self.peers.size > 1
+        self.begin(settings)
+        self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
+        if self._on_cpu and sys.platform == "linux":
+            _keep_freed_memory()
+
+    def begin(self, settings: Config) -> None:
+        super().begin(settings)
+        self._seed, self._skips_bad_steps = settings.seed, settings.train.on_non_finite == "skip"
+        self._watched: State = {}
         allowed = settings.run.allow_changes
         self._model_may_differ = any(
             key.split(".")[0] in ("model", "task")
             for key in ([allowed] if isinstance(allowed, str) else allowed)
         )
-        self._copy_stream = torch.cuda.Stream() if self._on_cuda else None
-        if self._on_cpu and sys.platform == "linux":
-            _keep_freed_memory()
 
     @cached_property
     def lr_scale(self) -> rates.SharedLrScale:
@@ -76,7 +83,9 @@ class TorchRuntime(Runtime):
         if model_only:
             return {"model": state["model"]}
         note_as_built(state, self._model_may_differ)
-        self._watched: State = {}
+        if self._skips_bad_steps:
+            watching.check_can_skip(state)
+        self._watched = {}
         self._buffers: list[tuple[nn.Module, str]] = []
         self._watch(state)
         if self.peers.size > 1:
@@ -87,7 +96,8 @@ class TorchRuntime(Runtime):
 
     def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
         rng = self.reseed(step, self.peers.rank)
-        state, stats = self._task.train_step(state, self._send(batch), rng)
+        make = partial(self._task.train_step, state, self._send(batch), rng)
+        state, stats = watching.step_unless_bad(state, make) if self._skips_bad_steps else make()
         if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
             raise RunError(
                 f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
@@ -97,6 +107,9 @@ class TorchRuntime(Runtime):
             sync.Ranks.broadcast(getattr(module, name) for module, name in self._buffers)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
         return state, {name: _snapshot(value) for name, value in stats.items()}
+
+    def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
+        return watching.probing(state, probe)
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
         return rates.used(optimizers(state)) or None

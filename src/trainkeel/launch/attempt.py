@@ -1,4 +1,4 @@
-"""The process of one attempt. Even one rank gets a launcher, which records where it was killed."""
+"""The process of a job that the drill or diff starts. Even one rank gets a launcher."""
 
 import sys
 

@@ -1,0 +1,41 @@
+"""What differs in two runs' config, code, data, versions and devices, by their records."""
+
+from pathlib import Path
+from typing import Any
+
+from trainkeel.base.files import checksum
+from trainkeel.config.keys import differences, flatten
+from trainkeel.loggers.redact import redact
+from trainkeel.run.attempts import read_attempts
+from trainkeel.run.folder import read_setup
+
+
+def describe_differences(a: Path, b: Path) -> str:
+    lines = []
+    for (title, mine), theirs in zip(_facts(a).items(), _facts(b).values(), strict=True):
+        if title == "Config":  # a key that one of them lacks has its default there
+            found = differences(mine, theirs)
+        else:
+            pairs = {key: (mine.get(key), theirs.get(key)) for key in sorted({*mine, *theirs})}
+            found = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+        lines.append(f"{title}:" if found else f"{title}: the same")
+        lines += [f"  {key}: {x} in A, {y} in B" for key, (x, y) in found.items()]
+    return "\n".join(lines)
+
+
+def _facts(run: Path) -> dict[str, dict[str, Any]]:
+    setup, attempts = read_setup(run), read_attempts(run)
+    assert setup
+    config, data = flatten(redact(setup[0])), flatten(setup[1]["sets"])
+    del config["run.dir"]
+    last = attempts[max(attempts)] if attempts else {}
+    edits = run / "attempts" / f"{max(attempts, default=0)}.diff"
+    checkout = {"git commit": last.get("git_commit")}
+    checkout["uncommitted edits"] = checksum(edits) if edits.exists() else None
+    return {
+        "Config": config,
+        "Code": checkout | last.get("code", {}),
+        "Data": data,
+        "Versions": {"python": last.get("python"), **last.get("packages", {})},
+        "Devices": {key: last.get(key) for key in ("host", "processes", "devices")},
+    }

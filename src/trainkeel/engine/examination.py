@@ -1,0 +1,60 @@
+"""Looking into one step: its examples and their losses, its layers and its gradients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainkeel.base import chance, tree
+from trainkeel.base.arrays import widen
+from trainkeel.cluster import merging
+from trainkeel.data.batches import Item
+from trainkeel.engine.stepper import Stepper
+
+
+@dataclass
+class Example:
+    index: int
+    origin: str | None = None  # its file or row, where the source knows
+    bad_input: str | None = None  # the first of its fields that isn't finite
+    loss: float | None = None
+
+    def __str__(self) -> str:
+        return f"example {self.index}" + (f" ({self.origin})" if self.origin else "")
+
+
+def examples_of(stepper: Stepper, step: int) -> tuple[Item, list[Example]]:
+    """This rank's rows of a step that is still to come, and all ranks' examples."""
+    item, indices = stepper.feed.look_at(step, ahead=step - 1 - stepper.progress.step)
+    fields = [(tree.dotted(path), a) for path, a in tree.leaves(item.batch) if _has_rows(a, item)]
+    floats = [(name, widen(array)) for name, array in fields if array.dtype.kind not in "iub"]
+    mine = [
+        [index, next((name for name, a in floats if not np.isfinite(a[row]).all()), None)]
+        for row, index in enumerate(indices)
+    ]
+    found = stepper.runtime.peers.fold("a step's examples", mine, list.__add__)
+    return item, [Example(index, stepper.feed.origin(index), bad) for index, bad in found]
+
+
+def score(stepper: Stepper, item: Item, examples: list[Example], coupled_rows: bool) -> None:
+    """Gives each example the loss that the task's `eval_step` finds for it alone."""
+    runtime, peers = stepper.runtime, stepper.runtime.peers
+    counts = peers.fold("rows of a batch", [int(item.batch["mask"].sum())], list.__add__)
+    places = [(rank, row) for rank, count in enumerate(counts) for row in range(count)]
+    coupled_rows |= not all(_has_rows(array, item) for _, array in tree.leaves(item.batch))
+    with runtime.evaluating(stepper.settle()) as eval_step:
+        for example, (rank, row) in zip(examples, places, strict=True):
+            stepper.activity.enter("evaluation", stepper.activity.long_grace)
+            chance.seed_for_step(stepper.seed, "evaluation", peers.rank)
+            batch = item.batch
+            if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
+                rows = [row if rank == peers.rank else 0] * runtime.devices
+                batch, row = tree.map_leaves(lambda _, array, rows=rows: array[rows], batch), 0
+            counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.rank)
+            stats = eval_step(batch | {"mask": counted.astype(np.float32)})
+            losses = {name: stat for name, stat in stats.items() if name == "loss"}
+            loss = merging.report(merging.gather([losses], peers)[0]).get("loss")
+            example.loss = None if loss is None else float(loss)
+
+
+def _has_rows(array: np.ndarray, item: Item) -> bool:
+    return array.shape[:1] == item.batch["mask"].shape

@@ -1,0 +1,172 @@
+"""Going back: the resume path, aimed at any step of a run. That run's folder is only read.
+
+A checkpoint is copied to a scratch folder, and the ordinary loop goes on from it there, under the
+settings that the run had at the time. Branching, replay and the search for a NaN start here.
+"""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from trainkeel.base.errors import RunError, UsageError
+from trainkeel.cluster.collective import rank_zero_call
+from trainkeel.cluster.peers import CollectiveError
+from trainkeel.config import paths
+from trainkeel.config.schema import Config
+from trainkeel.config.secrets import remember_saved
+from trainkeel.data.stream import Stream
+from trainkeel.engine import assembly
+from trainkeel.engine.loop import Loop
+from trainkeel.engine.parts import Parts
+from trainkeel.engine.resume import find_start
+from trainkeel.engine.session import Session
+from trainkeel.loggers import RunInfo
+from trainkeel.run import user_code
+from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.compare import differing, first_in_curves, read_curves, shared
+from trainkeel.run.route import Leg, Route, find_route
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Revisit:
+    parts: Parts
+    loop: Loop
+
+
+@contextmanager
+def scratch_folder(session: Session, path: Path) -> Iterator[Path]:
+    """It starts empty, and is gone afterwards."""
+
+    def remove() -> None:
+        if session.peers.rank == 0:
+            shutil.rmtree(path, ignore_errors=True)
+
+    remove()
+    session.on_failure.callback(remove)  # the watchdog may end the process from another thread
+    yield path
+    session.peers.barrier("leaving the scratch folder")
+    remove()
+
+
+def set_out(session: Session, source: Path, step: int, since: int, scratch: Path) -> Route:
+    """Fills `scratch` as `source` was at its last checkpoint up to `since`."""
+
+    def copy() -> dict:
+        route = find_route(source, step, since)
+        scratch.mkdir(parents=True, exist_ok=True)
+        if (curves := Path(route.folder, "metrics.jsonl")).exists():
+            shutil.copy(curves, scratch)
+        return asdict(route)
+
+    while True:
+        route = Route.unpack(rank_zero_call(session.peers, "finding a checkpoint", copy))
+        if not route.checkpoint or copy_checkpoint(session, route, route.checkpoint, scratch):
+            return route
+
+
+def copy_checkpoint(session: Session, route: Route, step: int, scratch: Path) -> bool:
+    """False if it is gone, as a run that is still going prunes its checkpoints."""
+    theirs, ours = (Checkpoints(Path(p), None, session.peers) for p in (route.folder, scratch))
+    try:
+        ours.copy_from(theirs, step)
+    except (RunError, CollectiveError) as error:
+        if step not in rank_zero_call(session.peers, "listing checkpoints", theirs.steps):
+            return False
+        mend = "Put it back from a copy, or move it away to start from an earlier one."
+        raise UsageError(f"{error}. {mend}") from None
+    return True
+
+
+def follow(session: Session, route: Route, scratch: Path) -> Revisit:
+    """Takes all but the last leg, and gives the loop that is about to take that one."""
+    for leg in route.legs[:-1]:
+        take_and_save(_resume(session, leg, scratch), leg.end)
+    return _resume(session, route.legs[-1], scratch)
+
+
+def take_and_save(revisit: Revisit, step: int) -> None:
+    loop = revisit.loop
+    go_to(loop, step)
+    loop.saver.save()
+    loop.curves.bar.close()
+    assert loop.saver.checkpoints
+    loop.saver.checkpoints.wait()
+    revisit.parts.session.on_failure.close()  # ends its data workers
+
+
+def go_to(loop: Loop, step: int) -> None:
+    """Ends before that step's evaluation."""
+    if loop.progress.step < step:
+        loop.evaluate_if_owed()
+        if not loop.early_stop():
+            loop.take_steps(until=step)
+    if loop.progress.step < step:
+        raise UsageError(
+            f"Made again, the run ends at step {loop.progress.step}, before {step}. Its data or "
+            "its code must have changed."
+        )
+
+
+def departure(route: Route, source: Path, scratch: Path) -> str | None:
+    """Where the curves that were made again leave the run's own, and why that may be."""
+    again, logged = read_curves(scratch), read_curves(source)
+    if not (found := first_in_curves(shared(again, logged), logged)):
+        return None
+    changed = {name for leg in route.legs for name in user_code.changed_since(leg.code)}
+    why = (
+        f"The code has changed since: {', '.join(sorted(changed))}."
+        if changed
+        else "The machine, the versions or the number of processes may differ from the run's, or "
+        "it ran on a GPU without train.deterministic. The drill finds other causes."
+    )
+    return f"at step {found.step}, {found.what}. {why}"
+
+
+def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:
+    parts = Parts(_as_it_was(session, leg, scratch))
+    session.activity.enter("start-up", session.activity.long_grace)
+    session.runtime.begin(parts.config)
+    inputs = assembly.open_inputs(parts, leg.microbatches)
+    _check_data(inputs, leg)
+    built = assembly.build_parts(parts, inputs, mirror=None)
+    start = find_start(built.checkpoints, {}, evaluates=built.evaluation is not None)
+    stepper = assembly.restore(parts, inputs, built, start)
+    if built.writer.file:
+        built.writer.file.rewind(leg.start, start.progress.logged_bytes)
+    built.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
+    log.info(f"Making steps {leg.start + 1} to {leg.end} again.")
+    loop = assembly.assemble(parts, inputs, built, stepper, None, leg.end)
+    loop.hooks.on_start()
+    return Revisit(parts, loop)
+
+
+def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
+    """With no logger, and in this job's processes."""
+    remember_saved(leg.config)
+    config, now = paths.after_a_move(leg.config) | {"logger": {}}, session.job.config
+    config["run"] = config["run"] | {"dir": str(scratch), "remote": None}
+    config["cluster"] = now["cluster"]
+    if config["checkpointer"]["store"] is None:
+        config["checkpointer"] = now["checkpointer"]
+    job = replace(session.job, kind="train", config=config)
+    own = session.on_failure.enter_context(ExitStack())
+    settings = Config.model_validate(config)
+    return replace(session, job=job, config=settings, path=scratch, on_failure=own)
+
+
+def _check_data(inputs: assembly.Inputs, leg: Leg) -> None:
+    if changed := differing(inputs.record["sets"], leg.sets):
+        raise UsageError(
+            f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its steps "
+            "can't be made again. Put the old data back."
+        )
+    if isinstance(stream := inputs.data.train, Stream) and not stream.can_go_back:
+        raise UsageError(
+            "The train stream gives other examples once its state is loaded, so the run's steps "
+            "can't be made again. Mend its state_dict, or branch from a step that has a checkpoint."
+        )

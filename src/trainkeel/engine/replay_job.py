@@ -1,0 +1,113 @@
+"""Makes a run's step again, shows what was in it, and checks itself against the run's curves."""
+
+import logging
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from trainkeel.base.errors import NotFinite, RunError, Stopped
+from trainkeel.base.files import write_json
+from trainkeel.base.probe import Probe
+from trainkeel.engine import past
+from trainkeel.engine.examination import Example, examples_of, score
+from trainkeel.engine.nan_hunt import cause_in
+from trainkeel.engine.session import Session
+from trainkeel.loggers.console import number, table
+from trainkeel.run.compare import read_curves, shared
+
+log = logging.getLogger(__name__)
+
+MOST_EXAMPLES_SHOWN = 10
+
+
+def replay(session: Session) -> str:
+    """The job's request is described in launch/replays.py. Its run.dir is a scratch folder."""
+    request, scratch = session.job.request, session.path
+    source, step = Path(request["run"]), request["step"]
+    route = past.set_out(session, source, request["until"], request["since"], scratch)
+    found: dict[str, Any] = {"step": step}
+    try:
+        revisit = past.follow(session, route, scratch)
+        loop = revisit.loop
+        loop.saver.checkpoints = None
+        if step:
+            past.go_to(loop, step - 1)
+            found |= _examine(revisit, step, request)
+        past.go_to(loop, request["until"])
+        loop.stepper.read_stats()
+    except NotFinite as error:
+        log.info(f"In the replay, {error}.")
+    except Stopped:
+        raise RunError("the replay was stopped.") from None
+    loop.curves.bar.close()
+    if session.peers.rank == 0:
+        found |= _check(past.departure(route, source, scratch), source, scratch, route.checkpoint)
+        if request["output"]:
+            write_json(Path(request["output"]), found)
+    return "finished"
+
+
+def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[str, Any]:
+    loop, stepper = revisit.loop, revisit.loop.stepper
+    loop.evaluate_if_owed()
+    item, examples = examples_of(stepper, step)
+    score(stepper, item, examples, getattr(loop.hooks.task, "coupled_rows", False))
+    examples.sort(key=_severity, reverse=True)
+    probe = Probe(layers=request["failed_here"] or _severity(examples[0]) == math.inf)
+    if request["debug"]:
+        _debug(loop.hooks.task, stepper.settle(), item.batch, examples)
+    try:
+        with stepper.runtime.probing(stepper.state, probe):
+            past.go_to(loop, step)
+        stepper.read_stats()
+    except NotFinite as error:
+        log.info(f"In the replay, {error}.")
+        request["until"] = step
+    norms = _by_group(probe.gradients, revisit.parts.groups)
+    shown = {str(example): example.loss for example in examples[:MOST_EXAMPLES_SHOWN]}
+    log.info(
+        f"Step {step} has {len(examples)} examples. By loss, before its update:\n{table(shown)}"
+    )
+    if norms:
+        log.info(f"The gradient's norm, before clipping:\n{table(norms)}")
+    if probe.layers and (cause := cause_in(stepper, probe, examples)):
+        log.info(cause)
+    return {"examples": [vars(example) for example in examples], "grad_norms": norms}
+
+
+def _debug(task: Any, state: Any, batch: Any, examples: list[Example]) -> None:
+    print("Just before the step. You have task, state, batch and examples. Type c to go on.")
+    breakpoint()
+
+
+def _severity(example: Example) -> float:
+    if example.loss is None:
+        return -math.inf
+    return example.loss if math.isfinite(example.loss) else math.inf
+
+
+def _by_group(norms: dict[str, float], groups: Any) -> dict[str, float]:
+    """With no optimizer.groups, each of the model's outermost parts counts as one."""
+    named = {name: group.name for group in groups.named for name, _ in group.held}
+    squares: dict[str, float] = defaultdict(float)
+    for name, norm in norms.items():
+        parts = name.split(".")
+        outermost = ".".join(parts[: 2 if parts[1:] and parts[1].isdecimal() else 1])
+        for key in ("all", named.get(name, "in no group" if named else outermost)):
+            squares[key] += norm * norm
+    return {key: math.sqrt(total) for key, total in squares.items()}
+
+
+def _check(departure: str | None, source: Path, scratch: Path, start: int) -> dict[str, Any]:
+    again = shared(read_curves(scratch), read_curves(source))
+    checked = max((step for step in again if step > start), default=None)
+    if departure:
+        log.warning(f"The replay didn't reproduce the run: {departure}")
+    elif checked:
+        loss = again[checked].get("train/loss")
+        logged = f", where train/loss is {number(loss)}" if loss is not None else ""
+        log.info(f"The replay reproduced the logged curves exactly, up to step {checked}{logged}.")
+    else:
+        log.info("The run logged nothing in these steps, so the replay couldn't be checked.")
+    return {"departure": departure, "checked_to": checked}

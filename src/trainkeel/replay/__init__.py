@@ -1,0 +1,1 @@
+"""`trainkeel replay`: one step of a run, made again and looked into."""

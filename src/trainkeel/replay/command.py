@@ -1,0 +1,51 @@
+"""The command line of `trainkeel replay`. The work is in engine/replay_job.py."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from trainkeel.base.errors import UsageError
+from trainkeel.launch.replays import replay_job
+from trainkeel.launch.start import start
+from trainkeel.run.compare import read_curves
+from trainkeel.run.folder import read_result
+from trainkeel.run.route import find_route
+
+
+def main(args: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "trainkeel replay",
+        description="Makes a step of a run again, and shows its examples by loss and its "
+        "gradient's norms. Nothing is written to the run.",
+    )
+    parser.add_argument("run", type=Path, metavar="DIR", help="a run folder")
+    parser.add_argument("--step", type=int, required=True, metavar="N", help="the first is 1")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write every example, as JSON")
+    parser.add_argument("--debug", action="store_true", help="stop in pdb just before the step")
+    options = parser.parse_args(args)
+    run, step, output = options.run.expanduser().absolute(), options.step, options.output
+    if step < 1:
+        raise UsageError(f"There is no step {step}. The first is 1.")
+    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
+        raise UsageError(f"--output {output} must name a file in a folder that exists.")
+    until, result = _step_to_check_at(run, step), read_result(run)
+    with tempfile.TemporaryDirectory(prefix="trainkeel-replay-") as scratch:
+        job = replay_job(
+            run,
+            Path(scratch),
+            since=step - 1,
+            until=until,
+            step=step,
+            debug=options.debug,
+            failed_here=result.get("status") == "failed" and result["step"] == step,
+            output=output and str(output.absolute()),
+        )
+        return start(job)
+
+
+def _step_to_check_at(run: Path, step: int) -> int:
+    """That of the row of metrics.jsonl which covers `step`, unless the settings changed before."""
+    legs = len(find_route(run, step, step - 1).legs)
+    rows = (s for s, row in read_curves(run).items() if any(k.startswith("train/") for k in row))
+    row = min((s for s in rows if s >= step), default=step)
+    return row if len(find_route(run, row, step - 1).legs) == legs else step

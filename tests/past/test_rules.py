@@ -1,0 +1,172 @@
+"""Branching, replay and diff, in all that no backend has a part in."""
+
+import shutil
+
+import pytest
+
+from tests.harness import PLAIN, Run, flip_a_bit, python, strict_json
+from tests.past.samples import BAD, indices_of, rows, steps_with_the_bad_example
+from trainkeel.base.faults import Fault
+
+pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+JOB = (*PLAIN, *rows(), "checkpointer.keep_every=10")
+
+
+def trainkeel(*args, code=0):
+    return python("-m", "trainkeel", *args, code=code).output
+
+
+def branch(parent, folder, *more):
+    return Run(folder, *parent.overrides, f"run.branch_from={parent.dir}", *more)
+
+
+@pytest.fixture
+def trunk(shared_run):
+    return shared_run(*JOB)
+
+
+@pytest.fixture(scope="module")
+def changed_on_resume(tmp_path_factory):
+    """The rate changes after step 23, whose checkpoint is pruned later."""
+    run = Run(tmp_path_factory.mktemp("changed") / "run", *JOB)
+    run.train(fault=Fault("SIGTERM", "step", 23), code=75)
+    run.train("optimizer.lr=0.01", "run.allow_changes=[optimizer.lr]")
+    assert 23 not in run.checkpoints
+    return run
+
+
+@pytest.mark.parametrize(
+    ("step", "processes"),
+    [(27, 1), (7, 2), *(pytest.param(step, 1, marks=exhaustive) for step in (0, 20, 40, "null"))],
+)
+def test_with_nothing_changed_a_branch_ends_on_the_parents_bits(
+    step, processes, shared_run, tmp_path
+):
+    parent = shared_run(*JOB, *(["cluster.processes=2"] if processes > 1 else []))
+    before, child = parent.files(), branch(parent, tmp_path / "child", f"run.branch_step={step}")
+    assert "Warning" not in child.train().output
+    child.assert_equals(parent)
+    assert parent.files() == before
+    step = 40 if step == "null" else step
+    assert child.result["parent"] == {
+        "id": parent.result["id"],
+        "dir": str(parent.dir),
+        "step": step,
+    }
+    assert child.result["id"] != parent.result["id"]
+    assert child.attempts[0]["from_step"] == step
+    assert not list(child.dir.glob(".branching"))
+
+
+def test_a_change_applies_after_the_step_and_the_parent_may_then_go(
+    trunk, changed_on_resume, tmp_path
+):
+    parent = trunk.copy(tmp_path / "parent")
+    child = branch(parent, tmp_path / "child", "run.branch_step=23", "optimizer.lr=0.01")
+    output = child.train(fault=Fault("SIGKILL", "step", 26), code=-9).output
+    assert "Unlike in the parent: optimizer.lr" in output
+    assert "Making steps 21 to 23 again" in output
+    shutil.rmtree(parent.dir)
+    child.train()
+    child.assert_equals(changed_on_resume)
+    assert "began at step 23" in trainkeel("replay", child.dir, "--step", 12, code=2)
+
+
+def test_the_way_back_follows_the_settings_of_the_time(changed_on_resume, tmp_path):
+    child = branch(changed_on_resume, tmp_path / "child", "run.branch_step=26", "optimizer.lr=0.01")
+    assert "Warning" not in child.train().output
+    child.assert_equals(changed_on_resume)
+    assert "reproduced the logged curves exactly" in trainkeel("replay", child.dir, "--step", 25)
+
+
+def test_a_parent_that_is_still_running_and_pruning(tmp_path):
+    parent = Run(tmp_path / "parent", *PLAIN, *rows(), "schedule=constant", "+task.pause=0.01")
+    with parent.start("train.steps=100000", "checkpointer.every=2", "checkpointer.keep=1") as job:
+        job.until(lambda: parent.checkpoints)
+        child = branch(parent, tmp_path / "child", "train.steps=100000")
+        with child.start() as own:
+            own.until(lambda: "Resuming from step" in own.output)
+            step = child.result["parent"]["step"]
+            own.until(lambda: child.result["step"] > step + 20)
+            job.until(lambda: parent.result["step"] > step + 20)
+    early = {key: value for key, value in child.curves.items() if key[0] <= step + 14}
+    assert early and early.items() <= parent.curves.items()
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("run.branch_step=41", "has got only to step 40"),
+        ("damaged", "checkpoints/20 is damaged"),
+        ("other data", "The train set has changed since"),
+        ("train.steps=22", "already at step 25, past the 22"),
+        pytest.param("train.skip_steps=[24]", "run.branch_step=23", marks=exhaustive),
+        pytest.param(
+            "optimizer._target_=tests.samples.plain.unused", "doesn't fit", marks=exhaustive
+        ),
+        pytest.param("run.branch_from=nowhere", "isn't a run folder", marks=exhaustive),
+    ],
+)
+def test_a_refusal_changes_nothing(case, message, trunk, tmp_path):
+    parent, shift = trunk.copy(tmp_path / "parent"), tmp_path / "shift.txt"
+    if case == "damaged":
+        flip_a_bit(parent.dir / "checkpoints" / "20")
+    if case == "other data":
+        shift.write_text("0")
+        parent = Run(tmp_path / "shifted", *JOB, f"+data.train.file={shift}")
+        parent.train()
+        shift.write_text("1")
+    before, more = parent.files(), [case] if "=" in case else []
+    child = branch(parent, tmp_path / "child", "run.branch_step=25", *more)
+    output = child.train(code=2).output
+    assert message in output and "Traceback" not in output
+    assert not child.dir.exists() and parent.files() == before
+
+
+def test_diff_narrows_a_stretch_between_rows_to_its_step(trunk, changed_on_resume):
+    output = trainkeel("diff", trunk.dir, changed_on_resume.dir, code=1)
+    assert "optimizer.lr: 0.001 in A, 0.01 in B" in output
+    assert "first differ at step 24: model, momentum differ" in output
+
+
+def test_diff_passes_over_other_logging_and_sees_another_length(trunk, tmp_path):
+    other = Run(tmp_path / "other", *JOB, "train.log_every=14")
+    other.train(fault=Fault("SIGTERM", "step", 33), code=75)
+    assert "first differ at step 34: A has got" in trainkeel("diff", trunk.dir, other.dir, code=1)
+    other.train()
+    assert "The runs are the same" in trainkeel("diff", trunk.dir, other.dir)
+
+
+def test_what_cant_be_reproduced_is_said(trunk, tmp_path):
+    edited = trunk.copy(tmp_path / "edited")
+    file, loss = edited.dir / "metrics.jsonl", trunk.curve("train/loss")[28]
+    file.write_text(file.read_text().replace(repr(loss), repr(loss * 1.0001)))
+    assert "didn't reproduce the run: at step 28" in trainkeel("replay", edited.dir, "--step", 25)
+    output = trainkeel("diff", trunk.dir, edited.dir, code=1)
+    assert "first differ at step 28" in output and "agree at step 21" in output
+    assert "doesn't reproduce" in output
+
+
+def test_replay_lists_the_examples_of_all_ranks_and_writes_nothing(shared_run, tmp_path):
+    run = shared_run(*JOB, "cluster.processes=2")
+    before = run.files()
+    trainkeel("replay", run.dir, "--step", 23, "--output", tmp_path / "step.json")
+    found = strict_json((tmp_path / "step.json").read_text())
+    assert found["step"] == 23 and found["checked_to"] == 28 and not found["departure"]
+    assert sorted(example["index"] for example in found["examples"]) == sorted(indices_of(23))
+    assert all(e["origin"] == f"line {e['index'] + 1}" for e in found["examples"])
+    assert run.files() == before
+
+
+def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, *rows(spoilt="nan"), "cluster.processes=2")
+    first, second = steps_with_the_bad_example(40)
+    run.train(code=1)
+    assert (run.result["step"], run.result["error"]["phase"]) == (first, "step")
+    assert f"input is bad: example {BAD} (line {BAD + 1})" in run.result["error"]["message"]
+    assert not list(run.dir.glob(".searching"))
+    run.train(f"train.skip_steps=[{first},{second}]")
+    assert sum(run.curve("train/skipped_steps").values()) == 2
+    late = run.train(f"train.skip_steps=[3,{first},{second}]", code=2)
+    assert "run.branch_step=2" in late.output
