@@ -22,7 +22,7 @@ from pathlib import Path
 import conf_files
 
 ROOT = Path(__file__).resolve().parents[1]
-ONLY_ON_REQUEST = {"bench", "cuda", "tpu"}  # a fork may have dropped any of them
+ONLY_ON_REQUEST = {"bench", "cuda", "timm", "tpu"}  # a fork may have dropped any of them
 
 
 def main() -> None:

@@ -127,6 +127,9 @@ ELSEWHERE = {
     "hooks.plateau.factor hooks.plateau.threshold hooks.plateau.metric hooks.plateau.mode",
     "loggers/test_trackers.py": "logger.wandb.timeout",
     "own_code/test_values.py": "data.keep_dtypes",
+    "past/test_backends.py": "train.on_non_finite",
+    "past/test_rules.py": "run.branch_from run.branch_step train.skip_steps",
+    "past/test_spike.py": "hooks.spike.window hooks.spike.threshold hooks.spike.every",
     "remote/test_remote.py": "run.remote run.remote_timeout",
     "run/test_resume.py": "train.time_limit train.patience train.monitor checkpoint "
     "checkpointer.every_seconds evaluator.save_every checkpointer.store",

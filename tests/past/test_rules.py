@@ -29,7 +29,7 @@ def trunk(shared_run):
 @pytest.fixture(scope="module")
 def changed_on_resume(tmp_path_factory):
     """The rate changes after step 23, whose checkpoint is pruned later."""
-    run = Run(tmp_path_factory.mktemp("changed") / "run", *JOB)
+    run = Run(tmp_path_factory.mktemp("changed") / "run", *JOB, "checkpointer.keep=1")
     run.train(fault=Fault("SIGTERM", "step", 23), code=75)
     run.train("optimizer.lr=0.01", "run.allow_changes=[optimizer.lr]")
     assert 23 not in run.checkpoints

@@ -25,7 +25,9 @@ def tiny_distilbert(folder):
     import torch
     import transformers
 
-    vocabulary = {w: i for i, w in enumerate(["[UNK]", "[CLS]", "[PAD]", "[SEP]", "[MASK]", *WORDS])}
+    vocabulary = {
+        w: i for i, w in enumerate(["[UNK]", "[CLS]", "[PAD]", "[SEP]", "[MASK]", *WORDS])
+    }
     transformers.DistilBertTokenizer(vocab=vocabulary, model_max_length=128).save_pretrained(folder)
     sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2, "pad_token_id": 2}
     torch.manual_seed(0)

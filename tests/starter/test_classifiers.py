@@ -63,7 +63,9 @@ def test_text_is_scored_and_predicted_as_by_transformers(processes, bert, text_j
     model.load_state_dict(load_file(run.dir / "best.safetensors"))
     coder = AutoTokenizer.from_pretrained(bert)
     with torch.no_grad():  # one at a time, so with no padding
-        logits = torch.cat([model(coder(t, return_tensors="pt").input_ids).logits for t, _ in tested])
+        logits = torch.cat(
+            [model(coder(t, return_tensors="pt").input_ids).logits for t, _ in tested]
+        )
     labels = torch.tensor([label == "liked" for _, label in tested]).long()
     final, loss = run.result["final"]["metrics"], torch.nn.functional.cross_entropy(logits, labels)
     assert final["eval/test/loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -77,7 +79,9 @@ def test_text_is_scored_and_predicted_as_by_transformers(processes, bert, text_j
 
 
 @needs_text
-def test_the_text_sets_divide_the_file_and_a_batch_is_as_long_as_its_longest(bert, tmp_path, caplog):
+def test_the_text_sets_divide_the_file_and_a_batch_is_as_long_as_its_longest(
+    bert, tmp_path, caplog
+):
     from starter.data.labelled_text import labelled_text
 
     caplog.set_level("INFO")

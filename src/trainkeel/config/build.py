@@ -123,7 +123,7 @@ def _prepare(key: str, node: dict[str, Any]) -> Factory:
         raise UsageError(f"Can't load {key}._target_={node['_target_']}: {root}") from None
     args = node.get("_args_", [])
     keywords = {name: value for name, value in node.items() if name not in DIRECTIVES}
-    _check_arguments(key, keywords, parameters)
+    keywords = _checked_arguments(key, keywords, parameters)
     if node.get("_recursive_", True):
         args, keywords = _with_nested(f"{key}._args_", args), _with_nested(key, keywords)
     target = instantiate({"_target_": node["_target_"]}, _partial_=True)  # Hydra refuses some
@@ -173,26 +173,30 @@ def _check_directives(key: str, node: dict[str, Any]) -> None:
         raise UsageError(f"{key}._convert_ must be all, object, partial or none.")
 
 
-def _check_arguments(
+def _checked_arguments(
     key: str, keywords: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
-) -> None:
+) -> dict[str, Any]:
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    checked = dict(keywords)
     for name, value in keywords.items():
         if name in parameters:
-            _check_type(f"{key}.{name}", value, parameters[name].annotation)
+            checked[name] = _checked_type(f"{key}.{name}", value, parameters[name].annotation)
         elif not takes_any:
             hint = did_you_mean(f"{key}.{name}", (f"{key}.{known}" for known in parameters))
             raise UsageError(f"Unknown key {key}.{name}. {hint}")
+    return checked
 
 
-def _check_type(key: str, value: Any, annotation: Any) -> None:
+def _checked_type(key: str, value: Any, annotation: Any) -> Any:
+    """The value as it was given, except that 1e4 becomes an integer where one is wanted."""
     unchecked = annotation is inspect.Parameter.empty or isinstance(annotation, str)
     if unchecked or value is None or isinstance(value, dict) or "_target_" in repr(value):
-        return
+        return value
     try:
-        TypeAdapter(annotation).validate_python(reveal(value))
+        valid = TypeAdapter(annotation).validate_python(reveal(value))
     except PydanticUserError:  # not a plain type
-        pass
+        return value
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input should be ")
         raise UsageError(f"{key}={value!r} isn't allowed: expected {wanted}.") from None
+    return valid if type(value) is float and type(valid) is int else value

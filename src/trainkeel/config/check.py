@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.base.tree import dotted, leaves
+from trainkeel.base.tree import children, dotted, leaves
 from trainkeel.config.keys import DIRECTIVES, flatten, is_under, nodes
 from trainkeel.config.schema import Config
 from trainkeel.config.secrets import holds_secret
@@ -20,10 +20,13 @@ _CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")
 
 
 def check(config: dict[str, Any], schema: type[C]) -> C:
+    """Where a count is written as 1e4, it also becomes an integer in `config`."""
     _check_spelling(config)
     try:
         checked = schema.model_validate(config)
     except ValidationError as error:
+        if _made_whole(error, config):
+            return check(config, schema)
         raise UsageError(_explain(error, config, schema)) from None
     for key, node in nodes(config):
         _check_node(key, node, checked.backend.framework)
@@ -50,6 +53,19 @@ def refuse_credentials(url: str | None) -> None:
             "run.remote holds a password or a query, which would be saved with the config. "
             "Give credentials in the environment instead."
         )
+
+
+def _made_whole(error: ValidationError, config: dict[str, Any]) -> bool:
+    for problem in error.errors():
+        value = problem["input"]
+        if problem["type"] == "int_type" and isinstance(value, float) and value.is_integer():
+            node: Any = config
+            for part in problem["loc"]:  # some parts name a union's member, and are no keys
+                if part in (children(node) or ()):
+                    parent, name, node = node, part, node[part]
+            parent[name] = int(value)
+            return True
+    return False
 
 
 def _check_secrets(config: dict[str, Any]) -> None:

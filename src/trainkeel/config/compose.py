@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.config import yaml_files
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import PATH
 from trainkeel.config.secrets import resolve_all_but_secrets
@@ -63,6 +64,7 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
         except UsageError as error:
             raise _Refused(error) from None
 
+    yaml_files.register()
     try:
         with _command_line(args):
             hydra.main(str(conf), name, version_base="1.3")(quietly)()

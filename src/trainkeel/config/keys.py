@@ -78,7 +78,7 @@ def differences(
     found = {}
     for key in sorted({*old, *new} - {paths.START}):
         was, now = (config[key] if key in config else default(key) for config in (old, new))
-        if was == now or same_but_for_secrets(was, now):
+        if was == now or repr(was) == repr(now) or same_but_for_secrets(was, now):  # NaN != NaN
             continue
         if not paths.same_as_typed(key, was, now, old.get(paths.START), new.get(paths.START)):
             found[key] = shown(key, was, now), shown(key, now, was)

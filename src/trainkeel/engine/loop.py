@@ -36,7 +36,7 @@ class Loop:
         return "finished"
 
     def take_steps(self, until: int | None = None) -> None:
-        """Going back in time ends at a step `until`, as its checkpoint has it: not yet evaluated."""
+        """A replay ends at the step `until` as a checkpoint has it: not yet evaluated."""
         for item in self.stepper.batches(until):
             self.stepper.step(item)
             self.after_step(item)

@@ -162,8 +162,8 @@ def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
 def _check_data(inputs: assembly.Inputs, leg: Leg) -> None:
     if changed := differing(inputs.record["sets"], leg.sets):
         raise UsageError(
-            f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its steps "
-            "can't be made again. Put the old data back."
+            f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its "
+            "steps can't be made again. Put the old data back."
         )
     if isinstance(stream := inputs.data.train, Stream) and not stream.can_go_back:
         raise UsageError(

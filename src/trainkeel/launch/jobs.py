@@ -66,6 +66,7 @@ def eval_arguments(args: list[str], conf: Path) -> list[str]:
 
 
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
+    _refuse_misplaced(composed, hydra)
     given = resolve(composed)
     check(given, Config)
     named = given["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
@@ -116,6 +117,16 @@ def saved_config(folder: Path) -> dict[str, Any]:
         if isinstance(saved, dict) and isinstance(saved.get("run"), dict):
             return saved
     return {}
+
+
+def _refuse_misplaced(composed: DictConfig, hydra: Any) -> None:
+    """Without its header, an experiment's keys land under a key with its group's name."""
+    for group, option in hydra.runtime.choices.items():
+        if group in composed and group not in Config.model_fields:
+            raise UsageError(
+                f"{group}/{option}.yaml sets keys under {group}, where there are none. "
+                "Make this its first line: # @package _global_"
+            )
 
 
 def _warn_of_namesakes(given: dict[str, Any], anchored: dict[str, Any]) -> None:

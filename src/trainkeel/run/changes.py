@@ -57,7 +57,7 @@ def check_skips(before: dict, after: dict, made: int) -> None:
     if late := sorted(step for step in new - old if step <= made):
         raise UsageError(
             f"train.skip_steps has {late[0]}, but the run goes on from step {made}. To leave that "
-            f"step out, branch from before it, with run.branch_from and run.branch_step={late[0] - 1}."
+            f"step out, branch with run.branch_from and run.branch_step={late[0] - 1}."
         )
 
 

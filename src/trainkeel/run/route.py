@@ -89,5 +89,5 @@ def _parent(folder: Path, began: int) -> Path:
         return Path(parent["dir"])
     raise UsageError(
         f"{folder} has no checkpoint that early. It began at step {began} of another run, which "
-        f"is no longer in {parent.get('dir', 'a known place')}. Put that back, or choose a later step."
+        f"is no longer in {parent.get('dir', 'a known place')}. Put it back, or take a later step."
     )

@@ -45,12 +45,12 @@ def text(
     others = file_sets(path or str(_python_reference()), eval_path)
     tokens, contents = _tokens(others.pop("train"), coder, encoding)
     cut = len(tokens) - (0 if others else round(len(tokens) * eval_fraction))
-    train, sets = Windows(tokens[:cut], seq_len, [contents, 0]), dict[str, Any]()
+    train, sets = Windows(tokens[:cut], seq_len, [contents, 0], coder), dict[str, Any]()
     if eval_fraction and not others:
-        sets["eval"] = Windows(tokens[cut:], seq_len, [contents, cut])
+        sets["eval"] = Windows(tokens[cut:], seq_len, [contents, cut], coder)
     for name, files in others.items():
         tokens, contents = _tokens(files, coder, encoding)
-        sets[name] = Windows(tokens, seq_len, [contents, 0])
+        sets[name] = Windows(tokens, seq_len, [contents, 0], coder)
     learnt = {"tokenizer": coder.identity}
     return Data(train, sets.pop("eval", None), coder.size, sets, derived=learnt)
 
@@ -58,8 +58,8 @@ def text(
 class Windows:
     """Every token but the first is a target once. The last window is padded, with weight 0."""
 
-    def __init__(self, tokens: np.ndarray, length: int, identity: Any) -> None:
-        self._tokens, self._length = np.asarray(tokens), length
+    def __init__(self, tokens: np.ndarray, length: int, identity: Any, coder: Any) -> None:
+        self._tokens, self._length, self._coder = np.asarray(tokens), length, coder
         self._fingerprint = wire.digest([identity, len(tokens), length])
 
     def __len__(self) -> int:
@@ -77,6 +77,12 @@ class Windows:
             "targets": tokens[:, 1:].astype(np.int32),
             "weights": (at[:, 1:] < len(self._tokens)).astype(np.float32),
         }
+
+    def origin(self, index: int) -> str:
+        """The files are joined, so this gives a text to search them for."""
+        start = index * self._length
+        opening = self._tokens[start : start + min(self._length, 40)].tolist()
+        return f"token {start}, {self._coder.decode(opening)[:40]!r}"
 
     def fingerprint(self) -> str:
         return self._fingerprint

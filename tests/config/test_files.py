@@ -1,0 +1,65 @@
+"""Config files, as editors save them."""
+
+import pytest
+import yaml
+
+from tests.harness import PLAIN, Run
+
+CLEAN = """# @package _global_
+train: {steps: 20, skip_steps: [10]}
+schedule: {warmup_steps: 10}
+# café
+"""
+FORMS = {
+    "mark": CLEAN.encode("utf-8-sig"),
+    "dashes": f"---\n{CLEAN}".encode(),
+    "windows": f"# Mine\n---\n{CLEAN}".replace("\n", "\r\n").encode("utf-8-sig"),
+    "exponents": CLEAN.replace("20", "2e1").replace("10", "1e1").encode(),
+}
+
+
+def with_experiment(folder, content):
+    (folder / "conf/experiment").mkdir(parents=True)
+    (folder / "conf/experiment/mine.yaml").write_bytes(content)
+    keys = [key for key in PLAIN if not key.startswith(("train.steps", "schedule.warmup"))]
+    return Run(folder / "run", f"--config-dir={folder}/conf", *keys, "experiment=mine")
+
+
+@pytest.mark.slow
+def test_each_form_gives_the_run_of_the_clean_file(tmp_path):
+    clean = with_experiment(tmp_path / "clean", CLEAN.encode())
+    clean.train()
+    for name, content in FORMS.items():
+        run = with_experiment(tmp_path / name, content)
+        run.train()
+        run.assert_equals(clean)
+        assert repr(yaml.safe_load((run.dir / "config.yaml").read_text())["train"]["steps"]) == "20"
+
+
+@pytest.mark.parametrize(
+    ("content", "mend"),
+    [
+        (b"train: {steps: 7}", "# @package _global_"),
+        (CLEAN.encode("cp1252"), "UTF-8"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+    ],
+    ids=["no header", "cp1252", "utf-16"],
+)
+def test_a_file_that_cant_be_used_is_named_with_the_mend(content, mend, tmp_path):
+    run = with_experiment(tmp_path, content)
+    (line,) = run.train(code=2).output.splitlines()
+    assert "experiment/mine.yaml" in line and mend in line
+    assert not run.dir.exists()
+
+
+def test_a_target_that_wants_an_integer_gets_one():
+    from trainkeel.config.build import build
+
+    def made(**keys):
+        return build("x", {"_target_": f"{__name__}.sizes", **keys})
+
+    assert repr(made(count=1e4, scale=1e4)) == "(10000, 10000.0)"
+
+
+def sizes(count: int, scale: float):
+    return count, scale
