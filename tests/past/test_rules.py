@@ -1,10 +1,13 @@
 """Branching, replay and diff, in all that no backend has a part in."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from tests.harness import PLAIN, Run, flip_a_bit, python, strict_json
+from tests.data.sources import Counting, custom
+from tests.harness import DEADLINE, PLAIN, ROOT, Run, environment, flip_a_bit, python, strict_json
 from tests.past.samples import BAD, indices_of, rows, steps_with_the_bad_example
 from trainkeel.base.faults import Fault
 
@@ -170,3 +173,31 @@ def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):
     assert sum(run.curve("train/skipped_steps").values()) == 2
     late = run.train(f"train.skip_steps=[3,{first},{second}]", code=2)
     assert "run.branch_step=2" in late.output
+
+
+class Forgetful(Counting):
+    def load_state_dict(self, state):
+        self.given = state["given"] + 1
+
+
+def test_a_stream_goes_back_if_its_state_does(tmp_path):
+    parent = Run(tmp_path / "parent", *PLAIN, *custom("Counting", 2000, 40))
+    parent.train()
+    child = branch(parent, tmp_path / "child", "run.branch_step=33")
+    child.train()
+    child.assert_equals(parent)
+
+    other = Run(tmp_path / "other", *parent.overrides, f"data.train._target_={__name__}.Forgetful")
+    other.train()
+    assert "Mend its state_dict" in trainkeel("replay", other.dir, "--step", 35, code=2)
+
+
+def test_the_debugger_stops_just_before_the_step(trunk, tmp_path):
+    commands = "p sorted(e.index for e in examples)\nc\n"
+    done = subprocess.run(
+        [sys.executable, "-m", "trainkeel", "replay", trunk.dir, "--step", "23", "--debug"],
+        input=commands, text=True, capture_output=True, timeout=DEADLINE, cwd=ROOT,
+        env=environment() | {"PYTHONPATH": str(ROOT / "src")},
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    assert f"(Pdb) {sorted(indices_of(23))}" in done.stdout

@@ -124,6 +124,21 @@ def test_a_half_done_sweep_finds_its_jobs(fork):
     assert_same_training(long, fork.run("torch", "finished"))
 
 
+@pytest.mark.parametrize("job", jobs(("jax", [exhaustive]), ("torch", [])))
+def test_a_run_can_be_branched_replayed_and_compared(job, fork):
+    parent = fork.run(job, "finished")
+    before = parent.files()
+    child = Run(fork.path / "child", *parent.overrides, f"run.branch_from={parent.dir}")
+    child.train("run.branch_step=13")
+    assert_same_training(child, parent)
+    shown = python("-m", "trainkeel", "replay", parent.dir, "--step", 12).output
+    assert "Step 12 has 16 examples" in shown
+    cut_short = fork.run(job, "preempted").dir
+    shown = python("-m", "trainkeel", "diff", parent.dir, cut_short, code=1).output
+    assert "first differ at step 14" in shown
+    assert parent.files() == before
+
+
 @needs("matplotlib")
 @pytest.mark.parametrize("name", ["jax-preempted", "torch-finished", "kauldron-finished", "sweep"])
 def test_reports(name, fork, capsys):

@@ -97,7 +97,7 @@ class Conversations:
 
 
 def _files(key: str, paths: str | list[str]) -> list[Path]:
-    files = []
+    files: list[Path] = []
     for path in [existing(key, path) for path in ([paths] if isinstance(paths, str) else paths)]:
         inside = (file for file in files_under(path) if file.suffix.lower() == ".jsonl")
         files += inside if path.is_dir() else [path]

@@ -157,7 +157,7 @@ def _longest(source: Any) -> int | None:
     if hasattr(source, "collate"):
         return getattr(source, "max_length", None)
     example = source[0]
-    has_tokens = isinstance(example, dict) and np.ndim(example.get("targets")) == 1
+    has_tokens = isinstance(example, dict) and np.ndim(example.get("targets", 0)) == 1
     return len(example["targets"]) if has_tokens else None
 
 

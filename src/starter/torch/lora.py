@@ -3,7 +3,7 @@
 import logging
 
 import peft
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from safetensors import safe_open
 from torch import nn
 
@@ -19,7 +19,7 @@ def lora(
     input_shape: tuple[int, ...],
     num_classes: int,
     rank: PositiveInt = 8,
-    alpha: PositiveFloat = 16,
+    alpha: PositiveInt = 16,
     dropout: float = 0.0,
     layers: list[str] | str = "all-linear",
 ) -> nn.Module:

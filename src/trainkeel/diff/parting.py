@@ -85,7 +85,7 @@ def _trace(run: Path, since: int, until: int) -> Trace:
 
 def _check_comparable(a: Path, b: Path) -> None:
     def layout(run: Path) -> tuple[str, int]:
-        config = (read_setup(run) or [{}])[0]
+        config: dict = (read_setup(run) or [{}])[0]
         sharded = config["cluster"]["sharding"] != "replicated"
         return config["backend"]["_target_"], config["cluster"]["processes"] if sharded else 1
 

@@ -1,6 +1,8 @@
 """Looking into one step: its examples and their losses, its layers and its gradients."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +29,7 @@ def examples_of(stepper: Stepper, step: int) -> tuple[Item, list[Example]]:
     item, indices = stepper.feed.look_at(step, ahead=step - 1 - stepper.progress.step)
     fields = [(tree.dotted(path), a) for path, a in tree.leaves(item.batch) if _has_rows(a, item)]
     floats = [(name, widen(array)) for name, array in fields if array.dtype.kind not in "iub"]
-    mine = [
+    mine: list[Any] = [
         [index, next((name for name, a in floats if not np.isfinite(a[row]).all()), None)]
         for row, index in enumerate(indices)
     ]
@@ -48,7 +50,7 @@ def score(stepper: Stepper, item: Item, examples: list[Example], coupled_rows: b
             batch = item.batch
             if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
                 rows = [row if rank == peers.rank else 0] * runtime.devices
-                batch, row = tree.map_leaves(lambda _, array, rows=rows: array[rows], batch), 0
+                batch, row = tree.map_leaves(partial(_take, rows), batch), 0
             counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.rank)
             stats = eval_step(batch | {"mask": counted.astype(np.float32)})
             losses = {name: stat for name, stat in stats.items() if name == "loss"}
@@ -58,3 +60,7 @@ def score(stepper: Stepper, item: Item, examples: list[Example], coupled_rows: b
 
 def _has_rows(array: np.ndarray, item: Item) -> bool:
     return array.shape[:1] == item.batch["mask"].shape
+
+
+def _take(rows: list[int], _path: Any, array: Any) -> Any:
+    return array[rows]

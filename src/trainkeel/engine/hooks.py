@@ -49,6 +49,11 @@ class LiveRun:
         return self._hooks.task
 
     @property
+    def eval_sets(self) -> Mapping[str, Any]:
+        evaluation = self._hooks.scorer.evaluation
+        return MappingProxyType(evaluation.sets if evaluation else {})
+
+    @property
     def path(self) -> Path:
         return self._hooks.scorer.exporter.folder
 

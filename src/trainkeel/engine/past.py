@@ -148,7 +148,8 @@ def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:
 def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
     """With no logger, and in this job's processes."""
     remember_saved(leg.config)
-    config, now = paths.after_a_move(leg.config) | {"logger": {}}, session.job.config
+    config: dict = paths.after_a_move(leg.config) | {"logger": {}}
+    now = session.job.config
     config["run"] = config["run"] | {"dir": str(scratch), "remote": None}
     config["cluster"] = now["cluster"]
     if config["checkpointer"]["store"] is None:

@@ -37,10 +37,10 @@ class ArrayStore(Protocol):
 
 class Checkpoints:
     def __init__(
-        self, run: Path, store: ArrayStore, peers: Peers, keep: int = 1, keep_every: int = 0
+        self, run: Path, store: ArrayStore | None, peers: Peers, keep: int = 1, keep_every: int = 0
     ) -> None:
         self.root = run / "checkpoints"
-        self.store: Any = store
+        self.store: Any = store  # without one, checkpoints can be verified and copied
         self.peers, self.keep, self.keep_every = peers, keep, keep_every
         self._finder: frozen.Finder | None = None
         self.owns_local_dir = peers.rank == 0  # the rank that prunes it, and sets checkpoints aside
@@ -119,13 +119,15 @@ class Checkpoints:
             raise RunError(f"{source.path(step)} is damaged: {problem}")
 
         def copy() -> None:
+            if not self.owns_local_dir:
+                return
             for needed in sorted({source._frozen(step).checkpoint, step}):
                 old, new = source.path(needed), self.path(needed)
                 for name in (*manifest.read(old, needed), manifest.NAME):
                     with replacing(new / name) as draft:
                         shutil.copyfile(old / name, draft)
 
-        collective_call(self.peers, "copying a checkpoint", lambda: self.owns_local_dir and copy())
+        collective_call(self.peers, "copying a checkpoint", copy)
 
     def watch_for_frozen(self, step: int, state: Any) -> None:
         """Call it with the state that the attempt starts from."""

@@ -47,7 +47,8 @@ class Finder:
         before, self._corners = self._corners, _corners(shards)
         still = [name for name in shards if before.get(name) == self._corners[name]]
         own = {name: _digests(shards[name][1]) for name in still} if are_many(still) else {}
-        digests, intact = self._peers.fold("finding frozen arrays", [own, intact], _on_all_ranks)
+        mine: list[Any] = [own, intact]
+        digests, intact = self._peers.fold("finding frozen arrays", mine, _on_all_ranks)
         now = {name: wire.digest(found) for name, found in digests.items()}
         same = {name: now[name] for name in now if self.held.arrays.get(name) == now[name]}
         if intact and are_many(same) and not are_many(now.keys() - same.keys()):

@@ -34,7 +34,7 @@ class Route:
 
     @classmethod
     def unpack(cls, plain: dict[str, Any]) -> "Route":
-        return cls(**plain | {"legs": [Leg(**leg) for leg in plain["legs"]]})
+        return cls(plain["folder"], plain["checkpoint"], [Leg(**leg) for leg in plain["legs"]])
 
 
 def last_step(folder: Path) -> int:

@@ -77,8 +77,8 @@ def _across_folds(sweep: Sweep, records: list[Record]) -> Iterator[str]:
         rest = [o for o in record.overrides if o.partition("=")[0] in {*sweep.varied} - {FOLD}]
         if record.status in ("finished", "skipped"):
             groups[" ".join(rest)].append(read_result(sweep.folder / record.name)["metrics"])
-    for rest, results in groups.items():
-        yield f"\nMean ± standard deviation of {len(results)} folds, at the end: {rest}".rstrip()
+    for name, results in groups.items():
+        yield f"\nMean ± standard deviation of {len(results)} folds, at the end: {name}".rstrip()
         for key in (key for key in results[0] if not key.endswith("/examples")):
             values = [result.get(key) for result in results]
             if len(values) > 1 and all(isinstance(value, int | float) for value in values):

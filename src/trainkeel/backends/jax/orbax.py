@@ -74,7 +74,8 @@ class OrbaxStore:
 
     def restore(self, state: Any, folder: Path, elsewhere: Mapping[str, Path] = {}) -> Any:
         ocp, leaves, arrays = _orbax(), named(state), _stored(state)
-        homes, saved = {_file_name(name): home for name, home in elsewhere.items()}, {}
+        homes = {_file_name(name): home for name, home in elsewhere.items()}
+        saved: dict[str, Any] = {}
         for home in {folder, *homes.values()}:
             tree = self._checkpointer.metadata(home).item_metadata.tree
             saved |= {key: tree[key] for key in tree if homes.get(key, folder) == home}
@@ -89,7 +90,7 @@ class OrbaxStore:
         for name in sources:
             if not is_key(leaves[name]):
                 leaves[name].delete()  # so that the state isn't in memory twice
-        found = {}
+        found: dict[str, Any] = {}
         for home, part in wanted.items():
             restore_args = ocp.checkpoint_utils.construct_restore_args(part)
             args = ocp.args.PyTreeRestore(part, restore_args=restore_args, partial_restore=True)

@@ -75,7 +75,8 @@ class DcpStore:
         skeleton = wire.decode((folder / SKELETON).read_bytes())
         if missing := sorted(state.keys() - skeleton.keys()):
             raise UsageError(f"{folder} has no {missing[0]!r}: has the task's code changed?")
-        existing, params, tensors = take_apart(state)[0], owners(state), {}
+        existing, params = take_apart(state)[0], owners(state)
+        tensors: dict[str, Any] = {}
         entries = tuple(f"{key}." for key in state)
         for source in dict.fromkeys([folder, *elsewhere.values()]):
             reader, part = SafeReader(source), {}

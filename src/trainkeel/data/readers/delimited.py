@@ -70,8 +70,9 @@ def _split(lines: list[str], delimiter: str) -> Rows:
 
 def _naming(rows: Rows, column: str) -> Rows:
     """Those of the first rows that have this name. A number is a position, and isn't sought."""
-    name = None if _NUMERIC.fullmatch(column) else plain(column)
-    return [row for row in rows[:51] if name in map(plain, row)]
+    if _NUMERIC.fullmatch(column):
+        return []
+    return [row for row in rows[:51] if plain(column) in map(plain, row)]
 
 
 def _fit(rows: Rows, column: str) -> tuple[bool, int]:

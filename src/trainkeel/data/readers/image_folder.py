@@ -32,7 +32,7 @@ ENDINGS = {"jpg", "jpeg", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "a
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _WHITES = {"I": (255, 1023, 4095, 65535), "F": (1, 255, 1023, 4095, 65535)}  # by Pillow's mode
 _USUAL_WHITE = {"I": 65535, "F": 1}
-_NO_WHITE = {"I": 2**32, "F": np.finfo(np.float32).max}  # until the peaks are known
+_NO_WHITE = {"I": 2.0**32, "F": 2.0**128}  # until the peaks are known
 _CHOOSE = "Set data.path to the one to train on, and data.eval_path to the one to evaluate on."
 
 
@@ -129,7 +129,7 @@ class Images:
                 with _opened(file) as image:
                     _pixels(image, self.size, self.channels, _NO_WHITE | self.whites)
                     if image.mode[0] in _WHITES:
-                        peaks.append((image.mode[0], float(np.max(image))))
+                        peaks.append((image.mode[0], float(np.asarray(image).max())))
             except UsageError as error:
                 problems.append(str(error))
 
@@ -179,8 +179,8 @@ def _pixels(image: Image.Image, size: int, channels: int, whites: dict[str, floa
             raise ValueError("its values aren't all between 0 and data.white")
         image = Image.fromarray(np.rint(values).astype(np.uint8))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
     image = ImageOps.fit(image.convert("RGB" if channels == 3 else "L"), (size, size))
     return np.asarray(image).reshape(size, size, channels)
 
