@@ -127,6 +127,8 @@ ELSEWHERE = {
     "hooks.plateau.factor hooks.plateau.threshold hooks.plateau.metric hooks.plateau.mode",
     "loggers/test_trackers.py": "logger.wandb.timeout",
     "own_code/test_values.py": "data.keep_dtypes",
+    "optimizers/test_jobs.py": "optimizer.not_hidden optimizer.ns_steps schedule.decay_steps "
+    "optimizer.groups.no_decay.ndim optimizer.groups.no_decay.weight_decay",
     "past/test_backends.py": "train.on_non_finite",
     "past/test_rules.py": "run.branch_from run.branch_step train.skip_steps",
     "past/test_spike.py": "hooks.spike.window hooks.spike.threshold hooks.spike.every",
@@ -136,6 +138,16 @@ ELSEWHERE = {
     "run/test_final_sets.py": "evaluator.final_sets",
     "run/test_frozen.py": "checkpointer.keep_every",
     "safety/test_harm.py": "data_readiness.warn_after metric_writer.close_timeout",
+    "starter/data/test_chat.py": "data.template_path data.too_long",
+    "starter/data/test_numbers.py": "data.eval_examples",
+    "starter/data/test_tokens.py": "data.dtype data.vocab_size",
+    "starter/test_classifiers.py": "data.text data.max_length data.test_fraction data.test_path "
+    "hooks.thaw.after hooks.thaw.lr_scale optimizer.groups.head.match optimizer.groups.body.match "
+    "optimizer.groups.body.frozen",
+    "starter/test_gpt.py": "cluster.peak_flops model.tie_embeddings hooks.samples.prompt "
+    "hooks.samples.temperature hooks.samples.tokens hooks.samples.tokenizer",
+    "starter/test_lora.py": "model.rank model.alpha model.layers hooks.answers.count "
+    "hooks.answers.tokens hooks.answers.tokenizer",
     "starter/data/test_fashion_mnist.py": "data.url",
     "starter/test_examples.py": "task.decay model.name",
     "starter/test_models.py": "seed",

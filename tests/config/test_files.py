@@ -1,11 +1,14 @@
 """Config files, as editors save them."""
 
+import shutil
+
 import pytest
 import yaml
 
-from tests.harness import PLAIN, Run
+from tests.harness import ROOT, Run
 
 CLEAN = """# @package _global_
+defaults: [plain, _self_]
 train: {steps: 20, skip_steps: [10]}
 schedule: {warmup_steps: 10}
 # café
@@ -13,16 +16,15 @@ schedule: {warmup_steps: 10}
 FORMS = {
     "mark": CLEAN.encode("utf-8-sig"),
     "dashes": f"---\n{CLEAN}".encode(),
-    "windows": f"# Mine\n---\n{CLEAN}".replace("\n", "\r\n").encode("utf-8-sig"),
+    "windows": f"---\n{CLEAN}".replace("\n", "\r\n").encode("utf-8-sig"),
     "exponents": CLEAN.replace("20", "2e1").replace("10", "1e1").encode(),
 }
 
 
 def with_experiment(folder, content):
-    (folder / "conf/experiment").mkdir(parents=True)
-    (folder / "conf/experiment/mine.yaml").write_bytes(content)
-    keys = [key for key in PLAIN if not key.startswith(("train.steps", "schedule.warmup"))]
-    return Run(folder / "run", f"--config-dir={folder}/conf", *keys, "experiment=mine")
+    conf = shutil.copytree(ROOT / "tests/samples/conf", folder / "conf")
+    (conf / "experiment/mine.yaml").write_bytes(content)
+    return Run(folder / "run", f"--config-dir={conf}", "experiment=mine")
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def test_a_refusal_changes_nothing(case, message, trunk, tmp_path):
 
 def test_diff_narrows_a_stretch_between_rows_to_its_step(trunk, changed_on_resume):
     output = trainkeel("diff", trunk.dir, changed_on_resume.dir, code=1)
-    assert "optimizer.lr: 0.001 in A, 0.01 in B" in output
+    assert "optimizer.lr: 0.003 in A, 0.01 in B" in output
     assert "first differ at step 24: model, momentum differ" in output
 
 

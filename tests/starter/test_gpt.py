@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from starter.shapes import transformer_flops
-from tests.harness import Run, backends, needs_backend
+from tests.harness import Run, backends, needs, needs_backend
 from trainkeel.drill import run_drill
 from trainkeel.engine.performance import peak_flops
 
@@ -77,3 +77,15 @@ def test_a_devices_peak_is_known_by_its_name():
 def test_it_passes_the_drill(backend, tmp_path):
     verdicts = run_drill([f"backend={backend}", *TINY_GPT, *MUON], folder=tmp_path, show=print)
     assert {verdict.status for verdict in verdicts} == {"pass"}, verdicts
+
+
+@needs("transformers")
+def test_samples_are_in_the_tokenizers_tokens(tmp_path):
+    from transformers import AutoTokenizer
+
+    from starter.hooks.samples import Samples
+    from tests.samples.chat import write_model
+
+    folder = str(write_model(tmp_path))
+    expected = AutoTokenizer.from_pretrained(folder)("12", add_special_tokens=False).input_ids
+    assert Samples(prompt="12", tokenizer=folder).prompt == expected != list(b"12")

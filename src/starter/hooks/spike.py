@@ -26,7 +26,7 @@ class Spike:
     def after_step(self, run: LiveRun) -> None:
         for step, loss in run.losses.items():
             if step > self.seen:
-                if len(self.losses) == self.window and run.rank == 0:
+                if len(self.losses) == self.window and run.rank == 0 and not run.replaying:
                     self._check(run, step, loss)
                 self.losses, self.seen = [*self.losses, loss][-self.window :], step
 

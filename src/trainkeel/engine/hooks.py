@@ -45,6 +45,11 @@ class LiveRun:
         return self._hooks.stepper.runtime.peers.rank
 
     @property
+    def replaying(self) -> bool:
+        """True while past steps are made again, when a hook should tell nobody of them."""
+        return self._hooks.replaying
+
+    @property
     def task(self) -> Any:
         return self._hooks.task
 
@@ -129,7 +134,7 @@ class Hooks:
     def __init__(self, hooks: list[Hook], stepper: Stepper, curves: Curves, scorer: Scorer) -> None:
         self.stepper, self.curves, self.scorer = stepper, curves, scorer
         self._hooks, self._run = hooks, LiveRun(self)
-        self.task = hooks[0].object
+        self.task, self.replaying = hooks[0].object, False
         self._stepping = [hook for hook in hooks if "after_step" in hook.methods]
 
     def on_start(self) -> None:

@@ -141,6 +141,7 @@ def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:
     built.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
     log.info(f"Making steps {leg.start + 1} to {leg.end} again.")
     loop = assembly.assemble(parts, inputs, built, stepper, None, leg.end)
+    loop.hooks.replaying = True
     loop.hooks.on_start()
     return Revisit(parts, loop)
 

@@ -4,6 +4,7 @@ Before `_begin`, a job only locks the folder and fetches a remote's copy into it
 leaves the run as it was. What a new branch has been given by then is removed again.
 """
 
+import json
 import logging
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -124,9 +125,10 @@ def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: 
         claim.folder.begin(_saved_config(session), inputs.record, microbatches=inputs.microbatches)
         attempt = Attempt(session.path, session.job, session.activity, session.peers.size)
         # Going back to a step needs the settings that it was made with, which may change later.
-        settings = {"config": _saved_config(session), "microbatches": inputs.microbatches}
-        devices = f"{session.runtime.devices} x {session.runtime.device_kind}"
-        attempt.update(**settings, sets=inputs.record["sets"], devices=devices)
+        # The config is kept as text, since strict JSON has no infinity.
+        config = json.dumps(_saved_config(session))
+        attempt.update(config=config, microbatches=inputs.microbatches, sets=inputs.record["sets"])
+        attempt.update(devices=f"{session.runtime.devices} x {session.runtime.device_kind}")
     session.peers.barrier("beginning the run")
     if claim.mirror:
         claim.mirror.fetch_log()

@@ -1,5 +1,6 @@
 """The way back to a step of a run: a checkpoint to start from, and the settings since then."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def find_route(folder: Path, step: int, since: int) -> Route:
     legs = read_legs(folder, end)
     checkpoint = max((s for s in committed_steps(folder) if s <= since), default=0)
     route, began = Route(str(folder), checkpoint, []), legs[0].start
-    if checkpoint == 0 < began:
+    if checkpoint < began:  # a branch may keep an earlier step of its parent's, as its best
         route = find_route(_parent(folder, began), min(step, began), min(since, began))
     first = max(route.checkpoint, began)
     ahead = [replace(leg, start=max(leg.start, first), end=min(leg.end, step)) for leg in legs]
@@ -69,6 +70,8 @@ def read_legs(folder: Path, end: int) -> list[Leg]:
         if start is None or (legs and start >= later.start):  # nothing of its work is left
             continue
         own = {key: attempt[key] for key in vars(latest) if key in attempt}
+        if "config" in own:
+            own["config"] = json.loads(own["config"])
         leg = replace(later, start=start, end=later.start if legs else end, **own)
         if legs and _train_alike(leg, later):
             legs[0] = replace(later, start=start)
