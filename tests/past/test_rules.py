@@ -120,7 +120,7 @@ def test_a_refusal_changes_nothing(case, message, trunk, tmp_path):
         parent = Run(tmp_path / "shifted", *JOB, f"+data.train.file={shift}")
         parent.train()
         shift.write_text("1")
-    before, more = parent.files(), [case] if "=" in case else []
+    before, more = parent.files(), [case] if "=" in case else ["data.workers=1"]
     child = branch(parent, tmp_path / "child", "run.branch_step=25", *more)
     output = child.train(code=2).output
     assert message in output and "Traceback" not in output
@@ -130,6 +130,7 @@ def test_a_refusal_changes_nothing(case, message, trunk, tmp_path):
 def test_diff_narrows_a_stretch_between_rows_to_its_step(trunk, changed_on_resume):
     output = trainkeel("diff", trunk.dir, changed_on_resume.dir, code=1)
     assert "optimizer.lr: 0.003 in A, 0.01 in B" in output
+    assert "B changed after step 23: optimizer.lr: 0.003 -> 0.01" in output
     assert "first differ at step 24: model, momentum differ" in output
 
 
@@ -159,7 +160,21 @@ def test_replay_lists_the_examples_of_all_ranks_and_writes_nothing(shared_run, t
     assert found["step"] == 23 and found["checked_to"] == 28 and not found["departure"]
     assert sorted(example["index"] for example in found["examples"]) == sorted(indices_of(23))
     assert all(e["origin"] == f"line {e['index'] + 1}" for e in found["examples"])
+    for own in ("result.json", "metrics.jsonl"):
+        trainkeel("replay", run.dir, "--step", 23, "--output", run.dir / own, code=2)
     assert run.files() == before
+
+
+def test_changed_code_is_named_even_where_no_row_shows_it(tmp_path):
+    (file := tmp_path / "mine.py").write_text("from tests.past.samples import Rows\n")
+    env = {"PYTHONPATH": f"{ROOT}/src:{ROOT}:{tmp_path}"}
+    run = Run(tmp_path / "run", *JOB, "data.train._target_=mine.Rows")
+    run.train(fault=Fault("SIGTERM", "step", 13), code=75, env=env)
+    file.write_text(file.read_text() + "# edited\n")
+    run.train(env=env)
+    for step, warned in ((10, True), (11, True), (22, False)):
+        child = branch(run, tmp_path / str(step), f"run.branch_step={step}")
+        assert ("changed since the run: mine.py" in child.train(env=env).output) == warned
 
 
 def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):
@@ -169,6 +184,8 @@ def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):
     assert (run.result["step"], run.result["error"]["phase"]) == (first, "step")
     assert f"input is bad: example {BAD} (line {BAD + 1})" in run.result["error"]["message"]
     assert not list(run.dir.glob(".searching"))
+    at_it = branch(run, tmp_path / "child", f"run.branch_step={first}").train(code=2)
+    assert f"with run.branch_step={first - 1}." in at_it.output
     run.train(f"train.skip_steps=[{first},{second}]")
     assert sum(run.curve("train/skipped_steps").values()) == 2
     late = run.train(f"train.skip_steps=[3,{first},{second}]", code=2)

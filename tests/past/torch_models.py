@@ -26,3 +26,11 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.head(self.norm(self.gate(self.log(x))))
+
+
+class FillsGaps(nn.Linear):
+    def __init__(self, hidden, dropout):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        return super().forward(x.nan_to_num())

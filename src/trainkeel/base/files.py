@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import KeyPath, map_leaves
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,19 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (to_json(value, indent=2) + "\n").encode())
+
+
+def check_output(path: Path, option: str, holds: str) -> None:
+    """A command's JSON file replaces only an earlier one, which has `step` and then `holds`."""
+    if path.is_dir():
+        raise UsageError(f"{option}{path} is a folder. Name a file.")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = b"".join(file.read(64).split())
+        if start and not re.match(rb'{"step":\d+,"%s"' % holds.encode(), start):
+            raise UsageError(
+                f"{option}{path} holds something other than a result. Name a new file."
+            )
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

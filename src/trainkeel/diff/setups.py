@@ -1,13 +1,17 @@
 """What differs in two runs' config, code, data, versions and devices, by their records."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base.files import checksum
-from trainkeel.config.keys import differences, flatten
+from trainkeel.config.keys import differences, flatten, has_role
+from trainkeel.config.schema import UNNAMED
 from trainkeel.loggers.redact import redact
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_setup
+from trainkeel.run.route import last_step, read_legs
 
 
 def describe_differences(a: Path, b: Path) -> str:
@@ -20,7 +24,20 @@ def describe_differences(a: Path, b: Path) -> str:
             found = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
         lines.append(f"{title}:" if found else f"{title}: the same")
         lines += [f"  {key}: {x} in A, {y} in B" for key, (x, y) in found.items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_changes_on_resume("A", a), *_changes_on_resume("B", b)])
+
+
+def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
+    """The other lines are of each run's last attempt."""
+    for old, new in itertools.pairwise(read_legs(run, last_step(run))):
+        keys = differences(*(flatten(redact(leg.config)) for leg in (old, new)))
+        changes = [f"{k}: {x} -> {y}" for k, (x, y) in keys.items() if not has_role(k, UNNAMED)]
+        changes += [
+            file for file in old.code if new.code.get(file, old.code[file]) != old.code[file]
+        ]
+        changes += ["the data"] * (old.sets != new.sets)
+        if changes:
+            yield f"{name} changed after step {new.start}: {', '.join(changes)}"
 
 
 def _facts(run: Path) -> dict[str, dict[str, Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainkeel.base import chance
 from trainkeel.base.errors import RunError, Stopped, UsageError
-from trainkeel.base.files import write_json
+from trainkeel.base.files import check_output, write_json
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import EvalConfig
 from trainkeel.data.inspection import inspect_data
@@ -41,7 +41,7 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     assert isinstance(config, EvalConfig)
     output = Path(config.output).expanduser() if config.output else None
     if output:
-        _check_output(output)
+        check_output(output, "output=", holds="metrics")
     saved, record = read_run(session)
     spec, data = spec_from(record), parts.data(record["derived"])
     found = inspect_data(data)
@@ -86,16 +86,6 @@ def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
     state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step
     return state, step
-
-
-def _check_output(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"output={path} is a folder. Name a file.")
-    if path.is_file():
-        with path.open("rb") as file:
-            start = b"".join(file.read(32).split())
-        if start and not start.startswith(b'{"step":'):
-            raise UsageError(f"output={path} holds something other than a result. Name a new file.")
 
 
 def check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:

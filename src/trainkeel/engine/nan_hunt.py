@@ -71,7 +71,10 @@ def cause_in(stepper: Stepper, probe: Probe, examples: list[Example]) -> str | N
             bad_inputs(bad)
             or f"It comes from {bad[0]}{more}, whose input is finite. {where} {SKIP}"
         )
-    return bad_inputs(examples) or f"The input is finite. {where} {LOWER}"
+    if odd := next((example for example in examples if example.bad_input), None):
+        has = f"{odd} has NaN or infinity in {odd.bad_input!r}"
+        return f"{where} Unless your model expects it, the cause is that {has}. {LOWER}"
+    return f"The input is finite. {where} {LOWER}"
 
 
 def _go_back(session: Session, failed: Loop, step: int) -> tuple[int, str]:
@@ -89,14 +92,25 @@ def _go_back(session: Session, failed: Loop, step: int) -> tuple[int, str]:
         route = past.set_out(session, session.path, step, step - 1, scratch)
         loop = past.follow(session, route, scratch).loop
         loop.saver.checkpoints = None
-        # Bad input shows with no step made, however long ago the checkpoint was.
-        if loop.stepper.feed.can_seek and (cause := bad_inputs(examples_of(loop.stepper, step)[1])):
+        if loop.stepper.feed.can_seek and (cause := _spoilt_by_input(loop, step)):
             return step, cause
         past.go_to(loop, step - 2)
         for suspect in range(loop.progress.step + 1, step + 1):
             if cause := _examine(loop, suspect):
                 return suspect, cause
     return step, "Made again, the step is finite, so the cause isn't in the data or the state."
+
+
+def _spoilt_by_input(loop: Loop, step: int) -> str | None:
+    """Needs no step made, however old the checkpoint is, as its weights are known to be finite.
+
+    A NaN that leaves the loss finite with them is one that the model expects, such as a gap.
+    """
+    item, examples = examples_of(loop.stepper, step)
+    if not bad_inputs(examples):
+        return None
+    score(loop.stepper, item, examples, getattr(loop.hooks.task, "coupled_rows", False))
+    return bad_inputs([e for e in examples if e.loss is None or not math.isfinite(e.loss)])
 
 
 def _examine(loop: Loop, step: int) -> str | None:

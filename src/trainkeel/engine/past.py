@@ -84,9 +84,15 @@ def copy_checkpoint(session: Session, route: Route, step: int, scratch: Path) ->
 
 def follow(session: Session, route: Route, scratch: Path) -> Revisit:
     """Takes all but the last leg, and gives the loop that is about to take that one."""
+    warn_of_changed_code(session, route.legs)
     for leg in route.legs[:-1]:
         take_and_save(_resume(session, leg, scratch), leg.end)
     return _resume(session, route.legs[-1], scratch)
+
+
+def warn_of_changed_code(session: Session, legs: list[Leg]) -> None:
+    if session.peers.rank == 0 and (changed := _changed_code(legs)):
+        log.warning(f"{changed} Every step from here on is made with the new code.")
 
 
 def take_and_save(revisit: Revisit, step: int) -> None:
@@ -117,14 +123,16 @@ def departure(route: Route, source: Path, scratch: Path) -> str | None:
     again, logged = read_curves(scratch), read_curves(source)
     if not (found := first_in_curves(shared(again, logged), logged)):
         return None
-    changed = {name for leg in route.legs for name in user_code.changed_since(leg.code)}
-    why = (
-        f"The code has changed since: {', '.join(sorted(changed))}."
-        if changed
-        else "The machine, the versions or the number of processes may differ from the run's, or "
+    why = _changed_code(route.legs) or (
+        "The machine, the versions or the number of processes may differ from the run's, or "
         "it ran on a GPU without train.deterministic. The drill finds other causes."
     )
     return f"at step {found.step}, {found.what}. {why}"
+
+
+def _changed_code(legs: list[Leg]) -> str | None:
+    changed = sorted({name for leg in legs for name in user_code.changed_since(leg.code)})
+    return f"The code has changed since the run: {', '.join(changed)}." if changed else None
 
 
 def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:

@@ -71,7 +71,9 @@ def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[
     )
     if norms:
         log.info(f"The gradient's norm, before clipping:\n{table(norms)}")
-    if probe.layers and (cause := cause_in(stepper, probe, examples)):
+    if step in stepper.skip_steps:
+        log.info("The step is in train.skip_steps, so it made no update.")
+    elif probe.layers and (cause := cause_in(stepper, probe, examples)):
         log.info(cause)
     return {"examples": [vars(example) for example in examples], "grad_norms": norms}
 

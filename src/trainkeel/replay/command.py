@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from trainkeel.base.errors import UsageError
+from trainkeel.base.files import check_output
 from trainkeel.launch.replays import replay_job
 from trainkeel.launch.start import start
 from trainkeel.run.compare import read_curves
@@ -26,8 +27,8 @@ def main(args: list[str]) -> int:
     run, step, output = options.run.expanduser().absolute(), options.step, options.output
     if step < 1:
         raise UsageError(f"There is no step {step}. The first is 1.")
-    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
-        raise UsageError(f"--output {output} must name a file in a folder that exists.")
+    if output:
+        check_output(output, "--output ", holds="examples")
     until, result = _step_to_check_at(run, step), read_result(run)
     with tempfile.TemporaryDirectory(prefix="trainkeel-replay-") as scratch:
         job = replay_job(

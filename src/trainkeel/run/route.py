@@ -74,7 +74,7 @@ def read_legs(folder: Path, end: int) -> list[Leg]:
             own["config"] = json.loads(own["config"])
         leg = replace(later, start=start, end=later.start if legs else end, **own)
         if legs and _train_alike(leg, later):
-            legs[0] = replace(later, start=start)
+            legs[0] = replace(later, start=start, code=leg.code | later.code)
         else:
             legs.insert(0, leg)
     return legs or [latest]
@@ -83,6 +83,7 @@ def read_legs(folder: Path, end: int) -> list[Leg]:
 def _train_alike(a: Leg, b: Leg) -> bool:
     keys = differences(flatten(a.config), flatten(b.config))
     same = (a.sets, a.microbatches, a.processes) == (b.sets, b.microbatches, b.processes)
+    same &= all(b.code.get(name, digest) == digest for name, digest in a.code.items())
     return same and all(has_role(key, UNNAMED | PER_MACHINE) for key in keys)
 
 
