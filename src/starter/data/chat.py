@@ -15,8 +15,8 @@ from trainkeel import UsageError
 from trainkeel.base import wire
 from trainkeel.data import Batch, Data, cache_dir, fingerprint_files
 from trainkeel.data.cache import make_once
-from trainkeel.data.readers.decoding import read_text
-from trainkeel.data.readers.paths import existing, files_under
+from trainkeel.data.readers.decoding import is_jsonl, read_text
+from trainkeel.data.readers.paths import existing, file_sets
 from trainkeel.data.readers.split import check_fraction, held_out, split_record
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def chat(
     derived: dict[str, Any] | None = None,
 ) -> Data:
     check_fraction(eval_fraction)
-    files = _files("data.path", path)
-    eval_files = _files("data.eval_path", eval_path) if eval_path else []
+    others = {name: _jsonl(found) for name, found in file_sets(path, eval_path).items()}
+    files = others.pop("train")
     coder = load_tokenizer("data.tokenizer", tokenizer)
     if template_path:
         coder.chat_template = "".join(read_text(existing("data.template_path", template_path)))
@@ -52,14 +52,15 @@ def chat(
         return corpus, _fitting(corpus.rows, files, seq_len, too_long)
 
     corpus, rows = read(files)
-    evaluated = Conversations(*read(eval_files), seq_len) if eval_files else None
-    if eval_fraction and not eval_files:
+    sets = {name: Conversations(*read(found), seq_len) for name, found in others.items()}
+    if eval_fraction and not others:
         held = held_out(np.zeros(len(rows), int), eval_fraction)
         names = [f"{files[file].name}:{line}" for file, line in rows[["file", "line"]].tolist()]
         learnt["split"] = split_record(held, names)
-        rows, evaluated = rows[~held], Conversations(corpus, rows[held], seq_len)
+        rows, sets["eval"] = rows[~held], Conversations(corpus, rows[held], seq_len)
     size = max(vocabulary.values()) + 1
-    return Data(Conversations(corpus, rows, seq_len), evaluated, size, derived=learnt)
+    train = Conversations(corpus, rows, seq_len)
+    return Data(train, sets.pop("eval", None), size, sets, derived=learnt)
 
 
 class Corpus(NamedTuple):
@@ -96,14 +97,12 @@ class Conversations:
         return wire.digest([self._corpus.fingerprint, self._rows["start"], self.max_length])
 
 
-def _files(key: str, paths: str | list[str]) -> list[Path]:
-    files: list[Path] = []
-    for path in [existing(key, path) for path in ([paths] if isinstance(paths, str) else paths)]:
-        inside = (file for file in files_under(path) if file.suffix.lower() == ".jsonl")
-        files += inside if path.is_dir() else [path]
-    if not files:
-        raise UsageError(f"{key}={paths} has no .jsonl file.")
-    return files
+def _jsonl(files: list[Path]) -> list[Path]:
+    """Without what lies beside them in a folder, such as a README."""
+    found = [file for file in files if is_jsonl(file)] or files
+    if left := [file.name for file in files if file not in found]:
+        log.warning(f"Leaving out {len(left):,} files that aren't named .jsonl, such as {left[0]}.")
+    return found
 
 
 def _corpus(files: list[Path], tokenizer: Any, encoding: str | None) -> Corpus:

@@ -29,7 +29,12 @@ def mixture(sources: dict[str, Any], derived: dict[str, Any] | None = None) -> D
             "tokens data.sources.web.path=web/ +data.sources.web.weight=3"
         )
     learnt = (derived or {}).get("sources", {})
-    parts = {name: _open(name, node, learnt.get(name)) for name, node in sources.items()}
+    parts: dict[str, Data] = {}
+    coding: dict[str, Any] = {}  # the first table's categories and scales, which all tables use
+    for name, node in sources.items():
+        parts[name] = part = _open(name, node, learnt.get(name, coding or None))
+        if not coding and "columns" in part.derived:
+            coding = {key: value for key, value in part.derived.items() if key != "split"}
     _check_alike(parts)
     for name, part in parts.items():
         share = weights[name] / sum(weights.values())
@@ -40,13 +45,14 @@ def mixture(sources: dict[str, Any], derived: dict[str, Any] | None = None) -> D
     held = {name: part.eval for name, part in parts.items() if part.eval is not None}
     further = {f"{name}_{k}": v for name, part in parts.items() for k, v in part.evals.items()}
     first = next(iter(parts.values()))
+    label_scale = {key: value for key, value in first.derived.items() if key.startswith("label_")}
     return Data(
         Weighted(trained, [weights[name] for name in trained]),
         Pooled(held) if held else None,
         first.num_classes,
         held | further,
         first.class_names,
-        {"sources": {name: part.derived for name, part in parts.items()}},
+        {"sources": {name: part.derived for name, part in parts.items()}} | label_scale,
     )
 
 
@@ -193,7 +199,6 @@ def _check_alike(parts: dict[str, Data]) -> None:
         "numbers of classes or tokens (vocab_size)": lambda data: data.num_classes,
         "lengths (seq_len)": lambda data: _longest(data.train),
         "class names": lambda data: data.class_names,
-        "columns": lambda data: data.derived.get("columns"),
         "collate functions": lambda data: getattr(
             getattr(data.train, "collate", None), "__qualname__", None
         ),

@@ -109,14 +109,14 @@ def _sets(
     root = os.path.commonpath([file.parent for file in files])
     sets: dict[str, list[Path]] = {"train": [], "eval": [], "test": []}
     for file in files:
-        words = set(re.findall("[a-z]+", str(file.relative_to(root)).lower()))
+        name = str(file.relative_to(root)).lower()
+        words = set(re.findall("([a-z]+?)(?:ing)?(?:set|data)?(?![a-z])", name))
         if any(map(file.samefile, chosen)):
             continue
         # A corpus may have such a word in its own name, as in test_train.bin and test_val.bin.
         held = set() if "train" in words else words & EVAL_WORDS
         sets["test" if held == {"test"} else "eval" if held else "train"].append(file)
-    if chosen or not sets["eval"]:
-        sets = {"train": sets["train"], "eval": chosen or sets["test"]}
+    sets["eval"] = chosen or sets["eval"] or sets.pop("test")
     if evaluating:  # where the training data is gone, eval.py is given other data as both keys
         sets["train"] = sets["train"] or sets["eval"]
     if not sets["train"]:

@@ -30,7 +30,7 @@ def describe_differences(a: Path, b: Path) -> str:
 def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
     """The other lines are of each run's last attempt."""
     for old, new in itertools.pairwise(read_legs(run, last_step(run))):
-        keys = differences(*(flatten(redact(leg.config)) for leg in (old, new)))
+        keys = differences(flatten(redact(old.config)), flatten(redact(new.config)))
         changes = [f"{k}: {x} -> {y}" for k, (x, y) in keys.items() if not has_role(k, UNNAMED)]
         changes += [
             file for file in old.code if new.code.get(file, old.code[file]) != old.code[file]

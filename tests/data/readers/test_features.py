@@ -112,3 +112,37 @@ def test_a_file_with_no_header_may_leave_the_label_out(content, tmp_path):
     data = table(written(tmp_path, "0,1,20\n1,3,40\n"), label=0, eval_fraction=0)
     found = table("gone", derived=data.derived, predict_path=written(tmp_path, content)).eval
     assert found.arrays["inputs"].tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("first", ["#N/A", "-", "None"])
+def test_a_gap_in_the_first_row_makes_it_no_header_and_no_comment(first, tmp_path):
+    path = written(tmp_path, f"{first},5,0\n2,6,1\n3,7,0\n4,9,1\n")
+    assert len(table(path, -1, missing="fill", eval_fraction=0).train) == 4
+
+
+def test_rows_to_predict_are_not_taken_for_a_header_that_the_file_lacks(tmp_path):
+    path = written(tmp_path, "0,1,5\n1,0,6\n1,1,5\n0,0,6\n")
+    learnt = table(path, 2, eval_fraction=0, header=False, normalize=False).derived
+    (folder := tmp_path / "new").mkdir()
+    written(folder, "1,1\n0,1\n1,0\n"), written(folder, "", "_SUCCESS")
+    data = table(path, 2, header=False, derived=learnt, predict_path=str(folder))
+    assert data.eval.arrays["inputs"].tolist() == [[1, 1], [0, 1], [1, 0]]
+
+
+def test_a_given_decimal_mark_holds_where_the_cells_suggest_the_other(tmp_path):
+    path = written(tmp_path, "x,label\n1.250,a\n2.500,b\n")
+    data = table(path, decimal="comma", eval_fraction=0, normalize=False)
+    assert data.train.arrays["inputs"].ravel().tolist() == [1250, 2500]
+
+
+def test_the_date_that_stands_for_never_is_read(tmp_path):
+    days = ["2024-01-31", "9999-12-31", "2024-02-01 12:00:00.000000000"]
+    path = written(tmp_path, "end,label\n" + "".join(f"{day},{day[-1]}\n" for day in days))
+    data = table(path, eval_fraction=0, normalize=False)
+    assert data.train.arrays["inputs"].ravel().tolist() == [19753, 2932896, 19754.5]
+
+
+def test_a_column_that_only_a_later_shard_has_is_refused(tmp_path):
+    written(tmp_path, "x,label\n1,a\n2,b\n"), written(tmp_path, "x,y,label\n1,2,a\n", "b.csv")
+    with pytest.raises(UsageError, match=r"no column 'y' \(in b.csv\)"):
+        table(str(tmp_path))

@@ -160,3 +160,12 @@ def test_a_language_model_learns_a_file(backend, tmp_path):
     )
     run.train("train.steps=60", "optimizer.lr=0.01")
     assert run.result["metrics"]["eval/loss"] < math.log(len(set(STORY.encode())))
+
+
+def test_dev_is_evaluated_on_and_a_stray_val_is_named(tmp_path, caplog):
+    (tmp_path / "train.txt").write_text("aaa"), (tmp_path / "dev.txt").write_text("bbb")
+    data = text(str(tmp_path))
+    assert (bytes(tokens(data.train)), bytes(tokens(data.eval))) == (b"aaa", b"bbb")
+    (tmp_path / "train.txt").rename(tmp_path / "input.txt")
+    text(str(tmp_path), eval_fraction=0)
+    assert "dev.txt is trained on" in caplog.text

@@ -130,3 +130,12 @@ def test_chat_mixed_with_text_resumes_exactly_on_two_ranks(backend, tmp_path):
     again.train()
     again.assert_equals(whole)
     assert whole.result["metrics"]["eval/chat/examples"] == 4
+
+
+def test_a_folder_is_split_by_its_files_names(tmp_path):
+    write_tokenizer(tmp_path / "tokenizer", TEMPLATE)
+    (folder := tmp_path / "chat").mkdir()
+    for name, count in {"train": 5, "valid": 3, "test": 2}.items():
+        write_lines(folder / f"{name}.jsonl", [talk("Hi", name)] * count)
+    data = chat(str(folder), str(tmp_path / "tokenizer"))
+    assert (len(data.train), len(data.eval), len(data.evals["test"])) == (5, 3, 2)

@@ -139,3 +139,15 @@ def test_it_resumes_exactly_on_two_ranks_whatever_the_workers(backend, tmp_path)
     again.train()
     again.assert_equals(whole)
     assert again.evaluated()["metrics"] == pytest.approx(whole.result["metrics"])
+
+
+def test_tables_share_the_first_ones_categories_and_scales(tmp_path):
+    pytest.importorskip("pyarrow")
+    sources, reader = {}, {"_target_": "trainkeel.data.readers.table.table", "regress": True}
+    for name, rows in {"a": "1,blue,10\n3,red,30\n", "b": "3,red,5\n9,red,7\n"}.items():
+        (path := tmp_path / f"{name}.csv").write_text(f"x,colour,label\n{rows}")
+        sources[name] = reader | {"path": str(path), "eval_fraction": 0, "weight": 1}
+    data = mixture(sources)
+    for train in (data.train, mixture(sources, data.derived).train):
+        assert train[1]["inputs"].tolist() == train[2]["inputs"].tolist() == [1, 0, 1]
+    assert (data.derived["label_mean"], data.derived["label_std"]) == (20, 10)

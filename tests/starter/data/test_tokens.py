@@ -116,3 +116,10 @@ def test_refusals(write, keys, message, tmp_path):
     write(tmp_path / "a.bin")
     with pytest.raises(UsageError, match=message):
         tokens(str(tmp_path), **keys)
+
+
+def test_the_test_set_stays_beside_a_chosen_eval_set(tmp_path):
+    for name, size in {"trainset": 500, "valset": 300, "testset": 200, "other": 100}.items():
+        np.save(tmp_path / f"{name}.npy", drawn(size))
+    data = tokens(str(tmp_path), eval_path=str(tmp_path / "other.npy"))
+    assert [len(targets(s)) for s in (data.train, data.eval, data.evals["test"])] == [499, 99, 199]

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
-from trainkeel.data.readers.delimited import MISSING
+from trainkeel.data.readers.delimited import MISSING, NO_NUMBER
 from trainkeel.data.readers.sheet import Sheet
 
 _OTHER = {".": ",", ",": "."}
@@ -18,7 +18,6 @@ _WHOLE = {mark: rf"(\d+|[1-9]\d{{0,2}}([{other} ]\d{{3}})+)" for mark, other in 
 _NUMBER = {m: rf"^[-+]?({whole}([{m}]\d*)?|[{m}]\d+)(e[-+]?\d+)?$" for m, whole in _WHOLE.items()}
 _SPELLINGS = {"[\xa0\u202f\u2009'\u2019]": " ", "\u2212": "-", "^true$": "1", "^false$": "0"}
 _NO_LABEL = {"", "nan", "#n/a"}  # the other spellings may be classes
-_NO_NUMBER = MISSING | {"none", "-"}  # these two may be categories
 _AMOUNT = r"^[^\pL\d]{0,2}\d[-+\d.,e ]*(\W|\s\pL{1,4})?$"  # also $5, 50% and 12 kg
 _DATE = r"^(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})|\pL{3,9}\.? \d\d?)[-/., ]+\d{2,4}(\D|$)"
 
@@ -29,9 +28,8 @@ def kind_of(sheet: Sheet, name: str) -> str:
         return "number"
     column = _usual(sheet, name).drop_null()
     for kind, pattern in {"date": _DATE, "number": _AMOUNT}.items():
-        if 2 * pc.sum(pc.match_substring_regex(column, pattern), min_count=0).as_py() >= len(
-            column
-        ):
+        matches = pc.sum(pc.match_substring_regex(column, pattern), min_count=0).as_py()
+        if 2 * matches >= len(column):
             return kind if len(column) else "number"
     return "category"
 
@@ -68,10 +66,11 @@ def to_numbers(sheet: Sheet, names: list[str], decimal: str | None) -> None:
 def to_days(sheet: Sheet, name: str) -> None:
     """Since 1970. Only the year-first order is read, since 01/02 is a different day in the US."""
     column = pc.ascii_upper(pc.replace_substring(_usual(sheet, name), "/", "-"))
+    column = pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")  # nanoseconds end in 2262
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
-            ticks = column.cast(pa.timestamp("ns", zone)).cast(pa.int64())
-            sheet.columns[name] = pc.divide(ticks.cast(pa.float64(), safe=False), 86400e9)
+            ticks = column.cast(pa.timestamp("us", zone)).cast(pa.int64())
+            sheet.columns[name] = pc.divide(ticks.cast(pa.float64(), safe=False), 86400e6)
             return
     raise UsageError(
         f"{sheet.path}, column {name!r}, has dates, such as {column.drop_null()[0]}. Write all as "
@@ -93,7 +92,7 @@ def labels(
     written, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     found = [_canonical(label) for label in written]
     words = {label.casefold() for label in found if not _is_whole(label)}
-    coded = len(words) < len(set(found)) and words <= _NO_NUMBER
+    coded = len(words) < len(set(found)) and words <= NO_NUMBER
     missing = words if coded else MISSING if gaps else _NO_LABEL
     spellings: dict[str, str] = {}
     numerals: dict[str, str] = {}
@@ -180,7 +179,7 @@ def _usual(sheet: Sheet, name: str) -> Any:
     if _first(pc.match_substring_regex(column, "[^-+0-9.,e]")) is not None:
         for pattern, usual in _SPELLINGS.items():
             column = pc.replace_substring_regex(column, pattern, usual)
-    return pc.if_else(pc.is_in(column, pa.array(_NO_NUMBER)), None, column)
+    return pc.if_else(pc.is_in(column, pa.array(NO_NUMBER)), None, column)
 
 
 def _canonical(label: str) -> str:

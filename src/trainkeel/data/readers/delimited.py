@@ -23,6 +23,7 @@ from trainkeel.data.readers.decoding import open_text, opened
 log = logging.getLogger(__name__)
 
 MISSING = {"", "nan", "#n/a", "null", "na", "n/a", "?"}
+NO_NUMBER = MISSING | {"none", "-"}  # these two may be categories
 _NUMERIC = re.compile(r"[-+\u2212.,]*\d[-+\d.,e\s']*|true|false", re.IGNORECASE)
 Rows = list[list[str]]
 
@@ -55,9 +56,9 @@ def read_delimited(
                 texts = (cells for cells in table.columns if cells.type == pa.string())
                 odd = (pc.match_substring_regex(cells, '^ +"|[\r\n\x1a]') for cells in texts)
                 if not (any(pc.any(found).as_py() for found in odd) or _ends_in_quote(path)):
-                    return *_without_blanks(table, skip), delimiter
+                    return *_without_blanks(path, table, skip), delimiter
         tidied = _tidied(path, itertools.chain(lines, file), delimiter, skip, len(names))
-        return *_without_blanks(_parse(tidied, names, 0, {}, ",", "utf-8"), skip), delimiter
+        return *_without_blanks(path, _parse(tidied, names, 0, {}, ",", "utf-8"), skip), delimiter
 
 
 def _split(lines: list[str], delimiter: str) -> Rows:
@@ -104,7 +105,8 @@ def _header(path: Path, rows: Rows, column: str, header: bool | str) -> tuple[li
             f"{path}: is {first[:8]} a header? If so, set data.header=true. If not, set "
             "data.header=false, and give columns by their position from 0, as in data.label=2."
         )
-    return positions, len(list(itertools.takewhile(lambda row: str(*row[:1])[:1] == "#", rows)))
+    comments = itertools.takewhile(lambda row: re.match("(?i)#(?!n/a$)", str(*row[:1])), rows)
+    return positions, len(list(comments))
 
 
 def _kinds(row: list[str], rows: Rows) -> Iterable[str]:
@@ -112,7 +114,7 @@ def _kinds(row: list[str], rows: Rows) -> Iterable[str]:
     below = [other for other in rows[rows.index(row) :] if other != row]
     for i, cell in enumerate(row):
         cells = [other[i] for other in below if other[i:] and other[i].lower() not in MISSING]
-        if cell.lower() in MISSING or cell in cells or _NUMERIC.fullmatch(cell):
+        if cell.lower() in NO_NUMBER or cell in cells or _NUMERIC.fullmatch(cell):
             yield "value"
         else:
             yield "name" if 2 * _filled(map(_NUMERIC.fullmatch, cells)) > len(cells) else "unsure"
@@ -173,10 +175,10 @@ def _ends_in_quote(path: Path) -> bool:
         return file.read().rpartition(b"\n")[2].count(b'"') % 2 == 1
 
 
-def _without_blanks(table: pa.Table, skip: int) -> tuple[pa.Table, np.ndarray]:
+def _without_blanks(path: Path, table: pa.Table, skip: int) -> tuple[pa.Table, np.ndarray]:
     """Also without repeats of the header, as in files that were joined by cat."""
     names, columns = table.column_names, table.columns
-    blank, repeats = np.ones(len(table), bool), np.ones(len(table), bool)
+    blank, repeats = np.ones(len(table), bool), np.full(len(table), skip > 0)
     for i, name in enumerate(names):
         if columns[i].type == pa.string():
             columns[i] = pc.utf8_trim_whitespace(columns[i])
@@ -186,6 +188,8 @@ def _without_blanks(table: pa.Table, skip: int) -> tuple[pa.Table, np.ndarray]:
             blank &= columns[i].is_null().to_numpy()
             repeats[:] = False
     table, kept = pa.table(columns, names), ~(blank | repeats)
+    if left := (~kept).sum():
+        log.info(f"{path}: leaving out {left:,} rows that have no value or repeat the header.")
     return table if kept.all() else table.filter(kept), np.flatnonzero(kept) + skip + 1
 
 

@@ -25,6 +25,8 @@ def roles(sheet: Sheet, target: str, ignore: list[str], categorical: list[str]) 
     for name in {sheet.find(name, "data.ignore") for name in ignore} - {target}:
         del sheet.columns[name]
     cells.spread_vectors(sheet)
+    if target not in sheet.columns:
+        raise UsageError(f"{sheet.path}: the label {target!r} holds vectors. Use data=arrays.")
     if not (columns := [name for name in sheet.columns if name != target]):
         raise UsageError(f"{sheet.path} has no column to learn from, besides {target!r}.")
     kinds = {n: "category" if n in forced else cells.kind_of(sheet, n) for n in columns}

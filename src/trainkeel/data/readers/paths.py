@@ -42,9 +42,9 @@ def files_under(path: Path) -> Iterator[Path]:
             yield from files_under(inner)
 
 
-def sets_among(paths: list[Path], surely: bool = False) -> dict[str, list[Path]]:
-    """By set, where the names say train, and val or test. Otherwise there are none."""
-    names = {path: path.name.lower() for path in paths}
+def sets_among(paths: list[Path], surely: bool = False, dev: str = "dev") -> dict[str, list[Path]]:
+    """By set, where the names say train, and val or test. The word dev is read as `dev`."""
+    names = {path: re.sub(r"(?<![a-z])dev(?![a-z])", dev, path.name.lower()) for path in paths}
     kinds = {path: match[1] for path in paths if (match := _SET_NAME.search(names[path]))}
     # Among many others, bullet_train and test_tube are classes.
     if not (surely or ({"train"} < set(kinds.values()) and 2 * len(kinds) >= len(paths))):
@@ -61,8 +61,8 @@ def sets_among(paths: list[Path], surely: bool = False) -> dict[str, list[Path]]
 def file_sets(path: str | list[str], eval_path: str | list[str] | None) -> dict[str, list[Path]]:
     """The files of each set. One that is evaluated on is left out of training."""
     roots = _listed("data.path", path)
-    named = sets_among(entries(roots[0])) if len(roots) == 1 and roots[0].is_dir() else {}
-    named = named or {"train": roots}
+    inside = entries(roots[0]) if len(roots) == 1 and roots[0].is_dir() else []
+    named = sets_among(inside, dev="val") or {"train": roots}
     if eval_path:
         named["eval"] = _listed("data.eval_path", eval_path)
     sets = {name: [f for root in roots for f in files_under(root)] for name, roots in named.items()}
@@ -71,6 +71,9 @@ def file_sets(path: str | list[str], eval_path: str | list[str] | None) -> dict[
             raise UsageError(f"{named[name][0]} has no files.")
     evaluated = {file.resolve() for name in sets if name != "train" for file in sets[name]}
     if kept := [file for file in sets["train"] if file.resolve() not in evaluated]:
+        for file in sorted({*kept} & {*inside}):
+            if file.name.lower().partition(".")[0] in ("dev", *EVAL_NAMES):
+                log.warning(f"{file} is trained on. To evaluate on it, give it as data.eval_path.")
         return sets | {"train": kept}
     log.warning("data.eval_path is all of data.path, so no example is held out of training.")
     return sets

@@ -73,6 +73,7 @@ def read_table(
 ) -> Sheet:
     """`column` helps to find the header. With `words`, other CSV columns may come as numbers."""
     files = [files] if isinstance(files, Path) else files
+    files = [file for file in files if not re.match("_|README", file.name)] or files  # _SUCCESS
     sheets, used = [], 0.0
     try:
         for path in files:
@@ -111,7 +112,7 @@ def _read(path: Path, column: str, encoding: str | None, *more: Any) -> Sheet:
     if _magic(path) == b"PAR1":
         table = pq.ParquetFile(path).read()
         rows, delimiter = np.arange(1, len(table) + 1), ","
-    elif is_jsonl(path):
+    elif is_jsonl(path) or path.name.endswith((".json", ".json.gz")):
         text = re.sub(r'": *NaN\b', '": null', "".join(read_text(path, encoding)))  # Python's gap
         table = pa.json.read_json(pa.BufferReader(text.encode()))
         rows, delimiter = np.arange(1, len(table) + 1), ","
@@ -145,6 +146,9 @@ def _is_index(column: Any) -> bool:
 
 def _joined(shards: list[Sheet]) -> Sheet:
     first, columns = shards[0], {}
+    for shard in shards:
+        for name in shard.columns:
+            first.find(name, f"in {shard.path.name}")
     for name in first.columns:
         parts = [shard.columns[shard.find(name, f"in {first.path.name}")] for shard in shards]
         kind = parts[0].type if len({part.type for part in parts}) == 1 else pa.string()

@@ -47,10 +47,9 @@ def table(
 
     def read(files: list[Path]) -> tuple[Sheet, str]:
         """Also gives the label's column. The first file decides the roles, unless a run has."""
-        files = [file for file in files if not re.match("_|README", file.name)] or files
         name = learnt.get("label", str(label)) if isinstance(label, int) else label
         words = [*learnt.get("categories", _listed(categorical)), *([] if regress else [name])]
-        sheet = read_table(files, name, encoding, header, words)
+        sheet = read_table(files, name, encoding, header, None if mark == "," else words)
         target = sheet.find(name, "data.label")
         if not learnt:
             learnt.update(features.roles(sheet, target, _listed(ignore), _listed(categorical)))

@@ -139,8 +139,8 @@ def _tokens(
     files: list[Path], coder: Bytes | Tokenizer, encoding: str | None
 ) -> tuple[np.ndarray, str]:
     """Memory-mapped from the cache, with their fingerprint."""
-    if all(map(is_jsonl, files)):
-        raise UsageError(f"{files[0]} would be learnt with its braces and escapes. Use data=chat.")
+    if is_jsonl(large := max(files, key=lambda file: file.stat().st_size)):
+        raise UsageError(f"{large} would be learnt with its braces and escapes. Use data=chat.")
     dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
     rules = coder.rules if isinstance(coder, Tokenizer) else None
     key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, encoding])
