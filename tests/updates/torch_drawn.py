@@ -277,7 +277,9 @@ def make_runtime(placement=None, allow_changes=()):
     settings = SimpleNamespace(
         seed=0,
         run=SimpleNamespace(allow_changes=list(allow_changes)),
-        train=SimpleNamespace(compile=False, deterministic=False, check_nans=False),
+        train=SimpleNamespace(
+            compile=False, deterministic=False, check_nans=False, on_non_finite="stop"
+        ),
         cluster=Cluster.model_construct(sharding="replicated", startup_timeout=120),
     )
     return TorchRuntime(settings, placement or Placement())
