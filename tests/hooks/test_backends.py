@@ -40,7 +40,8 @@ def test_hooks_with_arrays_resume_to_the_same_bits(backend, cluster, tmp_path):
         run.assert_failed(0, "step", "killed by SIGKILL")
     run.train(code=75, fault=Fault("SIGTERM", "evaluation", 5))
     run.train()
-    assert run.attempts[1]["from_step"] in (20, 30) and run.attempts[2]["from_step"] in (30, 40)
+    # The kill may come before step 30 is saved, or before step 20's evaluation is known to be done.
+    assert run.attempts[1]["from_step"] in (20, 30) and run.attempts[2]["from_step"] in (20, 30, 40)
     run.assert_equals(whole)
     for file in [whole.dir / "ema.safetensors", *whole.dir.glob("sum*")]:
         assert (run.dir / file.name).read_bytes() == file.read_bytes(), file.name

@@ -46,6 +46,7 @@ def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -
     try:
         past.take_and_save(past.follow(session, route, scratch), route.legs[-1].end)
     except NotFinite as error:
+        session.activity.enter("start-up", session.activity.long_grace)  # so it is a refusal
         mend = f"Branch from before that, with run.branch_step={error.step - 1}."
         raise UsageError(f"In the parent, {error}. {mend}") from None
     if session.peers.rank == 0 and (departure := past.departure(route, parent, scratch)):
