@@ -116,6 +116,6 @@ def test_many_bad_steps_in_a_row_stop_the_run(backend, tmp_path):
 def test_a_nan_that_the_model_expects_isnt_blamed_for_a_divergence(tmp_path):
     model = "model._target_=tests.past.torch_models.FillsGaps"
     run = Run(tmp_path / "run", *tiny("torch"), *rows(spoilt="nan"), model, "train.batch_size=160")
-    run.train("optimizer=sgd", "optimizer.lr=1e30", code=1)
+    run.train("optimizer=sgd", "optimizer.lr=1e30", "optimizer.weight_decay=0.1", code=1)
     message = run.result["error"]["message"]
     assert "Try a lower optimizer.lr" in message and "The input is bad" not in message

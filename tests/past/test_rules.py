@@ -131,7 +131,7 @@ def test_diff_narrows_a_stretch_between_rows_to_its_step(trunk, changed_on_resum
     output = trainkeel("diff", trunk.dir, changed_on_resume.dir, code=1)
     assert "optimizer.lr: 0.003 in A, 0.01 in B" in output
     assert "B changed after step 23: optimizer.lr: 0.003 -> 0.01" in output
-    assert "first differ at step 24: model, momentum differ" in output
+    assert "first differ at step 24: model differs" in output  # the momentum does a step later
 
 
 def test_diff_passes_over_other_logging_and_sees_another_length(trunk, tmp_path):
