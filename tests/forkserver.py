@@ -226,7 +226,8 @@ def _run(args):
     program, *rest = args[safe_path:]
     first = os.getcwd() if program == "-m" else os.path.dirname(os.path.realpath(program))
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    sys.path[:0] = [*([] if safe_path else [first]), *map(os.path.abspath, given)]
+    sys.path[:] = dict.fromkeys([*map(os.path.abspath, given), *sys.path])  # each once, as by site
+    sys.path[:0] = [] if safe_path else [first]
     importlib.invalidate_caches()
     if program == "-m":
         sys.argv[:] = rest

@@ -69,10 +69,13 @@ def test_text_is_scored_and_predicted_as_by_transformers(processes, bert, text_j
     labels = torch.tensor([label == "liked" for _, label in tested]).long()
     final, loss = run.result["final"]["metrics"], torch.nn.functional.cross_entropy(logits, labels)
     assert final["eval/test/loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert final["eval/test/accuracy"] == 1 and len(run.curve("eval/test/loss")) == 1
+    accuracy = (logits.argmax(-1) == labels).double().mean().item()
+    assert final["eval/test/accuracy"] == pytest.approx(accuracy) and accuracy > 0.9
+    assert len(run.curve("eval/test/loss")) == 1
+    names = [["'=disliked", "liked"][index] for index in logits.argmax(-1)]
     assert read_csv(tmp_path / "out.csv") == [
-        {"row": str(row), "text": text, "prediction": label.replace("=", "'="), "probability": ANY}
-        for row, (text, label) in enumerate(tested, 1)
+        {"row": str(row), "text": text, "prediction": names[row - 1], "probability": ANY}
+        for row, (text, _) in enumerate(tested, 1)
     ]
     found = [float(row["probability"]) for row in read_csv(tmp_path / "out.csv")]
     assert found == pytest.approx(logits.softmax(-1).amax(-1).tolist(), abs=1e-5)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
@@ -12,8 +12,11 @@ from omegaconf import OmegaConf
 from trainkeel.base.errors import UsageError
 
 
-class YamlFiles(FileConfigSource):
-    """Hydra's own source stops looking for `# @package` at either."""
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's own source stops looking for `# @package` at either.
+
+    A launcher's workers register Hydra's again, and leave ours in place only if it has that name.
+    """
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -32,4 +35,4 @@ class YamlFiles(FileConfigSource):
 def register() -> None:
     """Hydra's public registration can add a scheme, but --config-dir always uses `file`."""
     Plugins.instance()  # registers Hydra's own first
-    SourcesRegistry.instance().types["file"] = YamlFiles
+    SourcesRegistry.instance().types["file"] = FileConfigSource

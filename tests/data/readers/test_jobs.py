@@ -9,6 +9,8 @@ from safetensors.numpy import load_file
 from tests.harness import PLAIN, Run, backends, needs_backend, strict_json, tiny
 from tests.sweep.sweeping import Sweep
 from trainkeel.base.faults import Fault
+from trainkeel.report.runs import read_sweep
+from trainkeel.report.sweep import Sweep as Report
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")
@@ -91,10 +93,7 @@ def test_a_sweep_over_folds_gives_their_mean_and_spread(tmp_path):
     assert float(shown[1]) == pytest.approx(np.mean(scores), rel=1e-3)
     assert float(shown[2]) == pytest.approx(np.std(scores, ddof=1), rel=0.05)
 
-    from trainkeel.report.runs import Run as Reported
-    from trainkeel.report.sweep import Sweep as Report
-
-    (group,) = Report([Reported(run.dir) for run in sweep.runs]).groups
+    (group,) = Report(read_sweep(sweep.dir)).groups
     assert len(group.finished) == 3
 
 
