@@ -20,6 +20,7 @@ from tests.preloading import environment, server_for
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = 300
+OPTIMISED = {"XLA_FLAGS": ""}  # compiles as a user's job does: see conftest.py
 
 # A short run with dropout, and with logging, saving and evaluation out of step with each other.
 TINY = (
@@ -121,16 +122,16 @@ def python(*args, code=0, deadline=DEADLINE, **options):
 
 
 class Run:
-    """A run folder, and the overrides that train it."""
+    """A run folder, and the overrides and variables that train it."""
 
-    def __init__(self, folder, *overrides):
-        self.dir, self.overrides = Path(folder), overrides
+    def __init__(self, folder, *overrides, env=None):
+        self.dir, self.overrides, self.env = Path(folder), overrides, env or {}
 
     def command(self, *more):
         return ["train.py", *self.overrides, *more, f"run.dir={self.dir}"]
 
     def start(self, *more, fault=None, env=None, fresh=False):
-        env = (env or {}) | (fault.environment() if fault else {})
+        env = self.env | (env or {}) | (fault.environment() if fault else {})
         return started(sys.executable, *self.command(*more), env=env, fresh=fresh)
 
     def train(self, *more, code=0, fault=None, env=None, fresh=False):
@@ -153,7 +154,7 @@ class Run:
             return strict_json(Path(folder, "out.json").read_text())
 
     def copy(self, folder):
-        return Run(shutil.copytree(self.dir, folder), *self.overrides)
+        return Run(shutil.copytree(self.dir, folder), *self.overrides, env=self.env)
 
     @property
     def result(self):

@@ -76,7 +76,10 @@ def test_the_average_equals_numpys_and_leaves_training_alone(backend, shared_run
     assert run.result["metrics"]["eval/ema/loss"] != run.result["metrics"]["eval/loss"]
 
 
-@pytest.mark.parametrize("backend", backends("jax", "torch", "kauldron"))
+@pytest.mark.parametrize(
+    "backend",
+    [*backends(), pytest.param("kauldron", marks=[needs_backend("kauldron"), exhaustive])],
+)
 def test_lr_scale_is_a_factor_on_the_rate_from_the_next_step(backend, tmp_path):
     job = (*tiny(backend), "train.log_every=1", "optimizer.weight_decay=0.5")
     job += ("backend.steps_per_call=1",) if backend == "kauldron" else ()  # through its own step

@@ -113,6 +113,7 @@ for source in name, run:
 """
 
 
+@pytest.mark.exhaustive
 @marked(FINETUNE)
 def test_fine_tuning_starts_at_the_published_loss_and_transformers_loads_the_export(tmp_path):
     lines = [f"Ship {n} left the yard with a keel of {n * 7 % 40} metres.\n" for n in range(46)]
