@@ -14,6 +14,7 @@ model:
   width: 128
   heads: 4
   tie_embeddings: true
+  init_std: 0.02 # larger weights drown the tied embeddings
 optimizer:
   weight_decay: 0.1
   groups:

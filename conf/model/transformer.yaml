@@ -6,3 +6,4 @@ depth: 2
 heads: 4
 dropout: 0.0
 tie_embeddings: false # use the table of tokens as the head too
+init_std: null # of the blocks' weights, as in GPT-2; by default the framework draws them

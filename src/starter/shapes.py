@@ -57,3 +57,8 @@ def check_logits(logits: tuple[int, ...], labels: tuple[int, ...]) -> None:
             f"The model gives logits {tuple(logits)} for labels {tuple(labels)}. Use model=mlp or "
             "cnn with task=classify, and model=transformer with task=language_model."
         )
+
+
+def gpt2_std(layer: str, std: float, depth: int) -> float:
+    """Layers that add to the residual stream start smaller, so that depth doesn't widen it."""
+    return std / (2 * depth) ** 0.5 if layer.endswith(("project", "down")) else std

@@ -145,7 +145,7 @@ ELSEWHERE = {
     "hooks.thaw.after hooks.thaw.lr_scale optimizer.groups.head.match optimizer.groups.body.match "
     "optimizer.groups.body.frozen",
     "starter/test_gpt.py": "cluster.peak_flops model.tie_embeddings hooks.samples.prompt "
-    "hooks.samples.temperature hooks.samples.tokens hooks.samples.tokenizer",
+    "hooks.samples.temperature hooks.samples.tokens hooks.samples.tokenizer model.init_std",
     "starter/test_lora.py": "model.rank model.alpha model.layers hooks.answers.count "
     "hooks.answers.tokens hooks.answers.tokenizer",
     "starter/data/test_fashion_mnist.py": "data.url",

@@ -49,6 +49,25 @@ def test_it_learns_to_recite_and_reports_its_speed(backend, more, tmp_path):
         assert row["perf/mfu"] == pytest.approx(flops / devices / 1e9)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", backends())
+def test_the_blocks_start_as_gpt2s_do(backend, tmp_path):
+    still = (
+        "train.steps=1",
+        "optimizer.lr=0",
+        "evaluator=none",
+        "checkpointer=none",
+        "~hooks.samples",
+    )
+    run = Run(tmp_path / "run", f"backend={backend}", "experiment=gpt", *still)
+    run.train("model.width=64", "model.depth=2", "data.seq_len=8", "model.init_std=0.01")
+    found = load_file(run.dir / "model.safetensors")
+    matrix = {"jax": "kernel", "torch": "weight"}[backend]
+    for layer, std in {"qkv": 0.01, "up": 0.01, "project": 0.005, "down": 0.005}.items():
+        assert found[f"blocks.1.{layer}.{matrix}"].std() == pytest.approx(std, rel=0.05)
+        assert not found[f"blocks.1.{layer}.bias"].any()
+
+
 @needs_backend("torch")
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_flops_are_those_that_torch_counts(tied):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from starter.shapes import check_transformer, transformer_flops
+from starter.shapes import check_transformer, gpt2_std, transformer_flops
 
 
 class Block(nnx.Module):
@@ -40,6 +40,7 @@ class Transformer(nnx.Module):
         dropout: float,
         rngs: nnx.Rngs,
         tie_embeddings: bool = False,
+        init_std: float | None = None,
     ) -> None:
         check_transformer(input_shape, width, heads)
         small = nnx.initializers.normal(0.02)
@@ -49,6 +50,11 @@ class Transformer(nnx.Module):
         self.norm = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
         self.head = None if tie_embeddings else nnx.Linear(width, num_classes, rngs=rngs)
         self.flops_per_token = transformer_flops(input_shape[0], num_classes, width, depth)
+        if init_std is not None:
+            for path, layer in nnx.iter_modules(self.blocks):
+                if isinstance(layer, nnx.Linear):
+                    normal = nnx.initializers.normal(gpt2_std(str(path[-1]), init_std, depth))
+                    layer.kernel[...] = normal(rngs.params(), layer.kernel.shape)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         tokens = tokens.astype(jnp.int32)

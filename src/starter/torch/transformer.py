@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from starter.shapes import check_transformer, transformer_flops
+from starter.shapes import check_transformer, gpt2_std, transformer_flops
 
 
 class Block(nn.Module):
@@ -38,6 +38,7 @@ class Transformer(nn.Module):
         heads: int,
         dropout: float,
         tie_embeddings: bool = False,
+        init_std: float | None = None,
     ) -> None:
         super().__init__()
         check_transformer(input_shape, width, heads)
@@ -49,6 +50,11 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.head = None if tie_embeddings else nn.Linear(width, num_classes)
         self.flops_per_token = transformer_flops(input_shape[0], num_classes, width, depth)
+        if init_std is not None:
+            for name, layer in self.blocks.named_modules():
+                if isinstance(layer, nn.Linear):
+                    nn.init.normal_(layer.weight, std=gpt2_std(name, init_std, depth))
+                    nn.init.zeros_(layer.bias)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens.long()) + self.positions.weight[: tokens.shape[1]]
