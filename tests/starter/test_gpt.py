@@ -33,7 +33,7 @@ def test_it_learns_to_recite_and_reports_its_speed(backend, more, tmp_path):
     run = Run(
         tmp_path / "run",
         *(f"backend={backend}", *TINY_GPT, f"data.path={tmp_path}/text.txt", *more),
-        *("train.steps=100", "train.log_every=40", "optimizer.lr=0.02", "schedule.warmup_steps=5"),
+        *("train.steps=100", "train.log_every=40", "optimizer.lr=0.01", "schedule.warmup_steps=5"),
         *("hooks.samples.prompt=hull", "hooks.samples.temperature=0", "cluster.peak_flops=1e9"),
     )
     assert "\nhulls; keel, hulls; keel" in run.train().output
