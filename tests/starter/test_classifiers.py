@@ -168,7 +168,7 @@ def test_the_recipe_passes_the_drill(recipe, request, tmp_path):
     write_images(tmp_path / "images", 100)
     images = *WITHOUT_TIMM, f"data.path={tmp_path}/images"
     job = images if recipe == "image" else request.getfixturevalue("text_job")
-    verdicts = run_drill(list(job), folder=tmp_path / "drill", show=print)
+    verdicts = run_drill(list(job), folder=tmp_path, show=print)
     assert {verdict.status for verdict in verdicts} == {"pass"}, verdicts
 
 

@@ -154,5 +154,5 @@ def test_a_mistake_is_refused_before_anything_is_written(override, message, tmp_
 @pytest.mark.timeout(3600)
 def test_it_passes_the_drill(tmp_path):
     job = [*recipe(tmp_path), "model.dropout=0.1", "hooks.answers.tokens=4"]
-    verdicts = run_drill(job, folder=tmp_path / "drill", show=print)
+    verdicts = run_drill(job, folder=tmp_path, show=print)
     assert {verdict.status for verdict in verdicts} == {"pass"}, verdicts
