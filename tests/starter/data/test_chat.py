@@ -119,8 +119,10 @@ def test_chat_mixed_with_text_resumes_exactly_on_two_ranks(backend, tmp_path):
     job += ["model.depth=1", "train.steps=8", "train.batch_size=4", "train.microbatches=2"]
     job += ["schedule.warmup_steps=1", "cluster.processes=2", "evaluator.batch_size=8"]
     job += ["data=mixture", "hooks=answers", f"hooks.answers.tokenizer={tmp_path}"]
-    path = write_lines(tmp_path / "a.jsonl", sums(40))
-    for name in ("chat", "text"):
+    (text := tmp_path / "a.txt").write_text(
+        "".join(f"{n} and 1 are {n + 1}.\n" for n in range(200))
+    )
+    for name, path in {"chat": write_lines(tmp_path / "a.jsonl", sums(40)), "text": text}.items():
         job += [f"+data@data.sources.{name}={name}", f"+data.sources.{name}.weight=1"]
         keys = {"path": path, "tokenizer": tmp_path, "seq_len": 70}
         job += [f"data.sources.{name}.{key}={value}" for key, value in keys.items()]
