@@ -17,8 +17,6 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # tests run side by side, and spinning threads would starve each other
     TRAINKEEL_CACHE=str(Path(tempfile.gettempdir()) / f"trainkeel-tests-{os.getuid()}"),
 )
-# Optimising is half of a tiny JAX job's time. Tests that it could sway give env=OPTIMISED.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # else each of them compiles src/ anew
 
 
@@ -49,8 +47,8 @@ def shared_run(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
 
-    def get(*overrides, env=None):
-        run = Run(root / f"shared-{digest([overrides, env])[:12]}", *overrides, env=env)
+    def get(*overrides):
+        run = Run(root / f"shared-{digest(overrides)[:12]}", *overrides)
         with run.dir.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not run.dir.with_suffix(".done").exists():

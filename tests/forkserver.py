@@ -30,7 +30,7 @@ READ_AT_IMPORT = (
     *("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "TQDM_"),
     *("JAX_", "FLAX_", "XLA_", "TF_", "TF2_", "TPU_", "CUDA_", "TORCH_", "TORCHDYNAMO"),
 )
-SET_BY_THE_FORK = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES", "XLA_FLAGS")  # XLA reads it on first use
+SET_BY_THE_FORK = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
 # What trainkeel's worker sets before it imports a framework.
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR", "TF_ENABLE_ONEDNN_OPTS": "0"}
 

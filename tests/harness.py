@@ -20,7 +20,6 @@ from tests.preloading import environment, server_for
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = 300
-OPTIMISED = {"XLA_FLAGS": ""}  # compiles as a user's job does: see conftest.py
 
 # A short run with dropout, and with logging, saving and evaluation out of step with each other.
 TINY = (
@@ -45,6 +44,13 @@ def needs_backend(name):
 
 def backends(*names):
     return [pytest.param(name, marks=needs_backend(name)) for name in names or ("jax", "torch")]
+
+
+def sampled_on(name):
+    """Marks a test of both backends, so that `make test` runs it on this one alone."""
+    (other,) = {"jax", "torch"} - {name}
+    rest = pytest.param(other, marks=[needs_backend(other), pytest.mark.exhaustive])
+    return pytest.mark.parametrize("backend", [*backends(name), rest])
 
 
 class Process:
@@ -122,16 +128,16 @@ def python(*args, code=0, deadline=DEADLINE, **options):
 
 
 class Run:
-    """A run folder, and the overrides and variables that train it."""
+    """A run folder, and the overrides that train it."""
 
-    def __init__(self, folder, *overrides, env=None):
-        self.dir, self.overrides, self.env = Path(folder), overrides, env or {}
+    def __init__(self, folder, *overrides):
+        self.dir, self.overrides = Path(folder), overrides
 
     def command(self, *more):
         return ["train.py", *self.overrides, *more, f"run.dir={self.dir}"]
 
     def start(self, *more, fault=None, env=None, fresh=False):
-        env = self.env | (env or {}) | (fault.environment() if fault else {})
+        env = (env or {}) | (fault.environment() if fault else {})
         return started(sys.executable, *self.command(*more), env=env, fresh=fresh)
 
     def train(self, *more, code=0, fault=None, env=None, fresh=False):
@@ -154,7 +160,7 @@ class Run:
             return strict_json(Path(folder, "out.json").read_text())
 
     def copy(self, folder):
-        return Run(shutil.copytree(self.dir, folder), *self.overrides, env=self.env)
+        return Run(shutil.copytree(self.dir, folder), *self.overrides)
 
     @property
     def result(self):

@@ -7,7 +7,17 @@ import sys
 import psutil
 import pytest
 
-from tests.harness import Run, backends, free_port, needs_backend, python, ranks, started, tiny
+from tests.harness import (
+    Run,
+    backends,
+    free_port,
+    needs_backend,
+    python,
+    ranks,
+    sampled_on,
+    started,
+    tiny,
+)
 from tests.samples.loggers import logger
 from tests.samples.sources import blobs
 from trainkeel.base.faults import Fault
@@ -50,6 +60,7 @@ def assert_same_numbers(run, reference):
         pytest.param(2, "replicated", marks=exhaustive),
     ],
 )
+@sampled_on("torch")
 def test_process_count_and_sharding_change_only_rounding(
     backend, processes, sharding, shared_run, tmp_path
 ):
@@ -176,6 +187,7 @@ def test_jax_spreads_a_batch_over_local_devices(shared_run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+@sampled_on("torch")
 def test_running_out_of_memory_doubles_the_microbatches(backend, tmp_path):
     processes = 2 if backend == "torch" else 1
     run = Run(tmp_path / "run", f"backend={backend}", *blobs(held_out=1), "evaluator=none")

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from sklearn import metrics
 
-from tests.harness import OPTIMISED, Run, backends, flip_a_bit, needs_backend, tiny
+from tests.harness import Run, backends, flip_a_bit, needs_backend, tiny
 from tests.samples.sources import SENTENCES
 from trainkeel.base.faults import Fault
 
@@ -23,7 +23,7 @@ def backend(request):
 
 
 def test_the_default_job_learns_digits_and_says_little(backend, tmp_path):
-    run = Run(tmp_path / "run", "experiment=digits", f"backend={backend}", env=OPTIMISED)
+    run = Run(tmp_path / "run", "experiment=digits", f"backend={backend}")
     output = run.train(fresh=True).output  # what an import prints counts too
     assert run.result["metrics"]["eval/accuracy"] >= 0.96
     assert run.result["metrics"]["eval/examples"] == 360
@@ -34,8 +34,8 @@ def test_the_default_job_learns_digits_and_says_little(backend, tmp_path):
 
 
 def test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit(backend, shared_run, tmp_path):
-    reference = shared_run(*tiny(backend), *CNN, env=OPTIMISED)
-    run = Run(tmp_path / "run", *reference.overrides, env=OPTIMISED)
+    reference = shared_run(*tiny(backend), *CNN)
+    run = Run(tmp_path / "run", *reference.overrides)
     newest = []
 
     def kill(point, at):
@@ -57,9 +57,8 @@ def test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit(backend, shared_
 
 
 def test_a_kill_mid_step_and_a_flipped_bit_change_no_bit(backend, shared_run, tmp_path):
-    # An MLP, so JAX runs several steps in a dispatch.
-    reference = shared_run(*tiny(backend), env=OPTIMISED)
-    run = Run(tmp_path / "run", *reference.overrides, env=OPTIMISED)
+    reference = shared_run(*tiny(backend))  # an MLP, so JAX runs several steps in a dispatch
+    run = Run(tmp_path / "run", *reference.overrides)
     run.train(code=KILLED, fault=Fault("SIGKILL", "step", 35))
     *_, before, newest = run.checkpoints
     flipped = flip_a_bit(run.dir / "checkpoints" / str(newest))

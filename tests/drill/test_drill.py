@@ -59,7 +59,7 @@ def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", backends())
+@pytest.mark.parametrize("backend", SAMPLED)
 def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
     task = f"task._target_=tests.drill.planted_{backend}.CountsOutside"
     output = command(tmp_path, f"backend={backend}", task, "--only", "sigterm", code=1)

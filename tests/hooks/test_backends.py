@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import ROOT, Run, backends, needs_backend, tiny
+from tests.harness import ROOT, Run, backends, needs_backend, sampled_on, tiny
 from tests.hooks.samples import hook
 from trainkeel.base.faults import Fault
 
@@ -25,9 +25,16 @@ def weights(run, name="model"):
 
 
 @pytest.mark.parametrize(
-    "cluster",
-    [(), FSDP, pytest.param(FSDP[:1], marks=exhaustive)],
-    ids=["1", "2-fsdp", "2"],
+    ("backend", "cluster"),
+    [
+        pytest.param(name, cluster, id=f"{name}-{ranks}", marks=[needs_backend(name), *marks])
+        for name in ("jax", "torch")
+        for ranks, cluster, marks in (
+            ("1", (), []),
+            ("2-fsdp", FSDP, [exhaustive] if name == "jax" else []),
+            ("2", FSDP[:1], [exhaustive]),
+        )
+    ],
 )
 def test_hooks_with_arrays_resume_to_the_same_bits(backend, cluster, tmp_path):
     own = hook(f"{backend.capitalize()}Lookahead")
@@ -48,6 +55,7 @@ def test_hooks_with_arrays_resume_to_the_same_bits(backend, cluster, tmp_path):
     assert len(list(run.dir.glob("sum*"))) == (2 if cluster else 1)
 
 
+@sampled_on("torch")
 def test_the_average_moves_between_shardings(backend, tmp_path):
     job = (*tiny(backend), "hooks=ema", "model.dropout=0", "model.hidden=[300]")
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)

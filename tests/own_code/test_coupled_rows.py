@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
-from tests.harness import PLAIN, ROOT, Run, backends
+from tests.harness import PLAIN, ROOT, Run, sampled_on
 from tests.samples.plain import Softmax
 from trainkeel.drill import run_drill
 from trainkeel.stats import Loss
@@ -43,7 +43,7 @@ def test_microbatches_are_refused_and_auto_leaves_the_batch_whole(tmp_path):
     assert len(run.attempts) == 1
 
 
-@pytest.mark.parametrize("backend", backends())
+@sampled_on("torch")
 @pytest.mark.parametrize(
     ("job", "status"),
     [
