@@ -8,6 +8,7 @@ from trainkeel.data.batches import Layout, eval_batches, train_batches
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.inspection import inspect_data
 from trainkeel.data.order import Shuffled
+from trainkeel.data.probing import probed
 from trainkeel.data.subset import FirstExamples
 
 
@@ -17,6 +18,18 @@ def real_rows(ranks_items):
         [x for batch, *_ in parts for x in batch["inputs"][batch["mask"] > 0].tolist()]
         for parts in zip(*ranks_items, strict=True)
     ]
+
+
+@pytest.mark.parametrize("collates", [False, True])
+@pytest.mark.parametrize("global_batches", [False, True])
+def test_an_item_has_the_index_of_each_row(collates, global_batches):
+    source = ArraySource({"inputs": np.arange(23)})
+    if collates:
+        source.collate = lambda rows: {"inputs": np.array([row["inputs"] for row in rows])}
+    source = probed(source, global_batches)
+    for layout in (Layout(7, rank, 3, 2) for rank in range(3)):
+        for item in (*train_batches(source, layout, range(4), 0, 0), *eval_batches(source, layout)):
+            np.testing.assert_array_equal(item.index, item.batch["inputs"], strict=True)
 
 
 @pytest.mark.parametrize("length", [1, 2, 17, 1024, 20_000])

@@ -28,6 +28,8 @@ class Item(NamedTuple):
     own_shapes: bool = False  # this rank collated it alone, so the others' shapes may differ
     new_shape: bool = False  # the step will compile for it, on all ranks
     steps: int = 1  # more only where the data is on the device: see resident.py
+    # Each row's place in its set, as long as the mask. With the data on the device, a line a step.
+    index: Any = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,12 @@ class Batcher:
         if self._global:
             first = self._layout.rank * self._layout.rows
         texts = {name: text[first : first + real] for name, text in fields[1].items()}
+        index = np.array(indices[first : first + self._layout.rows], np.int64)
         if not self._collates:
             check_labels(batch, indices, self._num_classes)
-            return Item(self._layout.pad(batch, real), position, texts)
+            if real < self._layout.rows:
+                index = np.resize(index, self._layout.rows)
+            return Item(self._layout.pad(batch, real), position, texts, index=index)
 
         def has_rows(name: str, array: Any) -> bool:
             rowless = name in self._traits.padding.rowless or not isinstance(array, np.ndarray)
@@ -106,11 +111,12 @@ class Batcher:
         labels = {k: v if v.ndim == 1 else np.maximum(v, 0) for k, v in labels.items()}
         check_labels(labels, indices, self._num_classes)
         if not self._global:
-            return Item(self._layout.masked(batch, real), position, texts, own_shapes=True)
+            batch = self._layout.masked(batch, real)
+            return Item(batch, position, texts, own_shapes=True, index=index)
         batch = map_arrays(own, self._traits.padding.extend(batch, self._traits.buckets or ()))
-        return Item(
-            self._layout.masked(batch, real), position, texts, new_shape=self._is_new(batch)
-        )
+        is_new = self._is_new(batch)
+        batch = self._layout.masked(batch, real)
+        return Item(batch, position, texts, new_shape=is_new, index=index)
 
     def _is_new(self, batch: Batch) -> bool:
         if (shapes := str(map_arrays(lambda _, array: array.shape, batch))) in self._shapes:

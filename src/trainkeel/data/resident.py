@@ -58,14 +58,16 @@ class ResidentFeed(TrainFeed):
                 faults.trip("read", each)
             rows = order.indices(start, start + count * size).reshape(count, size)[:, padded]
             step, start = step + count, start + count * size
-            yield Item({"rows": rows.astype(np.int32)}, start, steps=count)
+            yield Item({"rows": rows.astype(np.int32)}, start, steps=count, index=rows)
 
     def split(self, item: Item, steps: int) -> tuple[Item, Item]:
         """The first `steps` of the item, and the rest."""
         rows, rest = item.batch["rows"], item.steps - steps
         position = item.position - rest * self._layout.batch_size
-        head = Item({"rows": rows[:steps]}, position, steps=steps)
-        return head, Item({"rows": rows[steps:]}, item.position, steps=rest)
+        head = Item({"rows": rows[:steps]}, position, steps=steps, index=item.index[:steps])
+        return head, Item(
+            {"rows": rows[steps:]}, item.position, steps=rest, index=item.index[steps:]
+        )
 
     def _obstacle(self) -> str | None:
         source = self._data.train

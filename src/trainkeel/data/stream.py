@@ -13,6 +13,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.cluster.collective import collective_call, rank_zero_call
@@ -88,7 +90,10 @@ class Stream:
             count += len(taken)
             # Some streams start again once they have ended, so an end is never asked for twice.
             ended = len(taken) < wanted
-            yield batcher.item(fields, indices, real, ENDED if ended else (count, where()))
+            item = batcher.item(fields, indices, real, ENDED if ended else (count, where()))
+            if self.divided:  # the parts take turns, so that no two examples have one number
+                item = item._replace(index=item.index * self.parts + self._peers.data.rank)
+            yield item
             if ended:
                 break
         self._rewind()
@@ -97,10 +102,11 @@ class Stream:
         """What a rank evaluates while the others still have examples."""
         if not self.divided:
             return None
+        index = np.zeros(layout.rows, np.int64)
         if collates(self) and (first := self.first(1)):
             batch, _ = assemble(self, [copy.copy(first[0]) for _ in range(layout.rows)], ())
-            return Item(layout.masked(narrow(batch, self), 0), ENDED)
-        return Item(layout.pad(self.example, 0), ENDED)
+            return Item(layout.masked(narrow(batch, self), 0), ENDED, index=index)
+        return Item(layout.pad(self.example, 0), ENDED, index=index)
 
     def position_to_save(self, position: Any) -> list[Any]:
         """All ranks must call this. Only rank 0, which saves it, gets every part."""
