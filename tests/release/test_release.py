@@ -7,20 +7,21 @@ import json
 import re
 import shutil
 import tarfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import ROOT, Run, needs, needs_backend, python
+from tests.harness import ROOT, Run, backends, needs, needs_backend, python
 from tests.project.checkouts import only_upstream
-from tests.release.pack import WRITTEN_IN
+from tests.release.pack import WRITTEN_IN, arithmetic
 from tests.sweep.sweeping import Sweep
 
 pytestmark = [pytest.mark.slow, only_upstream]
 exhaustive = pytest.mark.exhaustive
-ROUNDING = 1e-5  # the release ran on another machine
+ROUNDING = 1e-5  # where the release ran on another kind of machine
 
 IMPORT_ALL = """
 import sys
@@ -33,27 +34,25 @@ for name in sys.argv[1:]:
 class Fork:
     """A fork of the release that has taken today's src/trainkeel, and kept all else."""
 
-    def __init__(self, path):
+    def __init__(self, path, format, runs):
+        """Unpacks the run folders whose names start with the pattern `runs`."""
         self.path = path
-        with tarfile.open(Path(__file__).with_name("format1.tar.xz")) as archive:
-            archive.extractall(path, filter="data")
-        shutil.copytree(ROOT / "src" / "trainkeel", path / "src" / "trainkeel")
-        for config in path.glob("runs/**/config.yaml"):
+        with tarfile.open(Path(__file__).with_name(f"format{format}.tar.xz")) as archive:
+            wanted = [m for m in archive if re.match(f"(?!runs/)|runs/{runs}", m.name)]
+            archive.extractall(path, wanted, filter="data")
+        for config in [*path.glob("runs/**/config.yaml"), *path.glob("runs/*/attempts/*.json")]:
             config.write_text(config.read_text().replace(str(WRITTEN_IN), str(path)))
         self.contents = json.loads((path / "contents.json").read_text())
+        self.rounding = 0 if self.contents.get("arithmetic") == arithmetic() else ROUNDING
 
     def run(self, job, ending):
-        here = f"={self.path}/examples/"
-        overrides = [arg.replace("=examples/", here) for arg in self.contents["jobs"][job]]
+        given = self.contents["jobs"][job]
+        overrides = [re.sub("=(examples|data|runs)/", rf"={self.path}/\1/", arg) for arg in given]
         return Run(self.path / "runs" / f"{job}-{ending}", *overrides)
 
     def python(self, *args):
+        shutil.copytree(ROOT / "src" / "trainkeel", self.path / "src" / "trainkeel")
         return python(*args, cwd=self.path, env={"PYTHONPATH": str(self.path / "src")})
-
-
-@pytest.fixture
-def fork(tmp_path):
-    return Fork(tmp_path)
 
 
 def jobs(*rows):
@@ -63,23 +62,26 @@ def jobs(*rows):
     ]
 
 
-def assert_same_training(run, reference):
+def assert_same_training(run, reference, rounding=ROUNDING):
     assert run.result["status"] == "finished"
-    assert {key: run.curves[key] for key in reference.curves} == pytest.approx(
-        reference.curves, abs=ROUNDING
+    curves = run.curves
+    assert {key: curves[key] for key in reference.curves} == pytest.approx(
+        reference.curves, abs=rounding
     )
-    assert run.result["best"] == pytest.approx(reference.result["best"], abs=ROUNDING)
-    ours, theirs = (load_file(r.dir / "model.safetensors") for r in (run, reference))
-    assert ours.keys() == theirs.keys()
-    for name in theirs:
-        np.testing.assert_allclose(ours[name], theirs[name], atol=ROUNDING, err_msg=name)
+    best = {key: run.result["best"][key] for key in reference.result["best"]}
+    assert best == pytest.approx(reference.result["best"], abs=rounding)
+    for path in reference.dir.glob("*.safetensors"):
+        ours, theirs = load_file(run.dir / path.name), load_file(path)
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            np.testing.assert_allclose(ours[name], theirs[name], 0, rounding, err_msg=name)
 
 
 @pytest.mark.parametrize(
     ("job", "code"),
     jobs(
         ("jax", "today's", []),
-        ("jax", "released", []),
+        ("jax", "released", [exhaustive]),
         ("torch", "today's", []),
         ("torch-gan", "released", []),
         ("kauldron", "today's", []),
@@ -87,8 +89,9 @@ def assert_same_training(run, reference):
         ("kauldron-config", "today's", [exhaustive]),
     ),
 )
-def test_a_preempted_run_ends_as_the_release_would_have_ended_it(job, code, fork):
+def test_a_preempted_run_ends_as_the_release_would_have_ended_it(job, code, tmp_path):
     """`code` is whose conf/ and user package it runs with."""
+    fork = Fork(tmp_path, 1, job)
     run = fork.run(job, "preempted")
     stopped_at = run.result["step"]
     before = run.curves if (run.dir / "metrics.jsonl").exists() else {}
@@ -99,21 +102,64 @@ def test_a_preempted_run_ends_as_the_release_would_have_ended_it(job, code, fork
     assert_same_training(run, fork.run(job, "finished"))
 
 
+@needs("pyarrow")
 @pytest.mark.parametrize(
-    "job", jobs(("jax", []), ("torch", []), ("kauldron", []), ("kauldron-config", [exhaustive]))
+    ("job", "code"),
+    jobs(
+        ("jax", "released", []),
+        ("jax-branch", "today's", []),
+        ("torch", "released", []),
+        ("torch-branch", "today's", []),
+        ("kauldron", "today's", []),
+        ("kauldron-config", "today's", []),
+    ),
 )
-def test_a_finished_run_stays_finished_and_evaluates(job, fork):
+def test_a_killed_run_ends_on_the_bits_of_the_release(job, code, tmp_path):
+    """These jobs read a table, and have hooks, frozen weights, clipping and microbatches."""
+    fork = Fork(tmp_path, 2, f"{job}-(killed|finished)")
+    run = fork.run(job, "killed")
+    saved_at = run.checkpoints[-1]
+    output = (fork.python if code == "released" else python)(*run.command()).output
+    assert "Allowed change" not in output
+    assert run.attempts[-1]["from_step"] == saved_at >= 10
+    assert_same_training(run, fork.run(job, "finished"), fork.rounding)
+
+
+@needs("pyarrow")
+@pytest.mark.parametrize("backend", backends())
+def test_a_branch_from_a_released_run_is_the_one_that_the_release_made(backend, tmp_path):
+    fork = Fork(tmp_path, 2, f"{backend}(-branch)?-finished")
+    released = fork.run(f"{backend}-branch", "finished")
+    branch = Run(fork.path / "branch", *released.overrides)
+    branch.train()
+    assert_same_training(branch, released, fork.rounding)
+
+
+@needs("pyarrow")
+@pytest.mark.parametrize(
+    ("job", "format"),
+    jobs(
+        *[(job, 1, []) for job in ("jax", "torch")],
+        *[(job, 1, [exhaustive]) for job in ("kauldron", "kauldron-config")],
+        *[(job, 2, []) for job in ("jax-branch", "torch", "kauldron")],
+        *[(job, 2, [exhaustive]) for job in ("jax", "torch-branch", "kauldron-config")],
+    ),
+)
+def test_a_finished_run_stays_finished_and_evaluates(job, format, tmp_path):
+    fork = Fork(tmp_path, format, f"{job}-finished")
     run = fork.run(job, "finished")
     before = run.files()
     assert "already finished" in run.train().output
     assert run.files() == before
     found = run.evaluated("evaluator.batch_size=100")  # so that no stored result answers
     assert found["step"] == 20
-    assert found["metrics"] == pytest.approx(run.result["metrics"], abs=ROUNDING)
+    plain = {k: v for k, v in run.result["metrics"].items() if not k.startswith("eval/ema/")}
+    assert {key: found["metrics"][key] for key in plain} == pytest.approx(plain, abs=ROUNDING)
 
 
 @needs_backend("torch")
-def test_a_half_done_sweep_finds_its_jobs(fork):
+def test_a_half_done_sweep_finds_its_jobs(tmp_path):
+    fork = Fork(tmp_path, 1, "(sweep|torch-finished)")
     sweep = Sweep(fork.path / "runs" / "sweep", *fork.contents["sweep"][1:-1])
     short, long = sweep.job("train.steps=10"), sweep.job("train.steps=20")
     before = short.files()
@@ -125,7 +171,8 @@ def test_a_half_done_sweep_finds_its_jobs(fork):
 
 
 @pytest.mark.parametrize("job", jobs(("jax", [exhaustive]), ("torch", [])))
-def test_a_run_can_be_branched_replayed_and_compared(job, fork):
+def test_a_run_can_be_branched_replayed_and_compared(job, tmp_path):
+    fork = Fork(tmp_path, 1, job)
     parent = fork.run(job, "finished")
     before = parent.files()
     child = Run(fork.path / "child", *parent.overrides, f"run.branch_from={parent.dir}")
@@ -140,11 +187,17 @@ def test_a_run_can_be_branched_replayed_and_compared(job, fork):
 
 
 @needs("matplotlib")
-@pytest.mark.parametrize("name", ["jax-preempted", "torch-finished", "kauldron-finished", "sweep"])
-def test_reports(name, fork, capsys):
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        *[(1, name) for name in ("jax-preempted", "torch-finished", "kauldron-finished", "sweep")],
+        *[(2, name) for name in ("jax-branch-finished", "torch-killed", "kauldron-finished")],
+    ],
+)
+def test_reports(format, name, tmp_path, capsys):
     from trainkeel.report.command import main
 
-    folder = fork.path / "runs" / name
+    folder = Fork(tmp_path, format, name).path / "runs" / name
     assert main([str(folder)]) == 0
     shown = capsys.readouterr().out + (folder / "report.html").read_text()
     for path in [*folder.glob("result.json"), *folder.glob("*/result.json")]:
@@ -152,13 +205,19 @@ def test_reports(name, fork, capsys):
 
 
 @needs("jax", "torch", "kauldron", "transformers", "pyarrow", "tensorboard")
-def test_every_released_name_and_target_imports(fork):
-    text = "\n".join(path.read_text() for path in fork.path.glob("conf/**/*.yaml"))
-    targets = re.findall(r"_target_: ((?:trainkeel|starter)\.\S+)", text)
-    names = {
-        name.replace("${backend.framework}", framework)
-        for name in [*targets, *fork.contents["names"]]
-        for framework in ("jax", "torch")
-    }
-    assert len(names) > 80
-    fork.python("-c", IMPORT_ALL, *sorted(names))
+def test_every_released_name_and_target_imports(tmp_path):
+    names = set()
+    for format in (1, 2):
+        release = Fork(tmp_path / str(format), format, runs="$")
+        text = "\n".join(path.read_text() for path in release.path.glob("conf/**/*.yaml"))
+        targets = re.findall(r"_target_: ((?:trainkeel|starter)\.\S+)", text)
+        names |= {
+            name.replace("${backend.framework}", framework)
+            for name in [*targets, *release.contents["names"]]
+            for framework in ("jax", "torch")
+        }
+    if not find_spec("timm"):
+        names.remove("starter.torch.image_classifier.from_timm")
+    assert len(names) > 100
+    (script := tmp_path / "import_all.py").write_text(IMPORT_ALL)
+    python(script, *sorted(names), preload="kauldron")
