@@ -1,6 +1,5 @@
 """A job writes only to the run that it owns, and no copy overwrites a newer one."""
 
-import os
 import shutil
 import signal
 
@@ -106,15 +105,6 @@ def test_a_job_stops_uploading_once_another_has_continued_its_run(places):
         job.popen.send_signal(signal.SIGCONT)
         assert "another job has continued this run" in job.wait(1).output
     assert (remote.result, remote.rows, remote.checkpoints) == before
-
-
-def test_a_hung_upload_has_a_limit(places):
-    a, _, remote = places
-    remote.dir.mkdir()
-    os.mkfifo(remote.dir / "result.json.tmp")  # opening it blocks
-    with a.start("run.remote_timeout=1") as job:
-        job.wait(1, deadline=60)
-    assert "didn't answer within" in a.result["error"]["message"]
 
 
 @pytest.mark.exhaustive

@@ -5,14 +5,17 @@ import logging
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.cluster.threads import on_ranks
+from tests.samples.frozen import Store
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster import Peers
 from trainkeel.remote.checkpoints import MirroredCheckpoints, ScatteredCheckpoints
 from trainkeel.remote.disks import find_disk_owner
 from trainkeel.remote.location import Location
+from trainkeel.remote.mirror import Owner
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run.checkpoints import Checkpoints
 
@@ -72,6 +75,7 @@ def remote(tmp_path):
         checkpoints, uploader = mirrored(peers, tmp_path / f"old{peers.rank // 2}", remote)
         uploader.start()
         checkpoints.save(1, 100, {"position": None}, None)
+        checkpoints.write_witness(1, "seen")
         checkpoints.wait()
         uploader.finish()
 
@@ -85,6 +89,7 @@ def resume(remote, folder, size):
     def restore(peers):
         checkpoints, _ = mirrored(peers, folder(peers.rank // 2), remote)
         step, damaged = checkpoints.latest_valid()
+        assert damaged or step is None or checkpoints.read_witness(step) == "seen"
         return damaged or (checkpoints.read_progress(step), checkpoints.restore(step, None))
 
     return on_ranks(size, restore)
@@ -134,6 +139,58 @@ def test_uploads_dont_wait_for_pruning_and_late_pruning_spares_the_best(tmp_path
     release.set()
     uploader.finish()
     assert remote.steps(committed=False) == [6, 4]
+
+
+def test_frozen_arrays_that_the_remote_has_lost_are_written_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
+    remote, state = Location(f"file://{tmp_path}/remote"), {"base": np.arange(99.0)}
+    uploader, local = Uploader("url", Records(), 30), Checkpoints(tmp_path / "a", Store(), Peers())
+    checkpoints = MirroredCheckpoints(local, remote, 0, uploader)
+    checkpoints.watch_for_frozen(0, state)
+    uploader.start()
+    for step in (1, 2, 3, 4):
+        checkpoints.save(step, state, {}, None)
+        checkpoints.write_witness(step, step)
+        checkpoints.wait()
+        uploader.submit((uploaded := threading.Event()).set)
+        uploader.wait(uploaded)
+        (tmp_path / "remote/checkpoints/1/state/base.npy").unlink(missing_ok=True)
+    uploader.finish()
+    fetched = Checkpoints(tmp_path / "b", Store(), Peers())
+    assert MirroredCheckpoints(fetched, remote, 0, uploader).latest_valid() == (4, {})
+    assert fetched.read_witness(4) == 4
+
+
+@pytest.mark.parametrize("delayed", ["pipe_file", "mv"])
+def test_a_write_in_flight_cant_land_once_another_job_has_taken_over(delayed, tmp_path):
+    def take(name):
+        remote = Location(f"file://{tmp_path}/remote")
+        owner = Owner(remote, tmp_path / name)
+        owner.before, owner.ours = owner.look(), owner.describe(name)
+        remote.before_writing, remote.writer = owner.check, name
+        owner.take()
+        return remote
+
+    def late(method, *args, **options):
+        if method == delayed:
+            take("new").upload("metrics.jsonl", b"new")
+        return call(method, *args, **options)
+
+    old = take("old")
+    call, old._call = old._call, late
+    with pytest.raises((RunError, FileNotFoundError)):
+        old.upload("metrics.jsonl", b"old")
+    assert old.read("metrics.jsonl") == b"new"
+    assert sorted(old.names("")) == ["metrics.jsonl", "owner.json"]
+
+
+def test_a_hung_upload_has_a_limit(tmp_path, monkeypatch):
+    remote, release = Location(f"file://{tmp_path}"), threading.Event()
+    monkeypatch.setattr(remote._fs, "pipe_file", lambda *_: release.wait(30))
+    remote.timeout = 0.2
+    with pytest.raises(TimeoutError, match="didn't answer within"):
+        remote.upload("result.json", b"")
+    release.set()
 
 
 def failing_with(error, times):

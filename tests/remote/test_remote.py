@@ -9,6 +9,7 @@ from tests.harness import PLAIN, Run, backends, flip_a_bit, python, ranks, tiny
 from tests.run.test_final_sets import SMALL_STEPS, assert_scored_once_on_the_best
 from tests.run.test_frozen import size
 from trainkeel.base.faults import Fault
+from trainkeel.remote.location import Location
 
 pytestmark = pytest.mark.slow
 
@@ -120,9 +121,18 @@ def test_ranks_with_no_shared_disk_score_the_final_sets_on_the_best_step(remote,
     assert_scored_once_on_the_best(nodes[0])
 
 
+class CutsRankOneOff:
+    def on_start(self, run):
+        def upload(*_):
+            raise ConnectionError
+
+        if run.rank == 1:
+            Location.upload = upload
+
+
 def test_one_rank_that_cant_upload_ends_the_run(run, remote):
-    (remote.dir / "logs/rank1.log.tmp").mkdir(parents=True)  # where its first upload would go
-    with run.start("cluster.processes=2", "run.remote_timeout=1") as job:
+    hook = f"+hooks.cut._target_={__name__}.CutsRankOneOff"
+    with run.start("cluster.processes=2", "run.remote_timeout=1", hook) as job:
         job.wait(1, deadline=60)
     assert run.result["error"]["rank"] == 1
     assert "the last upload" in run.result["error"]["message"]

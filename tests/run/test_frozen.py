@@ -58,45 +58,67 @@ def saving(tmp_path, monkeypatch):
 def test_arrays_freeze_and_thaw(saving, tmp_path):
     for step in range(1, 6):
         saving.save(step)
-    assert (saving.checkpoints.steps(), copies(tmp_path / "run")) == ([5, 4, 1], [1])
+    assert (saving.checkpoints.steps(), copies(tmp_path / "run")) == ([5, 4, 2, 1], [1, 2])
     saving.save(6, "layer")
-    assert (copies(tmp_path / "run"), copies(tmp_path / "run", "layer")) == ([1], [1, 6])
+    assert (copies(tmp_path / "run"), copies(tmp_path / "run", "layer")) == ([1, 2], [1, 2, 6])
     saving.save(7, "base")
-    assert saving.checkpoints.steps() == [7, 6, 1]
+    assert saving.checkpoints.steps() == [7, 6, 2, 1]
     saving.save(8, "base")
     assert saving.checkpoints.steps() == [8, 7]
     for step in range(9, 13):
         saving.save(step)
-    assert (saving.checkpoints.steps(), copies(tmp_path / "run")) == ([12, 11, 9], [9])
+    assert (saving.checkpoints.steps(), copies(tmp_path / "run")) == ([12, 11, 10, 9], [9, 10])
 
 
 def test_a_change_of_one_entry_anywhere_is_saved(saving, tmp_path):
-    saving.save(1), saving.save(2)
+    saving.save(1), saving.save(2), saving.save(3)
     saving.state["base"][-1] = -1
-    saving.save(3)
-    assert copies(tmp_path / "run") == [1, 3]
+    saving.save(4)
+    assert copies(tmp_path / "run") == [1, 2, 4]
 
 
-def test_they_are_written_again_if_their_checkpoint_is_deleted_during_the_run(saving, tmp_path):
-    saving.save(1), saving.save(2)
-    shutil.rmtree(tmp_path / "run/checkpoints/1")
-    assert "frozen arrays are in checkpoint 1" in saving.checkpoints.damage(2)
-    saving.save(3)
+def spoil(path, how):
+    path.unlink() if how == "delete" else path.write_bytes(b"x" * path.stat().st_size)
 
 
-def test_another_checkpoint_of_the_same_step_doesnt_stand_in(saving, tmp_path):
-    other = Saving(tmp_path / "other")
+@pytest.mark.parametrize("how", ["delete", "overwrite"])
+@pytest.mark.parametrize("name", ["state/base.npy", "manifest.json", "frozen.json"])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_no_one_file_costs_the_run_and_the_lost_copy_is_replaced(
+    how, name, resumed, saving, tmp_path
+):
+    for step in range(1, 5):
+        saving.save(step)
+    spoil(saving.checkpoints.path(2) / name, how)
+    if resumed:
+        saving.checkpoints = Checkpoints(tmp_path / "run", Store(), Peers(), 2)
+        assert saving.checkpoints.latest_valid() == (4, {})
+        saving.checkpoints.watch_for_frozen(4, saving.checkpoints.restore(4, saving.state))
+    saving.save(5)
+    spoil(saving.checkpoints.path(1) / name, how)
+    for step in range(6, 9):
+        saving.save(step)
+    assert saving.checkpoints.steps() == [8, 7, 6, 5]
+
+
+def test_a_single_holder_needs_only_its_arrays_and_no_other_stands_in(saving, tmp_path):
+    one, other = Saving(tmp_path / "one", keep=1), Saving(tmp_path / "other")
     other.state["base"][-1] = -1
-    saving.save(1), saving.save(2), other.save(1)
-    shutil.copytree(other.checkpoints.path(1), saving.checkpoints.path(1), dirs_exist_ok=True)
-    assert saving.checkpoints.damage(1) is None
-    assert "now holds other arrays" in saving.checkpoints.damage(2)
+    one.save(1), one.save(2), other.save(1)
+    spoil(one.checkpoints.path(1) / "progress.msgpack", "overwrite")
+    assert copies(tmp_path / "one") == [1] and one.checkpoints.damage(2) is None
+    shutil.copytree(other.checkpoints.path(1), one.checkpoints.path(1), dirs_exist_ok=True)
+    assert one.checkpoints.damage(1) is None
+    assert "now holds other arrays" in one.checkpoints.damage(2)
 
 
 def test_a_copied_checkpoint_is_whole_without_its_run(saving, tmp_path):
     for step in range(1, 5):
         saving.save(step)
+    saving.checkpoints.write_witness(4, {"batch": "abc"})
+    saving.checkpoints.wait()
     copy = Checkpoints(tmp_path / "copy", Store(), Peers())
+    flip_a_bit(saving.checkpoints.path(2))
     copy.copy_from(saving.checkpoints, 4)
     flip_a_bit(saving.checkpoints.path(1))
     with pytest.raises(RunError, match=r"base\.npy has the wrong checksum"):
@@ -104,6 +126,7 @@ def test_a_copied_checkpoint_is_whole_without_its_run(saving, tmp_path):
     shutil.rmtree(tmp_path / "run")
     assert (copy.steps(committed=False), copy.latest_valid()) == ([4, 1], (4, {}))
     np.testing.assert_equal(copy.restore(4, saving.state), saving.state)
+    assert (copy.read_witness(4), copy.read_witness(1)) == ({"batch": "abc"}, None)
 
 
 def test_a_change_in_one_ranks_shard_counts_on_all():
@@ -112,9 +135,9 @@ def test_a_change_in_one_ranks_shard_counts_on_all():
             part = np.r_[np.zeros(99), last if peers.rank == 2 else 0]
             return {"a": (2400, {str(peers.rank): part}), "b": (2400, {"": np.ones(300)})}
 
-        finder = frozen.Finder(peers, shards(0), frozen.Frozen(0, {}))
-        found = [finder.at_save(step, shards(step // 3), True) for step in (1, 2, 3)]
-        found.append(finder.at_save(4, shards(1), intact=peers.rank != 1))
+        finder = frozen.Finder(peers, shards(0), frozen.Frozen(0, {}), copies=1)
+        found = [finder.at_save(step, shards(step // 3), [1][: step - 1]) for step in (1, 2, 3)]
+        found.append(finder.at_save(4, shards(1), intact=[] if peers.rank == 1 else [3]))
         return [record.checkpoint for record in found]
 
     assert on_ranks(3, records) == [[1, 1, 3, 4]] * 3
@@ -218,7 +241,7 @@ def test_a_frozen_body_is_written_once_and_a_copy_resumes_exactly(backend, tmp_p
     run.assert_equals(shared_run(*job))
     weights = (run.dir / "model.safetensors").stat().st_size
     assert size(run.dir / "checkpoints/40") < weights / 5 < size(run.dir / "checkpoints/10") / 5
-    assert size(run.dir / "checkpoints") < 1.6 * weights
+    assert size(run.dir / "checkpoints") < 2.6 * weights
 
 
 @slow
@@ -229,9 +252,9 @@ def test_other_process_counts_and_a_thaw(backend, tmp_path, shared_run):
     run, sharded = Run(tmp_path / "run", *job), ("cluster.processes=2", "cluster.sharding=fsdp")
     run.train(*sharded, **stop_at(13))
     run.train(*sharded, **stop_at(22))
-    assert {holder(run, step) for step in run.checkpoints} == {10}
+    assert {holder(run, step) for step in run.checkpoints} == {10, 13}
     run.train()
-    assert holder(run, 40) == 30  # shards of another shape have other checksums
+    assert holder(run, 30) == 30  # shards of another shape have other checksums
     expected = shared_run(*job).curve("eval/loss")
     assert run.curve("eval/loss") == pytest.approx(expected, rel=1e-4)
     assert run.evaluated(*sharded)["metrics"]["eval/loss"] == pytest.approx(expected[40], rel=1e-4)

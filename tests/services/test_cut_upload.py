@@ -20,7 +20,7 @@ def test_an_upload_that_loses_its_body_replaces_nothing(server):  # noqa: F811
         env = server.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.getsockname()[1]}"}
         with started(sys.executable, "-c", UPLOAD, env=env), relay.accept()[0] as client:
             headers = b"".join(iter(client.makefile("rb").readline, b"\r\n"))
-    assert headers.startswith(b"PUT /runs/cut/a ")
+    assert headers.startswith(b"PUT /runs/cut/")
     with socket.create_connection(real, timeout=60) as link:
         link.sendall(headers + b"\r\n")
         link.shutdown(socket.SHUT_WR)

@@ -21,8 +21,8 @@ from trainkeel.engine.resume import check_shapes
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
-from trainkeel.remote.history import check_not_moved_on
 from trainkeel.remote.location import Location
+from trainkeel.remote.records import check_not_moved_on
 from trainkeel.run import exports
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup

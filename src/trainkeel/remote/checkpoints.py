@@ -7,20 +7,24 @@ rank owns the folder, and prunes and sets aside.
 import logging
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from trainkeel.base import faults
+from trainkeel.base.errors import RunError
 from trainkeel.base.files import write_atomically
 from trainkeel.cluster.collective import collective_call, rank_zero_call
-from trainkeel.remote.history import check_same_run
+from trainkeel.cluster.peers import Peers
 from trainkeel.remote.location import TRANSFERS, Location
-from trainkeel.remote.shares import Shares
+from trainkeel.remote.records import check_same_run
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run import manifest
-from trainkeel.run.checkpoints import PROGRESS, Checkpoints
+from trainkeel.run.checkpoints import PROGRESS, WITNESS, Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +42,17 @@ class FetchingCheckpoints(Checkpoints):
     def known_steps(self) -> list[int]:
         return sorted({*self.steps(), *self.on_remote}, reverse=True)
 
-    def _damage_to_files(self, step: int) -> str | None:
+    def _damage_to_files(self, step: int, only: tuple[str, ...] = ("",)) -> str | None:
         label = f"downloading checkpoint {step}"
         found = collective_call(self.peers, label, partial(self._fetch, step))
-        return self.peers.fold(label, found, lambda a, b: a or b) or super()._damage_to_files(step)
+        found = self.peers.fold(label, found, lambda a, b: a or b)
+        return found or super()._damage_to_files(step, only)
+
+    def _read_witness(self, step: int) -> bytes | None:
+        return self._read(step, WITNESS) or self._remote_witness(step)
+
+    def _remote_witness(self, step: int) -> bytes | None:
+        return self.remote.read(f"checkpoints/{step}/{WITNESS}") if step in self.on_remote else None
 
     def _fetch(self, step: int) -> str | None:
         folder, name = self.path(step), f"checkpoints/{step}"
@@ -62,6 +73,8 @@ class FetchingCheckpoints(Checkpoints):
             manifest.verify(folder, files)
         except (manifest.Damaged, FileNotFoundError) as problem:
             return f"on {self.remote.url}: {problem}"
+        if witness := self._remote_witness(step):
+            write_atomically(folder / WITNESS, witness)
         write_atomically(folder / manifest.NAME, content)
         return None
 
@@ -77,6 +90,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
         self._uploads = self.peers.fork()
         self._uploads.timeout = float("inf")  # another rank may be sitting out an outage
         self._uploading: int | None = None
+        self._lost_on_remote: set[int] = set()  # holders of frozen arrays that lack a file there
         self._read_remote = cache(lambda step, name: remote.read(f"checkpoints/{step}/{name}"))
 
     def set_aside(self, damaged: dict[int, str]) -> None:
@@ -106,6 +120,34 @@ class MirroredCheckpoints(FetchingCheckpoints):
         for step in self.peers.fold("listing uploads", list(missing), lambda first, _: first):
             files = missing.get(step, {})
             self._uploader.submit(partial(self._upload, step, files, files, best))
+        for step in self.steps() if self.peers.rank == 0 else ():
+            if witness := self._read(step, WITNESS):
+                self._upload_witness(step, witness)
+
+    def _write_witness(self, step: int, content: bytes) -> None:
+        super()._write_witness(step, content)
+        self._upload_witness(step, content)
+
+    def _upload_witness(self, step: int, content: bytes) -> None:
+        def upload() -> None:
+            if self.remote.exists(f"checkpoints/{step}/{manifest.NAME}"):
+                self.remote.upload(f"checkpoints/{step}/{WITNESS}", content)
+
+        self._uploader.submit(partial(self._uploader.retry, upload))
+
+    def _is_intact(self, holder: int) -> bool:
+        return holder not in self._lost_on_remote and super()._is_intact(holder)
+
+    def _find_lost_holders(self, step: int) -> None:
+        """Has the next save write frozen arrays again, if the remote has lost a file of theirs."""
+        for holder in set(self._frozen(step).holders) - {step}:
+            folder = f"checkpoints/{holder}"
+            content = self.remote.read(f"{folder}/{manifest.NAME}") or b""
+            with suppress(manifest.Damaged):
+                needed = {f"{folder}/{name}" for name in manifest.parse(content, holder, folder)}
+                if needed <= set(self.remote.files(folder)):
+                    continue
+            self._lost_on_remote.add(holder)
 
     def _shelve_on_remote(self, step: int, problem: str) -> None:
         shelf = f"set_aside/{step}-{problem}-{time.time_ns()}"
@@ -144,6 +186,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
             name = f"checkpoints/{step}/{manifest.NAME}"
             retry(partial(self.remote.upload, name, manifest.render(step, files)))
             self._note_upload(step)
+            retry(partial(self._find_lost_holders, step))
             self._uploader.tidy("prune checkpoints", partial(self._prune_remote, step, best))
         self._uploading = None
 
@@ -187,16 +230,20 @@ class ScatteredCheckpoints(MirroredCheckpoints):
     def upload_missing(self, best: int | None) -> None:
         """A disk doesn't hold enough of any."""
 
-    def _damage_to_files(self, step: int) -> str | None:
+    def _damage_to_files(self, step: int, only: tuple[str, ...] = ("",)) -> str | None:
         label = f"downloading checkpoint {step}"
         if not rank_zero_call(self.peers, label, lambda: step in self.on_remote):
-            return Checkpoints._damage_to_files(self, step)  # whole only if each disk has a copy
+            return Checkpoints._damage_to_files(self, step, only)  # each disk needs a whole copy
         collective_call(self.peers, label, partial(self._shelve_if_diverged, step))
         if self.peers.rank == 0:
             log.info(
                 f"Downloading what the disks lack of checkpoint {step} from {self.remote.url}."
             )
         return self._shares.download(step, self._is_read_by_all)
+
+    def _read_witness(self, step: int) -> bytes | None:
+        """The disk's may be of a checkpoint that never reached the remote."""
+        return self._remote_witness(step) if step in self.on_remote else self._read(step, WITNESS)
 
     def _is_read_by_all(self, name: str) -> bool:
         if name.startswith("state/") and self._is_fetched_on_demand:
@@ -221,3 +268,80 @@ class ScatteredCheckpoints(MirroredCheckpoints):
     def _note_upload(self, step: int) -> None:
         super()._note_upload(step)
         self.on_commit(step)
+
+
+class Shares:
+    """Downloads a checkpoint to several disks, so that each gets only what its ranks read.
+
+    First each file goes to the rank that wrote it, which verifies the checkpoint. With the same
+    layout as before, that is nearly all. A restore then fetches what else its ranks will read.
+    All ranks must make each call. Files are named from the run's root.
+    """
+
+    def __init__(self, remote: Location, run: Path, peers: Peers, disk_owner: int) -> None:
+        self._remote, self._run, self._peers, self._disk = remote, run, peers, disk_owner
+        # Only rank 0 fills these, since they grow with the job.
+        self._files: manifest.Files = {}
+        self._disks_with: dict[str, set[int]] = defaultdict(set)
+
+    def download(self, step: int, is_read_by_all: Callable[[str], bool]) -> str | None:
+        """Returns what is wrong with the checkpoint."""
+        peers, label, folder = self._peers, f"downloading checkpoint {step}", f"checkpoints/{step}"
+        common: list[str] = []
+        by_rank: dict[int, list[str]] = defaultdict(list)
+
+        def read_manifest() -> None:
+            content = self._remote.read(f"{folder}/{manifest.NAME}") or b""
+            for name, entry in manifest.parse(
+                content, step, f"{self._remote.url}/{folder}"
+            ).items():
+                self._files[path := f"{folder}/{name}"] = entry
+                self._disks_with.pop(path, None)
+                writer = entry.get("rank", 0) % peers.size
+                (common if is_read_by_all(name) else by_rank[writer]).append(path)
+
+        def share(asker: list[int]) -> manifest.Files:
+            rank, disk = asker
+            return self._lacking([disk, by_rank[rank] + (common if rank == disk else [])])
+
+        if problem := rank_zero_call(peers, label, lambda: self._damage(read_manifest)):
+            return problem
+        own = peers.ask(label, [peers.rank, self._disk], share)
+        problem = collective_call(peers, label, lambda: self._damage(lambda: self._obtain(own)))
+        return peers.fold(label, problem, lambda a, b: a or b)
+
+    def fetch(self, paths: Iterable[Path]) -> None:
+        label = "downloading the shards to restore"
+        names = sorted({path.relative_to(self._run).as_posix() for path in paths})
+        own = self._peers.ask(label, [self._disk, names], self._lacking)
+
+        def obtain() -> None:
+            if problem := self._damage(lambda: self._obtain(own)):
+                raise RunError(f"the checkpoint has been damaged since it was verified, {problem}")
+
+        collective_call(self._peers, label, obtain)
+
+    def _lacking(self, asked: list[Any]) -> manifest.Files:
+        """Of the ranks on one disk that ask for a file, the first gets it for all."""
+        disk, names = asked
+        new = [name for name in names if name in self._files and disk not in self._disks_with[name]]
+        for name in new:
+            self._disks_with[name].add(disk)
+        return {name: self._files[name] for name in new}
+
+    def _obtain(self, files: manifest.Files) -> None:
+        def obtain(name: str) -> None:
+            with suppress(manifest.Damaged):  # the disk may have it from an earlier attempt
+                return manifest.verify_file(self._run, name, files[name])
+            self._remote.download(name, self._run / name)
+            manifest.verify_file(self._run, name, files[name])
+
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            list(pool.map(obtain, files))
+
+    def _damage(self, function: Callable[[], None]) -> str | None:
+        try:
+            function()
+        except (manifest.Damaged, FileNotFoundError) as problem:
+            return f"on {self._remote.url}: {problem}"
+        return None

@@ -1,4 +1,8 @@
-"""The files of one run under an fsspec URL."""
+"""The files of one run under an fsspec URL.
+
+A file is uploaded under a draft's name, and then given its own. So one that is cut short replaces
+nothing, and a job that takes the remote over can void the last job's uploads by deleting drafts.
+"""
 
 import errno
 import glob
@@ -7,13 +11,12 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import replacing
-from trainkeel.remote import s3
 from trainkeel.run import manifest
 from trainkeel.run.folder import parse_result
 
@@ -22,10 +25,11 @@ log = logging.getLogger(__name__)
 TRANSFERS = 8  # files in flight
 SLOWEST_BYTES_PER_SECOND = 2**20  # a transfer gets the time that this takes, besides the timeout
 DELETED_AT_ONCE = 1000  # the most that S3 takes in one request
+DRAFT = ".draft-"
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether a write failed in a way that waiting won't mend: no such bucket, or no access."""
+    """Whether a write failed in a way that waiting won't fix: no such bucket, or no access."""
     if isinstance(error, PermissionError | FileNotFoundError):
         return True
     # gcsfs has no class for its 403.
@@ -41,9 +45,9 @@ class Location:
         self.url = url.rstrip("/")
         self.timeout: float | None = None  # seconds for each request but a download
         self.before_writing: Callable[[], None] = lambda: None
+        self.writer = ""  # names this job's drafts, on all its ranks
         try:
-            options = s3.client_options() if s3.is_s3(url) else {}
-            self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False, **options)
+            self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise UsageError(f"Can't use run.remote={url}: {error}") from None
 
@@ -55,6 +59,11 @@ class Location:
         except UsageError:
             raise
         except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise UsageError(
+                    f"Can't download from {self.url} ({describe(error)}). Make room on the local "
+                    "disk, or choose another run.dir."
+                ) from None
             raise UsageError(
                 f"Can't read run.remote={self.url} ({describe(error)}). Check the URL, and the "
                 "credentials in the environment."
@@ -119,21 +128,33 @@ class Location:
             self._fs.get_file(self._path(name), str(draft))
 
     def upload(self, name: str, source: Path | bytes) -> None:
-        self.before_writing()
-        path = draft = self._path(name)
-        if not self._fs.async_impl:  # an object appears whole, but a file on a disk doesn't
-            self._call("makedirs", path.rsplit("/", 1)[0], exist_ok=True)
-            draft = f"{path}.tmp"
+        draft = self._path(f"{DRAFT}{self.writer}-{secrets.token_hex(6)}-{name.split('/')[-1]}")
         size = len(source) if isinstance(source, bytes) else source.stat().st_size
-        if s3.is_s3(self.url) and size < s3.LARGEST_SINGLE_REQUEST:
-            content = source if isinstance(source, bytes) else source.read_bytes()
-            self._call("pipe_file", draft, content, size=size, **s3.checksum(content))
-        elif isinstance(source, bytes):
-            self._call("pipe_file", draft, source, size=size)
-        else:
-            self._call("put_file", str(source), draft, size=size)
-        if draft != path:
-            self.rename(f"{name}.tmp", name)
+        self._make_folder_for(name)
+        try:
+            if isinstance(source, bytes):
+                self._call("pipe_file", draft, source, size=size)
+            else:
+                self._call("put_file", str(source), draft, size=size)
+            # A job that takes over after this check finds the draft, and deletes it.
+            self.before_writing()
+            if self._fs.async_impl:  # an object can only be copied
+                self._call("cp_file", draft, self._path(name), size=size)
+            else:
+                return self._call("mv", draft, self._path(name))
+        except TimeoutError:  # deleting would hang as well
+            raise
+        except Exception:
+            self._discard(draft)
+            raise
+        self._discard(draft)
+
+    def void_other_uploads(self) -> None:
+        """Deletes the drafts of other jobs, so that no write which they have begun can land."""
+        for name in self.names(""):
+            if name.startswith(DRAFT) and not name.startswith(f"{DRAFT}{self.writer}-"):
+                with suppress(FileNotFoundError, PermissionError):
+                    self._call("rm_file", self._path(name))
 
     def rename(self, name: str, new_name: str) -> None:
         self.before_writing()
@@ -147,10 +168,8 @@ class Location:
         batch = []
         for name in sorted(self.files(folder), key=lambda n: n != f"{folder}/{manifest.NAME}"):
             if keep_as:
-                copy = self._path(keep_as + name.removeprefix(folder))
-                if not self._fs.async_impl:
-                    self._call("makedirs", copy.rsplit("/", 1)[0], exist_ok=True)
-                self._call("cp_file", self._path(name), copy, size=self._size(name))
+                self._make_folder_for(copy := keep_as + name.removeprefix(folder))
+                self._call("cp_file", self._path(name), self._path(copy), size=self._size(name))
             if name == f"{folder}/{manifest.NAME}" or glob.has_magic(self._path(name)):
                 self._call("rm_file", self._path(name))  # rm would take such a name for a pattern
             else:
@@ -159,6 +178,14 @@ class Location:
             self._call("rm", batch[start : start + DELETED_AT_ONCE])
         if not self._fs.async_impl and self.exists(folder):
             self._call("rm", self._path(folder), recursive=True)  # now only empty folders
+
+    def _make_folder_for(self, name: str) -> None:
+        if not self._fs.async_impl:  # an object store has no folders
+            self._call("makedirs", self._path(name).rsplit("/", 1)[0], exist_ok=True)
+
+    def _discard(self, draft: str) -> None:
+        with suppress(Exception):  # the next attempt deletes what is left
+            self._call("rm_file", draft)
 
     def _call(self, method: str, *args: Any, size: int = 0, **options: Any) -> Any:
         """A request on a hung mount can't be cancelled, so its thread is left behind."""

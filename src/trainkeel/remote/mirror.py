@@ -1,23 +1,67 @@
 """Keeping a run and its remote copy in step, from the first download to the last upload."""
 
+import json
+import platform
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from trainkeel.base.errors import UsageError
-from trainkeel.base.files import try_lock
+from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.files import check_guards, try_lock, write_atomically
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.remote.checkpoints import MirroredCheckpoints, ScatteredCheckpoints
 from trainkeel.remote.disks import find_disk_owner
 from trainkeel.remote.location import Location
-from trainkeel.remote.owner import Owner
-from trainkeel.remote.pull import pull
-from trainkeel.remote.records import Pusher
+from trainkeel.remote.records import Pusher, pull
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import RunFolder
+
+OWNER = "owner.json"
+
+
+class Owner:
+    """owner.json on the remote names the latest attempt, which alone may write there.
+
+    An object store has no lock, so a job takes the remote over, and the one before notices.
+    """
+
+    def __init__(self, remote: Location, folder: Path) -> None:
+        self._remote, self._folder = remote, folder
+        self._lost_to = folder / ".superseded"
+        self.before = self.ours = b""  # the file as this job found it, and as it writes it
+
+    def look(self) -> bytes:
+        """Refuses a job that, as under cluster.restarts, would take back what it has just lost."""
+        found = self._remote.read(OWNER) or b""
+        lost = self._lost_to.exists() and self._lost_to.read_bytes() == found
+        if lost and self._remote.result().get("status") == "running":
+            raise UsageError(
+                f"Another job took this run over at {self._remote.url}, and may still be running: "
+                f"{found.decode(errors='replace')}. If it has ended, delete {self._lost_to}."
+            )
+        return found
+
+    def describe(self, attempt_id: str) -> bytes:
+        where = {"host": platform.node(), "dir": str(self._folder)}
+        return json.dumps(where | {"attempt_id": attempt_id}).encode()
+
+    def take(self) -> None:
+        self._remote.upload(OWNER, self.ours)
+        self._remote.void_other_uploads()
+
+    def check(self) -> None:
+        """Comes before each write to the remote."""
+        check_guards(self._folder)
+        found = self._remote.read(OWNER)
+        if found and found not in (self.before, self.ours):
+            write_atomically(self._lost_to, found)
+            raise RunError(
+                f"another job has continued this run at {self._remote.url}, so this one uploads "
+                f"nothing more, and stops. The other is {found.decode(errors='replace')}."
+            )
 
 
 class Mirror:
@@ -70,8 +114,10 @@ class Mirror:
     def start(self, attempt_id: str, best: int | None) -> None:
         """Takes the remote over for rank 0's attempt, and begins to upload."""
         owner, uploader = self._owner, self._uploader
-        owner.before, owner.ours = rank_zero_call(
-            self._peers, "taking the remote", lambda: [owner.before, owner.describe(attempt_id)]
+        owner.before, owner.ours, self._remote.writer = rank_zero_call(
+            self._peers,
+            "taking the remote",
+            lambda: [owner.before, owner.describe(attempt_id), attempt_id],
         )
         self._remote.before_writing, self._remote.timeout = owner.check, self._timeout
         if self._peers.rank == 0:

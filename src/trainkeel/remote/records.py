@@ -1,22 +1,183 @@
-"""Uploading everything but checkpoints, and fetching what eval.py needs of that."""
+"""Downloading and uploading all of a run but its checkpoints."""
 
 import json
+import logging
+import math
 import shutil
 from contextlib import suppress
-from itertools import takewhile
+from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base.errors import UsageError
 from trainkeel.base.files import check_guards, to_json, write_atomically
 from trainkeel.remote.location import Location
-from trainkeel.run import manifest
-from trainkeel.run.folder import read_result
+from trainkeel.run import frozen, manifest
+from trainkeel.run.attempts import parse_attempt, read_attempts
+from trainkeel.run.folder import SETUP, RunFolder, read_result
 from trainkeel.run.home import mark_home
+
+log = logging.getLogger(__name__)
+
 
 EXPORTS = ("best.safetensors", "model.safetensors")
 FILES = ("data.json", "config.yaml", "metrics.jsonl")
 FOLDERS = ("evals", "attempts", "exports")
+
+
+@dataclass(frozen=True)
+class History:
+    """How a folder and its remote stand to each other, judged by the attempts that each has seen.
+
+    An attempt is known by its number and its starting time. Past the last one that both have, each
+    side may have gone its own way.
+    """
+
+    only_here: list[dict[str, Any]]  # attempts
+    only_there: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, remote: Location, folder: Path) -> "History":
+        ours, only_there, shared = read_attempts(folder), [], 0
+        stems = (name.removesuffix(".json") for name in remote.names("attempts"))
+        for number in sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True):
+            theirs = parse_attempt(remote.read(f"attempts/{number}.json") or b"")
+            if number in ours and ours[number].get("started") == theirs.get("started"):
+                shared = number
+                break
+            only_there.append(theirs)
+        return cls([record for number, record in ours.items() if number > shared], only_there)
+
+    @property
+    def shared_until(self) -> float:
+        """The last step that is surely the same on both sides."""
+        starts = [attempt.get("from_step") for attempt in (*self.only_here, *self.only_there)]
+        return min((step for step in starts if step is not None), default=math.inf)
+
+    def remote_has_more(self, remote: Location, local: dict[str, Any]) -> bool:
+        """Whether it holds work that the folder, whose result.json is `local`, doesn't build on."""
+        if self.only_there:
+            return True
+        if self.shared_until < math.inf:
+            return max(remote.steps(), default=0) > self.shared_until
+        # The folder may be a backup, or have been fetched, from the middle of the last attempt.
+        reached = max(local.get("step", 0), local.get("checkpoint") or 0)
+        return remote.result().get("step", 0) > reached
+
+    def own_checkpoints(self, remote: Location, folder: Path) -> list[Path]:
+        """Those that only the folder has, from after the two sides parted."""
+        return [
+            file.parent
+            for file in folder.glob(f"checkpoints/*/{manifest.NAME}")
+            if file.parent.name.isdecimal()
+            and int(file.parent.name) > self.shared_until
+            and file.read_bytes() != remote.read(file.relative_to(folder).as_posix())
+        ]
+
+
+def check_same_run(remote: Location, folder: Path) -> None:
+    ours, theirs = read_result(folder), remote.result()
+    if ours and theirs and ours.get("id") != theirs.get("id"):
+        raise UsageError(
+            f"{remote.url} and {folder} hold different runs. Use an empty run.dir for the remote "
+            "one, or another run.remote for the local one."
+        )
+
+
+def check_not_moved_on(remote: Location, folder: Path) -> None:
+    """For eval.py, which mustn't put another machine's checkpoints among the folder's own."""
+    check_same_run(remote, folder)
+    if read_attempts(folder) and History.of(remote, folder).only_there:
+        raise UsageError(
+            f"The run has gone on at {remote.url} since it was in {folder}. To evaluate that, "
+            "give run.remote and no run.dir."
+        )
+
+
+def pull(remote: Location, run: RunFolder) -> None:
+    """Brings the folder up to date. What only the folder has is set aside."""
+    folder, local = run.path, run.result
+    if not remote.result():
+        for name in ("result.json", *FILES, *EXPORTS, *FOLDERS, "checkpoints"):
+            if remote.read(name) if "." in name else remote.files(name):
+                raise UsageError(f"{remote.url} holds a {name} of no run. Choose another remote.")
+        return
+    check_same_run(remote, folder)
+    if run.original and run.original.is_there:
+        raise UsageError(
+            f"{folder} is a copy of {run.original.path}, whose remote is {remote.url}. Give the "
+            "copy another run.remote. To continue the remote's run, use an empty run.dir."
+        )
+    run.original = None  # it stands to the remote as a fetched folder does
+    history = History.of(remote, folder)
+    if not local:
+        _put_in_place(_download(remote, folder), folder)
+    elif history.remote_has_more(remote, local):
+        _follow(remote, folder, local, history)
+    for name in (name for name in SETUP if not (folder / name).exists() and remote.exists(name)):
+        remote.download(name, folder / name)
+
+
+def _follow(remote: Location, folder: Path, local: dict[str, Any], history: History) -> None:
+    own = history.own_checkpoints(remote, folder)
+    finished = local["status"] == "finished" and local["step"] > history.shared_until
+    ours = max((int(path.name) for path in own), default=local["step"] if finished else 0)
+    theirs = max(remote.steps(), default=0)
+    if history.only_here and ours > theirs:
+        raise UsageError(
+            f"{folder} and {remote.url} went separate ways at step {history.shared_until}, to "
+            f"steps {ours} and {theirs}. To continue this folder, give it another run.remote. To "
+            "continue the remote's run, use an empty run.dir."
+        )
+    fetched = _download(remote, folder)
+    if own or finished or history.only_here:
+        shelf = _set_aside(folder, own)
+        log.warning(
+            f"The run has gone on at {remote.url}, and continues from step {theirs} there. What "
+            f"only this folder had was moved to {shelf}, which is a run folder of its own."
+        )
+    _put_in_place(fetched, folder)
+
+
+def _download(remote: Location, folder: Path) -> Path:
+    """Into a folder of its own, so that a download that is cut short changes nothing."""
+    log.info(f"Fetching the run from {remote.url}.")
+    fetched = folder / ".fetched"
+    shutil.rmtree(fetched, ignore_errors=True)
+    exports = [name for name in remote.names("") if name.endswith(".safetensors")]
+    below = [name for top in FOLDERS for name in remote.files(top) if not name.endswith(".tmp")]
+    for name in ("result.json", *filter(remote.exists, FILES), *exports, *below):
+        remote.download(name, fetched / name)
+    return fetched
+
+
+def _put_in_place(fetched: Path, folder: Path) -> None:
+    """result.json marks the folder as a run's, and the attempts mark it as up to date."""
+    mark_home(folder)
+    names = [path.relative_to(fetched) for path in fetched.rglob("*") if path.is_file()]
+    for name in sorted(names, key=lambda n: (n.parts[0] == "attempts", n != Path("result.json"))):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (fetched / name).replace(folder / name)
+    shutil.rmtree(fetched)
+
+
+def _set_aside(folder: Path, checkpoints: list[Path]) -> Path:
+    shelves = (folder / "set_aside" / f"diverged-{number}" for number in count(1))
+    shelf = next(path for path in shelves if not path.exists())
+    (shelf / "checkpoints").mkdir(parents=True)
+    for path in (folder / name for name in ("result.json", *FILES)):
+        if path.exists():
+            shutil.copy(path, shelf)
+    records = [file.read_bytes() for path in checkpoints for file in path.glob(frozen.NAME)]
+    steps = {step for record in records for step in frozen.parse(0, record).holders}
+    holders = {folder / f"checkpoints/{step}" for step in steps}
+    for path in filter(Path.exists, holders - set(checkpoints)):  # both sides need its arrays
+        shutil.copytree(path, shelf / path.relative_to(folder))
+    for path in (*checkpoints, *folder.glob("*.safetensors"), *(folder / name for name in FOLDERS)):
+        if path.exists():
+            path.rename(shelf / path.relative_to(folder))
+    return shelf
 
 
 def fetch_records(url: str, folder: Path) -> None:

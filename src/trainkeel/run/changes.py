@@ -26,7 +26,7 @@ def check_changes(
     """
     allowed = [allowed] if isinstance(allowed, str) else allowed
     old, new = _shaping(*before, decays), _shaping(*after, decays)
-    known = {*flatten(before[0]), *flatten(after[0]), *old, *new}
+    known = {*flatten(before[0]), *flatten(after[0]), *old, *new, "step"}
     for name in allowed:
         if not any(is_under(key, [name]) for key in known):
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")

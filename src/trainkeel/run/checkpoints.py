@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 
 from trainkeel.base import faults, wire
 from trainkeel.base.errors import RunError
-from trainkeel.base.files import check_guards, replacing, write_json
+from trainkeel.base.files import check_guards, replacing, write_atomically, write_json
 from trainkeel.cluster.collective import (
     collective_call,
     rank_zero_call,
@@ -27,11 +28,14 @@ from trainkeel.run.writing import Written, write_file
 log = logging.getLogger(__name__)
 
 PROGRESS = "progress.msgpack"
+WITNESS = "witness.msgpack"  # added after the commit, so it has a checksum of its own
 KEPT = "kept.json"  # marks one that is never pruned, whatever keep_every becomes
+HOLDER_FILES = ("state/", frozen.NAME)  # what later checkpoints read of one with frozen arrays
 SECONDS_FOR_FILES_TO_APPEAR = 60.0  # a network file system caches listings about this long
 
 # All ranks call it together, each with the files that it is about to read.
 Fetch = Callable[[Iterable[Path]], None]
+Stamp = dict[Path, tuple[int, int]]  # each file's size and modification time
 
 
 class ArrayStore(Protocol):
@@ -59,6 +63,8 @@ class Checkpoints:
         self.store: Any = store  # without one, checkpoints can be verified and copied
         self.peers, self.keep, self.keep_every = peers, keep, keep_every
         self._finder: frozen.Finder | None = None
+        self._whole_holder: dict[int, int] = {}  # of a step's frozen arrays, as `damage` found
+        self._stamps: dict[int, Stamp] = {}  # of each holder, when it was known to be whole
         self.owns_local_dir = peers.rank == 0  # the rank that prunes it, and sets checkpoints aside
         self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
         self.writing = False  # this rank's own files
@@ -73,26 +79,35 @@ class Checkpoints:
         return committed_steps(self.root.parent) if committed else _all_steps(self.root.parent)
 
     def known_steps(self) -> list[int]:
-        """Those that `damage` can be asked about, newest first."""
+        """Returns the steps that `damage` can be asked about, newest first."""
         return self.steps()
 
     def damage(self, step: int) -> str | None:
-        """What is wrong with a committed checkpoint."""
-        return self._damage_to_files(step) or self._damage_to_frozen(step)
+        """Returns what is wrong with a committed checkpoint, if anything."""
+        if problem := self._damage_to_files(step):
+            return problem
+        record, problems = self._frozen(step), []
+        for holder in record.holders:
+            if holder == step or not (problem := self._damage_to_holder(holder, record)):
+                self._whole_holder[step] = holder
+                return None
+            problems.append(f"checkpoint {holder}: {problem}")
+        return f"its frozen arrays are in {'; and in '.join(problems)}"
 
-    def _damage_to_files(self, step: int) -> str | None:
+    def _damage_to_files(self, step: int, only: tuple[str, ...] = ("",)) -> str | None:
+        """Verifies the files whose names start with one of `only`."""
         folder = self.path(step)
-        read, verify = partial(manifest.read, folder, step), partial(manifest.verify, folder)
-        return find_damage(self.peers, step, read, verify)
 
-    def _damage_to_frozen(self, step: int) -> str | None:
-        holder, arrays = self._frozen(step)
-        if holder == step:
-            return None
-        problem, held = self.damage(holder), self._frozen(holder)
-        if held.checkpoint != holder or not arrays.items() <= held.arrays.items():
-            problem = problem or "it now holds other arrays"
-        return problem and f"its frozen arrays are in checkpoint {holder}: {problem}"
+        def read() -> manifest.Files:
+            return {k: v for k, v in manifest.read(folder, step).items() if k.startswith(only)}
+
+        return find_damage(self.peers, step, read, partial(manifest.verify, folder))
+
+    def _damage_to_holder(self, holder: int, record: frozen.Frozen) -> str | None:
+        problem, held = self._damage_to_files(holder, HOLDER_FILES), self._frozen(holder)
+        if held.checkpoint != holder or not record.arrays.items() <= held.arrays.items():
+            return problem or "it now holds other arrays"
+        return problem
 
     def latest_valid(self) -> tuple[int | None, dict[int, str]]:
         """The newest step that passes its checksums, and what is wrong with each newer one.
@@ -133,30 +148,37 @@ class Checkpoints:
         return rank_zero_record(self.peers, label, lambda: wire.decode(path.read_bytes()), own)
 
     def restore(self, step: int, state: Any, **options: Any) -> Any:
+        record = self._frozen(step)
+        record = record._replace(checkpoint=self._whole_holder.get(step, record.checkpoint))
         folder = self.path(step) / "state"
-        return self.store.restore(state, folder, **self._elsewhere(step), **options)
+        return self.store.restore(state, folder, **self._elsewhere(step, record), **options)
 
     def copy_from(self, source: "Checkpoints", step: int) -> None:
-        """Another run's checkpoint, and the one with its frozen arrays. All ranks must call it."""
+        """Copies another run's checkpoint, and one with its frozen arrays. All ranks call it."""
         if problem := source.damage(step):
             raise RunError(f"{source.path(step)} is damaged: {problem}")
 
         def copy() -> None:
-            if not self.owns_local_dir:
-                return
-            for needed in sorted({source._frozen(step).checkpoint, step}):
+            for needed in sorted({source._whole_holder[step], step} if self.owns_local_dir else ()):
                 old, new = source.path(needed), self.path(needed)
-                for name in (*manifest.read(old, needed), manifest.NAME):
+                names = [n for n in manifest.read(old, needed) if (old / n).exists()]
+                names += [WITNESS] if (old / WITNESS).exists() else []
+                for name in (*names, manifest.NAME):  # it fails last if the source was pruned
                     with replacing(new / name) as draft:
                         shutil.copyfile(old / name, draft)
 
         collective_call(self.peers, "copying a checkpoint", copy)
 
     def watch_for_frozen(self, step: int, state: Any) -> None:
-        """Call it with the state that the attempt starts from."""
-        if hasattr(self.store, "shards"):
-            shards, cut = self.store.shards(state), getattr(self.store, "corner", frozen.corner)
-            self._finder = frozen.Finder(self.peers, shards, self._frozen(step), cut)
+        """All ranks call it, with the state that the attempt starts from."""
+        if not hasattr(self.store, "shards"):
+            return
+        record = self._frozen(step)
+        for holder in record.holders if record.arrays else ():
+            if holder == self._whole_holder.get(step) or not self._damage_to_holder(holder, record):
+                self._stamps[holder] = self._stamp(holder)
+        shards, cut = self.store.shards(state), getattr(self.store, "corner", frozen.corner)
+        self._finder = frozen.Finder(self.peers, shards, record, min(self.keep, 2), cut)
 
     def save(self, step: int, state: Any, progress: dict[str, Any], best: int | None) -> None:
         """Returns once the state is copied. Writing and committing go on in a thread."""
@@ -164,28 +186,41 @@ class Checkpoints:
         collective_call(self.peers, f"saving checkpoint {step}", lambda: check_guards(self.root))
         record = frozen.Frozen(step, {})
         if self._finder:
-            intact = self.path(self._finder.held.checkpoint).exists()
+            intact = [holder for holder in self._finder.held.holders if self._is_intact(holder)]
             record = self._finder.at_save(step, self.store.shards(state), intact)
         if self.owns_local_dir and record.arrays:  # on every disk, since pruning reads these two
             write_json(self.path(step) / frozen.NAME, record._asdict())
         if self.owns_local_dir and self._is_milestone(step):
             write_json(self.path(step) / KEPT, {"keep_every": self.keep_every})
         written = self.store.save(state, self.path(step) / "state", **self._elsewhere(step, record))
-        saving: Future[None] = Future()
-        self._saving = saving
         content = wire.encode(progress)
 
         def finish() -> None:
-            try:
-                self._commit(step, written, content, best)
-                saving.set_result(None)
-            except BaseException as error:
-                blamed = error.ranks if isinstance(error, CollectiveError) else ()
-                failure = CollectiveError(str(error), blamed, phase="save")
-                failure.__cause__ = error
-                saving.set_exception(failure)
+            self._commit(step, written, content, best)
+            if record.arrays and record.checkpoint == step:
+                self._stamps[step] = self._stamp(step)
 
-        threading.Thread(target=finish, name="checkpoint", daemon=True).start()
+        self._in_background(finish)
+
+    def write_witness(self, step: int, value: Any) -> None:
+        """Adds rank 0's plain data to a checkpoint, in a thread, once that is committed."""
+        saving, content = self._saving, wire.seal(value)
+
+        def write() -> None:
+            if saving:
+                saving.result()
+            self._write_witness(step, content)
+
+        if self.peers.rank == 0:
+            self._in_background(write)
+
+    def read_witness(self, step: int) -> Any:
+        """Returns None if it is absent or damaged. All ranks must call it."""
+
+        def read() -> Any:
+            return wire.unseal(self._read_witness(step) or b"")
+
+        return rank_zero_call(self.peers, f"reading checkpoint {step}", read)
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
@@ -200,14 +235,48 @@ class Checkpoints:
     def _read(self, step: int, name: str) -> bytes | None:
         return path.read_bytes() if (path := self.path(step) / name).exists() else None
 
+    def _in_background(self, work: Callable[[], None]) -> None:
+        saving: Future[None] = Future()
+        self._saving = saving
+
+        def run() -> None:
+            try:
+                work()
+                saving.set_result(None)
+            except BaseException as error:
+                blamed = error.ranks if isinstance(error, CollectiveError) else ()
+                failure = CollectiveError(str(error), blamed, phase="save")
+                failure.__cause__ = error
+                saving.set_exception(failure)
+
+        threading.Thread(target=run, name="checkpoint", daemon=True).start()
+
+    def _read_witness(self, step: int) -> bytes | None:
+        return self._read(step, WITNESS)
+
+    def _write_witness(self, step: int, content: bytes) -> None:
+        if self.path(step).exists():
+            write_atomically(self.path(step) / WITNESS, content)
+
     def _frozen(self, step: int) -> frozen.Frozen:
         return frozen.parse(step, self._read(step, frozen.NAME))
 
-    def _elsewhere(self, step: int, record: frozen.Frozen | None = None) -> dict[str, Any]:
-        """The store's argument that gives the folder of each array which this step leaves out."""
-        holder, arrays = record or self._frozen(step)
-        homes = dict.fromkeys(arrays, self.path(holder) / "state")
-        return {} if holder == step else {"elsewhere": homes}
+    def _elsewhere(self, step: int, record: frozen.Frozen) -> dict[str, Any]:
+        """Returns the store's argument with the folder of each array that this step leaves out."""
+        homes = dict.fromkeys(record.arrays, self.path(record.checkpoint) / "state")
+        return {} if record.checkpoint == step else {"elsewhere": homes}
+
+    def _stamp(self, holder: int) -> Stamp:
+        folder, stamp = self.path(holder), {}
+        if self.owns_local_dir:
+            for path in (folder / manifest.NAME, folder / frozen.NAME, *folder.glob("state/**/*")):
+                with suppress(FileNotFoundError):
+                    stamp[path] = (found := path.stat()).st_size, found.st_mtime_ns
+        return stamp
+
+    def _is_intact(self, holder: int) -> bool:
+        """Whether no file that a new checkpoint would rely on has gone or been written to."""
+        return holder in self._stamps and self._stamps[holder] == self._stamp(holder)
 
     def _commit(
         self, step: int, written: Callable[[], Any], progress: bytes, best: int | None
@@ -249,10 +318,10 @@ class Checkpoints:
         return self.keep_every > 0 and step % self.keep_every == 0
 
     def _to_keep(self, steps: list[int], pinned: Iterable[int | None], read: Callable) -> set[int]:
-        """`read` is `_read`, or its like for the remote."""
+        """`read` returns a file of a checkpoint, from the disk or from the remote."""
         pinned = {*steps[: self.keep], *pinned}
         kept = [s for s in steps if s in pinned or self._is_milestone(s) or read(s, KEPT)]
-        return {*kept, *(frozen.parse(s, read(s, frozen.NAME)).checkpoint for s in kept)}
+        return {*kept, *(h for s in kept for h in frozen.parse(s, read(s, frozen.NAME)).holders)}
 
     def _prune(self, steps: list[int], *pinned: int | None) -> None:
         kept = self._to_keep(steps, pinned, self._read)

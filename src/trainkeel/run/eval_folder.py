@@ -1,5 +1,6 @@
 """evals/<name>/<step>-<key>/: one evaluation's progress, predictions and result."""
 
+import errno
 import filecmp
 import logging
 import shutil
@@ -42,7 +43,9 @@ class EvalFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._lock = try_lock(self.path / ".lock")
-            except PermissionError:
+            except OSError as error:
+                if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+                    raise
                 log.warning(f"{root} is read-only, so this evaluation isn't kept.")
                 self.path = None
             if self._lock or not self.path:

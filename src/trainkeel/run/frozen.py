@@ -1,6 +1,7 @@
-"""Arrays that have stopped changing are written once, in a checkpoint that later ones name.
+"""Arrays that have stopped changing are written in two checkpoints, which later ones name.
 
-They are found by their bits, so it doesn't matter what froze them, or when they thaw.
+They are found by their bits, so it doesn't matter what froze them, or when they thaw. With two
+copies, no single damaged file costs the run.
 """
 
 import json
@@ -21,8 +22,15 @@ Shards = dict[str, tuple[int, dict[str, Any]]]
 
 
 class Frozen(NamedTuple):
-    checkpoint: int  # the one that holds them
+    """A checkpoint's frozen.json."""
+
+    checkpoint: int  # the one that holds the arrays
     arrays: dict[str, str]  # a checksum of each
+    spare: int | None = None  # an earlier one that holds them too
+
+    @property
+    def holders(self) -> list[int]:
+        return [self.checkpoint] if self.spare is None else [self.checkpoint, self.spare]
 
 
 def parse(step: int, content: bytes | None) -> Frozen:
@@ -37,13 +45,15 @@ def corner(array: Any) -> Any:
 
 
 class Finder:
-    def __init__(self, peers: Peers, shards: Shards, held: Frozen, cut: Callable = corner) -> None:
+    def __init__(
+        self, peers: Peers, shards: Shards, held: Frozen, copies: int, cut: Callable = corner
+    ) -> None:
         """`shards` are of the state that the attempt starts with, and `held` is its record."""
-        self._peers, self.held, self._cut = peers, held, cut
+        self._peers, self.held, self._copies, self._cut = peers, held, copies, cut
         self._corners = _corners(shards, cut)
 
-    def at_save(self, step: int, shards: Shards, intact: bool) -> Frozen:
-        """The step's record, the same on all ranks. `intact` says that `held` is still on disk."""
+    def at_save(self, step: int, shards: Shards, intact: list[int]) -> Frozen:
+        """Returns the step's record on all ranks. `intact` are the holders still on this disk."""
 
         def are_many(names: Iterable[str]) -> bool:
             total = sum(size for size, _ in shards.values())
@@ -59,9 +69,12 @@ class Finder:
         whole: Any = [{name: wire.digest(found) for name, found in digests.items()}, intact]
         now, intact = self._peers.fold(label, whole, lambda first, _: first)
         same = {name: now[name] for name in now if self.held.arrays.get(name) == now[name]}
-        if intact and are_many(same) and not are_many(now.keys() - same.keys()):
-            return Frozen(self.held.checkpoint, same)
-        self.held = Frozen(step, now if are_many(now) else {})
+        if not (intact and are_many(same)) or are_many(now.keys() - same.keys()):
+            self.held = Frozen(step, now if are_many(now) else {})
+        elif len(intact) < self._copies:
+            self.held = Frozen(step, same, spare=intact[0])
+        else:
+            return Frozen(intact[0], same, *intact[1:])
         return self.held
 
 
@@ -76,4 +89,5 @@ def _digests(parts: dict[str, Any]) -> list[str]:
 
 
 def _on_all_ranks(a: list[Any], b: list[Any]) -> list[Any]:
-    return [{k: sorted({*a[0][k], *b[0][k]}) for k in a[0] if k in b[0]}, a[1] and b[1]]
+    digests = {name: sorted({*a[0][name], *b[0][name]}) for name in a[0] if name in b[0]}
+    return [digests, [step for step in a[1] if step in b[1]]]
