@@ -13,15 +13,14 @@ from pydantic import PositiveInt
 from starter.data.conversations import encode, load_tokenizer
 from trainkeel import UsageError
 from trainkeel.base import wire
-from trainkeel.data import Batch, Data, cache_dir, fingerprint_files
-from trainkeel.data.cache import make_once
-from trainkeel.data.readers.decoding import is_jsonl, read_text
-from trainkeel.data.readers.paths import existing, file_sets
-from trainkeel.data.readers.split import check_fraction, held_out, split_record
+from trainkeel.data import Batch, Data, fingerprint_files
+from trainkeel.data.cache import cached
+from trainkeel.data.readers import sets
+from trainkeel.data.readers.decoding import encodings, is_jsonl, read_text
 
 log = logging.getLogger(__name__)
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 ROW = np.dtype([(name, "<i8") for name in ("file", "line", "start", "length", "first_answer")])
 
 
@@ -35,32 +34,33 @@ def chat(
     too_long: Literal["truncate", "drop", "refuse"] = "truncate",
     encoding: str | None = None,
     derived: dict[str, Any] | None = None,
+    previous: dict[str, Any] | None = None,
 ) -> Data:
-    check_fraction(eval_fraction)
-    others = {name: _jsonl(found) for name, found in file_sets(path, eval_path).items()}
-    files = others.pop("train")
+    learnt = sets.decisions(derived or previous)
+    others = sets.file_sets(path, eval_path, learnt)
     coder = load_tokenizer("data.tokenizer", tokenizer)
     if template_path:
-        coder.chat_template = "".join(read_text(existing("data.template_path", template_path)))
+        file = sets.existing("data.template_path", template_path)
+        coder.chat_template = "".join(read_text(file, encodings([file], None, dict(learnt))[0]))
     vocabulary = coder.get_vocab()
-    learnt: dict[str, Any] = {"tokenizer": wire.digest(sorted(vocabulary.items()))}
+    learnt["tokenizer"] = wire.digest(sorted(vocabulary.items()))
     if (derived or learnt)["tokenizer"] != learnt["tokenizer"]:
         raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
 
     def read(files: list[Path]) -> tuple[Corpus, np.ndarray]:
-        corpus = _corpus(files, coder, encoding)
+        corpus = _corpus(files, coder, encodings(files, encoding, learnt))
         return corpus, _fitting(corpus.rows, files, seq_len, too_long)
 
-    corpus, rows = read(files)
-    sets = {name: Conversations(*read(found), seq_len) for name, found in others.items()}
-    if eval_fraction and not others:
-        held = held_out(np.zeros(len(rows), int), eval_fraction)
-        names = [f"{files[file].name}:{line}" for file, line in rows[["file", "line"]].tolist()]
-        learnt["split"] = split_record(held, names)
-        rows, sets["eval"] = rows[~held], Conversations(corpus, rows[held], seq_len)
-    size = max(vocabulary.values()) + 1
-    train = Conversations(corpus, rows, seq_len)
-    return Data(train, sets.pop("eval", None), size, sets, derived=learnt)
+    corpus, rows = read(files := _jsonl(others.pop("train")))
+    sources = {name: Conversations(*read(_jsonl(some)), seq_len) for name, some in others.items()}
+    spans = [] if others else rows[["start", "length"]].tolist()
+    keys = sets.example_keys([corpus.codes[start : start + length].data for start, length in spans])
+    places = [f"{files[file].name}:{line}" for file, line in rows[["file", "line"]].tolist()]
+    fraction = 0 if others else eval_fraction
+    if (held := sets.hold_out(np.zeros(len(rows), int), keys, places, learnt, fraction)).any():
+        sources["eval"] = Conversations(corpus, rows[held], seq_len)
+    train, size = Conversations(corpus, rows[~held], seq_len), max(vocabulary.values()) + 1
+    return Data(train, sources.pop("eval", None), size, sources, derived=learnt)
 
 
 class Corpus(NamedTuple):
@@ -71,6 +71,8 @@ class Corpus(NamedTuple):
 
 class Conversations:
     """An example has at most `length` tokens. A batch is padded to its longest, with weight 0."""
+
+    uses_rng = False  # so it may be read beside the steps
 
     def __init__(self, corpus: Corpus, rows: np.ndarray, length: int) -> None:
         self._corpus, self._rows, self.max_length = corpus, rows, length
@@ -98,24 +100,24 @@ class Conversations:
 
 
 def _jsonl(files: list[Path]) -> list[Path]:
-    """Without what lies beside them in a folder, such as a README."""
+    """Returns the JSONL files, without what lies beside them in a folder, such as a README."""
     found = [file for file in files if is_jsonl(file)] or files
     if left := [file.name for file in files if file not in found]:
         log.warning(f"Leaving out {len(left):,} files that aren't named .jsonl, such as {left[0]}.")
     return found
 
 
-def _corpus(files: list[Path], tokenizer: Any, encoding: str | None) -> Corpus:
+def _corpus(files: list[Path], tokenizer: Any, names: list[str]) -> Corpus:
     """Memory-mapped from a file in the cache: the codes, then the rows, then their number."""
     rules = [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template]
-    rules += [tokenizer.special_tokens_map, encoding, CACHE_FORMAT]
+    rules += [tokenizer.special_tokens_map, names, CACHE_FORMAT]
 
     def write(draft: Path) -> None:
         log.info(f"Making tokens of {sum(f.stat().st_size for f in files):,} bytes of chat, once.")
         rows, start = [], 0
         with draft.open("wb") as out:
             for number, file in enumerate(files):
-                for line, text in _lines(file, encoding):
+                for line, text in _lines(file, names[number]):
                     codes = _codes(text, tokenizer, f"{file}, line {line}")
                     rows.append((number, line, start, len(codes), np.argmax(codes & 1)))
                     out.write(codes.tobytes())
@@ -125,14 +127,14 @@ def _corpus(files: list[Path], tokenizer: Any, encoding: str | None) -> Corpus:
             out.write(np.array(rows, ROW).tobytes() + len(rows).to_bytes(8, "little"))
 
     key = wire.digest(["chat", fingerprint_files(files), rules])
-    cached = make_once(cache_dir() / "tokens" / key, write)
-    content = np.asarray(np.memmap(cached, np.uint8, "r"))
+    entry = cached("tokens", key, write, files)
+    content = np.asarray(np.memmap(entry, np.uint8, "r"))
     cut = len(content) - 8 - int.from_bytes(content[-8:].tobytes(), "little") * ROW.itemsize
-    return Corpus(content[:cut].view("<i4"), content[cut:-8].view(ROW), fingerprint_files([cached]))
+    return Corpus(content[:cut].view("<i4"), content[cut:-8].view(ROW), fingerprint_files([entry]))
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Those that aren't blank, with their numbers."""
+def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Yields the lines that aren't blank, with their numbers."""
     number, rest = 1, ""
     for piece in read_text(path, encoding):
         *whole, rest = (rest + piece).split("\n")

@@ -12,9 +12,8 @@ from trainkeel import UsageError
 from trainkeel.base.wire import digest
 from trainkeel.data import Batch, Data
 from trainkeel.data.readers import cells
-from trainkeel.data.readers.paths import existing
+from trainkeel.data.readers.sets import example_keys, existing, hold_out, log_classes
 from trainkeel.data.readers.sheet import Sheet, read_table
-from trainkeel.data.readers.split import held_out, log_classes
 
 log = logging.getLogger(__name__)
 
@@ -127,5 +126,6 @@ def _split(examples: list[dict[str, Any]], fraction: float, name: str) -> tuple[
     """What is left, and that fraction of each class."""
     if not 0 < fraction < 1:
         raise UsageError("data.eval_fraction and data.test_fraction must add up to less than 1.")
-    held = held_out(np.array([example["label"] for example in examples]), fraction, name)
+    labels, texts = np.array([e["label"] for e in examples]), [e["text"] for e in examples]
+    held = hold_out(labels, example_keys(texts), range(len(texts)), {}, fraction, name=name)
     return [examples[i] for i in np.flatnonzero(~held)], [examples[i] for i in np.flatnonzero(held)]

@@ -40,6 +40,8 @@ def _mapped(shard: Shard) -> np.ndarray:
 
 def open_shard(path: Path, dtype: str | None, vocab_size: int | None) -> Shard:
     """The file's first bytes tell its format. Its name can't, as some .npy files have no header."""
+    if path.suffix.lower() in (".txt", ".jsonl", ".pkl"):
+        raise UsageError(f"{path} is no file of tokens. For text, use data=text or data=chat.")
     _mapped.cache_clear()  # the file may have been replaced
     with path.open("rb") as file:
         head = file.read(4 * HEADER_INTS)

@@ -1,16 +1,14 @@
 """Telling whether data has changed, without reading it at every start."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base import wire
-from trainkeel.base.files import checksum, write_atomically
-from trainkeel.data.cache import cache_dir
+from trainkeel.base.files import checksum
+from trainkeel.data.cache import cache_dir, remembered
 
 MOST_FILES_NAMED = 2000  # of more, only their folders are remembered
 
@@ -18,23 +16,15 @@ _fingerprinted: dict[str, str] = {}  # each file or folder so far, with a short 
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' contents in order, redone only when a size or a time changes."""
+    """Returns a hash of the files' contents in order. A file is read again only if it changed."""
     paths = [path.absolute() for path in paths]
-    stamp = wire.digest([[(s := path.stat()).st_size, s.st_mtime_ns] for path in paths])
-    memo = cache_dir() / "checksums" / wire.digest([os.fsencode(path) for path in paths])
-    try:
-        result, named = json.loads(memo.read_text())[stamp]
-    except (OSError, ValueError, KeyError):
-        checksums = [checksum(path) for path in paths]
-        result, named = wire.digest(checksums), _by_name(paths, checksums)
-        with suppress(OSError):  # a read-only home costs only time
-            write_atomically(memo, json.dumps({stamp: [result, named]}).encode())
-    _fingerprinted.update(named)
-    return result
+    checksums = remembered(checksum, paths)
+    _fingerprinted.update(_by_name(paths, checksums))
+    return wire.digest(checksums)
 
 
 def fingerprinted_files() -> tuple[Path, dict[str, str]]:
-    """The folder that holds all the data files read so far, and their checksums by name in it."""
+    """Returns the folder that holds all data files read so far, and their checksums by name."""
     tokens = str(cache_dir().absolute() / "tokens")  # made from files that are listed themselves
     files = {k: v for k, v in _fingerprinted.items() if not k.startswith(tokens)}
     root = os.path.commonpath([os.path.dirname(name) for name in files] or [os.sep])

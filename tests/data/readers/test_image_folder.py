@@ -74,7 +74,7 @@ def test_what_is_left_out_is_named(tmp_path, caplog):
     save(Image.new("L", (8, 8)), tmp_path / "train" / "fox" / "1.pcx")
     data = image_folder(str(tmp_path))
     assert (data.class_names, list(data.sets)) == (["cat", "dog"], ["train", "eval"])
-    for said in ("test has no folders of classes", "classes ['fox']", "Leaving out 1 other files"):
+    for said in ("test has no labels", "classes ['fox']", "Leaving out 1 other files"):
         assert said in caplog.text
 
 

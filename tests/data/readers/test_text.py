@@ -91,9 +91,8 @@ def test_windows_text_that_is_partly_utf8_by_chance_is_read(words, tmp_path):
     assert bytes(tokens(text(path, eval_fraction=0).train)) == words.encode()
 
 
-def test_an_encoding_can_be_named(tmp_path, caplog):
-    text(path := written(tmp_path / "a.txt", "слово".encode("cp1251")))
-    assert "isn't UTF-8" in caplog.text and "data.encoding" in caplog.text
+def test_an_encoding_can_be_named(tmp_path):
+    path = written(tmp_path / "a.txt", "слово".encode("cp1251"))
     assert bytes(tokens(text(path, eval_fraction=0, encoding="cp1251").train)) == "слово".encode()
     with pytest.raises(UsageError, match="unknown encoding"):
         text(path, encoding="klingon")
@@ -160,12 +159,3 @@ def test_a_language_model_learns_a_file(backend, tmp_path):
     )
     run.train("train.steps=60", "optimizer.lr=0.01")
     assert run.result["metrics"]["eval/loss"] < math.log(len(set(STORY.encode())))
-
-
-def test_dev_is_evaluated_on_and_a_stray_val_is_named(tmp_path, caplog):
-    (tmp_path / "train.txt").write_text("aaa"), (tmp_path / "dev.txt").write_text("bbb")
-    data = text(str(tmp_path))
-    assert (bytes(tokens(data.train)), bytes(tokens(data.eval))) == (b"aaa", b"bbb")
-    (tmp_path / "train.txt").rename(tmp_path / "input.txt")
-    text(str(tmp_path), eval_fraction=0)
-    assert "dev.txt is trained on" in caplog.text

@@ -16,8 +16,7 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import write_atomically
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.paths import EVAL_NAMES, entries, existing
-from trainkeel.data.readers.split import label_scale
+from trainkeel.data.readers.sets import EVAL_NAMES, entries, existing
 from trainkeel.data.source import ArraySource, Data
 
 log = logging.getLogger(__name__)
@@ -77,6 +76,12 @@ def arrays(
     further = {name: source for name, source in sets.items() if name not in ("train", "eval")}
     classes = learnt["num_classes"]
     return Data(sets[first], sets.get("eval"), classes, further, learnt["class_names"], learnt)
+
+
+def label_scale(labels: np.ndarray) -> dict[str, Any]:
+    """Returns what task=regress scales each of its targets by."""
+    mean, std = labels.mean(0, np.float64), labels.std(0, np.float64)
+    return {"label_mean": mean.tolist(), "label_std": np.where(std > 0, std, 1).tolist()}
 
 
 class Arrays(ArraySource):

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from trainkeel.base.errors import UsageError
 from trainkeel.data.narrowing import LARGEST_EXACT
 from trainkeel.data.readers import cells
+from trainkeel.data.readers.sets import FEW_CLASSES
 from trainkeel.data.readers.sheet import MOST_CELLS, Sheet
-from trainkeel.data.readers.split import FEW_CLASSES
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,10 +19,11 @@ from tqdm import tqdm
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
-from trainkeel.data.cache import cache_dir, make_once
+from trainkeel.base.files import checksum
+from trainkeel.data.cache import cached, remembered
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers import split
-from trainkeel.data.readers.paths import entries, existing, files_under, sets_among
+from trainkeel.data.readers import sets
+from trainkeel.data.readers.sets import entries, existing, files_under
 from trainkeel.data.source import Data
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ def image_folder(
     folds: int | None = None,
     fold: int = 0,
     predict_path: str | None = None,
+    previous: dict[str, Any] | None = None,
 ) -> Data:
-    split.check_fraction(eval_fraction)
     if not 0 <= shift < size:
         raise UsageError(f"data.shift={shift} must be at least 0, and below data.size={size}.")
     known = (derived or {}).get("class_names") or []
@@ -62,29 +63,35 @@ def image_folder(
         unlabelled.check()
         return Data(None, unlabelled)
 
-    root, others = _sets(_unwrapped(existing("data.path", path), known))
-    if eval_path:
-        others["eval"] = existing("data.eval_path", eval_path)
-    files, found = _scan(root := _unwrapped(root, known), others.values())
+    learnt = sets.decisions(derived or previous)
+    given = [existing("data.eval_path", eval_path)] if eval_path else []
+    root, inside, others = _sets(
+        _unwrapped(existing("data.path", path), known), given, known, learnt
+    )
+    files, found = _scan(root, inside)
     names = known or _classes(root, found)
     everything = Images(files, _numbered(files, found, names), size, channels, whites, "label")
-    held = split.choose(everything.labels, others, eval_fraction, folds, fold)
+    everything.fingerprint()  # names a file that can't be read
+    keys = sets.example_keys(remembered(checksum, files))
+    places = [_printable(str(file.relative_to(root))) for file in files]
+    fraction = 0 if others else eval_fraction
+    held = sets.hold_out(everything.labels, keys, places, learnt, fraction, folds, fold)
 
-    sets: dict[str, Any] = {"eval": everything.part(held)} if held.any() else {}
+    sources: dict[str, Any] = {"eval": everything.part(held)} if held.any() else {}
     for name, folder in others.items():
-        theirs, found = _scan(_unwrapped(folder, names))
-        sets[name] = replace(everything, files=theirs, labels=_numbered(theirs, found, names))
+        theirs, found = _scan(folder := _unwrapped(folder, names), entries(folder))
+        images = replace(everything, files=theirs, labels=_numbered(theirs, found, names))
+        sources["other" if name in sources else name] = images  # a fold takes the name eval
     train = everything.part(~held)
     if flip or shift:
         train = AugmentedImages(**vars(train), flip=flip, shift=shift)
-    peaks = [images.check() for images in (train, *sets.values())]
+    peaks = [images.check() for images in (train, *sources.values())]
     for mode in () if white or derived else _WHITES:  # all sets share this dict
         if peak := max(found.get(mode, 0) for found in peaks):
             whites[mode] = next((w for w in _WHITES[mode] if peak < w * 1.001), peak)
             log.info(f"Images of over 8 bits reach {peak:g}, so data.white is {whites[mode]:g}.")
-    record = split.split_record(held, [_printable(str(file.relative_to(root))) for file in files])
-    learnt = {"class_names": names, "split": record, "white": whites}
-    return Data(train, sets.pop("eval", None), len(names), sets, names, learnt)
+    learnt |= {"class_names": names, "white": whites}
+    return Data(train, sources.pop("eval", None), len(names), sources, names, learnt)
 
 
 @dataclass
@@ -144,7 +151,7 @@ class Images:
             marker.write_text(json.dumps(dict(sorted(peaks))))
 
         name = wire.digest([self.fingerprint(), self.whites])
-        return json.loads(make_once(cache_dir() / "checked-images" / name, write).read_text())
+        return json.loads(cached("checked-images", name, write).read_text())
 
 
 @dataclass
@@ -166,8 +173,9 @@ def _opened(file: Path) -> Iterator[Image.Image]:
         with Image.open(file, formats=_FORMATS) as image:
             yield image
     except Exception as error:  # Pillow's decoders raise all kinds
-        mend = "Replace it, or remove it."
-        raise UsageError(f"{file} is broken ({describe(error)}). {mend}") from None
+        raise UsageError(
+            f"{file} is broken ({describe(error)}). Replace it, or remove it."
+        ) from None
 
 
 def _pixels(image: Image.Image, size: int, channels: int, whites: dict[str, float]) -> np.ndarray:
@@ -204,25 +212,37 @@ def _unwrapped(root: Path, classes: list[str]) -> Path:
     return root
 
 
-def _sets(root: Path) -> tuple[Path, dict[str, Path]]:
-    """The training folder and the eval folders, where `root` is laid out as train/ and val/."""
+def _sets(
+    root: Path, given: list[Path], known: list[str], learnt: dict[str, Any]
+) -> tuple[Path, list[Path], dict[str, Path]]:
+    """Returns the folder of the training classes, what to read in it, and the eval folders."""
     folders = _folders(root)
-    sets = sets_among(folders, any(f.name.lower() == "train" and _folders(f) for f in folders))
-    if any(len(found) > 1 for found in sets.values()):
+    named = {"train": folders}
+    if learnt.get("by_name", True):
+        has_train = any(folder.name.lower() == "train" and _folders(folder) for folder in folders)
+        named |= sets.name_sets(folders, given, labelled=_has_folders, free_names=not has_train)
+    trained = named.pop("train")
+    left_out = {*folders} - {*trained}
+    nested = bool(left_out) and all(_has_folders(f) or "train" in f.name.lower() for f in trained)
+    if any(len(some) > 1 for some in named.values()) or (nested and len(trained) != 1):
         raise UsageError(f"{root} has the sets {[folder.name for folder in folders]}. {_CHOOSE}")
-    train, others = sets.pop("train", [root])[0], dict[str, Path]()
-    for name, (folder,) in sets.items():
-        if _folders(folder):
-            others[name if others else "eval"] = folder
-        else:
-            log.warning(f"{folder} has no folders of classes, and is left out.")
-    return train, others
+    if nested:
+        root = _unwrapped(trained[0], known)
+    others = {name: some[0] for name, some in (named | {"eval": given} if given else named).items()}
+    left_out = {folder.resolve() for folder in (*left_out, *given)}
+    inside = [entry for entry in entries(root) if entry.resolve() not in left_out]
+    for folder in filter(Path.is_dir, inside if learnt.get("by_name", True) else ()):
+        if inner := sets.name_sets(_folders(folder), free_names=True).get("eval"):
+            raise UsageError(f"{inner[0]} is named for a set, inside a class. {_CHOOSE}")
+    return root, inside, others
 
 
-def _scan(root: Path, evaluated: Iterable[Path] = ()) -> tuple[list[Path], list[str]]:
-    """The images, and the class of each. A folder that is `evaluated` on is no class."""
-    skipped = {folder.resolve() for folder in evaluated}
-    inside = [entry for entry in entries(root) if entry.resolve() not in skipped]
+def _has_folders(folder: Path) -> bool:
+    return bool(_folders(folder))
+
+
+def _scan(root: Path, inside: list[Path]) -> tuple[list[Path], list[str]]:
+    """Returns the images in those entries of `root`, and the class of each."""
     files = _images(root, [file for entry in inside for file in files_under(entry)], loose=False)
     classes = [file.relative_to(root).parts[0] for file in files]
     if lost := sorted({entry.name for entry in inside if entry.is_dir()} - set(classes)):
@@ -242,7 +262,7 @@ def _images(root: Path, files: list[Path], loose: bool = True) -> list[Path]:
 
 
 def _classes(root: Path, found: list[str]) -> list[str]:
-    split.log_classes(names := sorted(set(found)))
+    sets.log_classes(names := sorted(set(found)))
     inner = [{path.name for path in _folders(folder)} for folder in _folders(root)]
     if len(shared := [some for some in inner if len(some) > 1]) > 1 and shared[0] & shared[1]:
         log.warning(

@@ -15,7 +15,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from trainkeel.base.errors import UsageError, did_you_mean
-from trainkeel.data.readers.decoding import is_gzip, is_jsonl, opened, read_text
+from trainkeel.data.readers.decoding import encodings, is_gzip, is_jsonl, opened, read_text
 from trainkeel.data.readers.delimited import plain, read_delimited
 
 log = logging.getLogger(__name__)
@@ -113,11 +113,15 @@ def _read(path: Path, column: str, encoding: str | None, *more: Any) -> Sheet:
         table = pq.ParquetFile(path).read()
         rows, delimiter = np.arange(1, len(table) + 1), ","
     elif is_jsonl(path) or path.name.endswith((".json", ".json.gz")):
-        text = re.sub(r'": *NaN\b', '": null', "".join(read_text(path, encoding)))  # Python's gap
+        text = re.sub(
+            r'": *NaN\b', '": null', "".join(read_text(path, *encodings([path], encoding, {})))
+        )  # Python's gap
         table = pa.json.read_json(pa.BufferReader(text.encode()))
         rows, delimiter = np.arange(1, len(table) + 1), ","
     else:
-        table, rows, delimiter = read_delimited(path, column, encoding, *more)
+        table, rows, delimiter = read_delimited(
+            path, column, *encodings([path], encoding, {}), *more
+        )
     names, files = [name.strip() for name in table.column_names], np.array(path)
     columns = _named(path, names, table.columns, rows)
     return Sheet(path, names, columns, rows, np.broadcast_to(files, len(rows)), delimiter)

@@ -11,9 +11,11 @@ import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers import cells, features, split
+from trainkeel.data.readers import cells, features
+from trainkeel.data.readers import sets as split
+from trainkeel.data.readers.arrays import label_scale
 from trainkeel.data.readers.delimited import MISSING
-from trainkeel.data.readers.paths import existing, file_sets, files_under
+from trainkeel.data.readers.sets import existing, file_sets, files_under
 from trainkeel.data.readers.sheet import Sheet, read_table
 from trainkeel.data.source import ArraySource, Data
 
@@ -78,14 +80,18 @@ def table(
         _mind_gaps(sheet, None, "fill" if missing == "drop" else missing)
         return Data(None, Rows(sheet, {"inputs": features.encode(sheet, learnt)}))
 
-    others = file_sets(path, eval_path)
+    decided: dict[str, Any] = {}
+    others = file_sets(path, eval_path, decided)
     sheet, target = read(others.pop("train"))
     labels = labelled(sheet, target)
-    held = split.choose(labels, others, eval_fraction, folds, fold)
+    keys, fraction = split.example_keys(sheet.rows), 0 if others else eval_fraction
+    held = split.hold_out(labels, keys, sheet.rows, decided, fraction, folds, fold)
+    if folds and "eval" in others:
+        others["other"] = others.pop("eval")
     if "mean" not in learnt:
         features.learn(sheet, ~held, learnt, normalize)
-        learnt["split"] = split.split_record(held, sheet.rows)
-        learnt |= split.label_scale(labels[~held]) if regress else {}
+        learnt["split"] = decided["split"]
+        learnt |= label_scale(labels[~held]) if regress else {}
     arrays = {"inputs": features.encode(sheet, learnt), "label": labels}
     sets: dict[str, Any] = {"eval": Rows(sheet, arrays, held)} if held.any() else {}
     train = Rows(sheet, arrays, ~held)

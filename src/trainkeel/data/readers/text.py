@@ -12,16 +12,15 @@ import numpy as np
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
-from trainkeel.data.cache import cache_dir, make_once
+from trainkeel.data.cache import cached
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.decoding import is_jsonl, read_text
-from trainkeel.data.readers.paths import file_sets
-from trainkeel.data.readers.split import check_fraction
+from trainkeel.data.readers.decoding import encodings, is_jsonl, read_text
+from trainkeel.data.readers.sets import decisions, file_sets, hold_out_end
 from trainkeel.data.source import Batch, Data
 
 log = logging.getLogger(__name__)
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _PIECES_AT_A_TIME = 16
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
 
@@ -34,36 +33,42 @@ def text(
     tokenizer: str | None = None,
     encoding: str | None = None,
     derived: dict[str, Any] | None = None,
+    previous: dict[str, Any] | None = None,
 ) -> Data:
-    check_fraction(eval_fraction)
     if seq_len < 1:
         raise UsageError(f"data.seq_len={seq_len} must be at least 1.")
     coder = Tokenizer(tokenizer) if tokenizer else Bytes()
     if (derived or {}).get("tokenizer", coder.identity) != coder.identity:
         raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
 
-    others = file_sets(path or str(_python_reference()), eval_path)
-    tokens, contents = _tokens(others.pop("train"), coder, encoding)
-    cut = len(tokens) - (0 if others else round(len(tokens) * eval_fraction))
-    train, sets = Windows(tokens[:cut], seq_len, [contents, 0], coder), dict[str, Any]()
-    if eval_fraction and not others:
-        sets["eval"] = Windows(tokens[cut:], seq_len, [contents, cut], coder)
-    for name, files in others.items():
-        tokens, contents = _tokens(files, coder, encoding)
-        sets[name] = Windows(tokens, seq_len, [contents, 0], coder)
-    learnt = {"tokenizer": coder.identity}
+    learnt = decisions(derived or previous) | {"tokenizer": coder.identity}
+    files = file_sets(path or str(_python_reference()), eval_path, learnt, free_names=True)
+    read = {name: _tokens(some, coder, encoding, learnt) for name, some in files.items()}
+    tokens, contents = read.pop("train")
+    fraction = 0 if read else eval_fraction
+    start, stop = hold_out_end(len(tokens), lambda a, b: tokens[a:b], learnt, fraction)
+    if stop < len(tokens):  # text has been added after the held-out part
+        train = Windows(tokens, seq_len, [contents, start, stop], coder, range(start, stop))
+    else:
+        train = Windows(tokens[:start], seq_len, [contents, 0], coder)
+    sets = {name: Windows(own, seq_len, [found, 0], coder) for name, (own, found) in read.items()}
+    if fraction:
+        sets["eval"] = Windows(tokens[start:stop], seq_len, [contents, start], coder)
     return Data(train, sets.pop("eval", None), coder.size, sets, derived=learnt)
 
 
 class Windows:
     """Every token but the first is a target once. The last window is padded, with weight 0."""
 
-    def __init__(self, tokens: np.ndarray, length: int, identity: Any, coder: Any) -> None:
+    def __init__(
+        self, tokens: np.ndarray, length: int, identity: Any, coder: Any, skipped: range = range(0)
+    ) -> None:
         self._tokens, self._length, self._coder = np.asarray(tokens), length, coder
+        self._skipped, self._count = skipped, len(tokens) - len(skipped)
         self._fingerprint = wire.digest([identity, len(tokens), length])
 
     def __len__(self) -> int:
-        return max(0, -(-(len(self._tokens) - 1) // self._length))
+        return max(0, -(-(self._count - 1) // self._length))
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         batch = self.__getitems__([range(len(self))[index]])
@@ -71,16 +76,19 @@ class Windows:
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         at = np.asarray(indices)[:, None] * self._length + np.arange(self._length + 1)
-        tokens = self._tokens.take(at, mode="clip")
+        tokens = self._tokens.take(
+            at + (at >= self._skipped.start) * len(self._skipped), mode="clip"
+        )
         return {
             "inputs": tokens[:, :-1].astype(np.int32),
             "targets": tokens[:, 1:].astype(np.int32),
-            "weights": (at[:, 1:] < len(self._tokens)).astype(np.float32),
+            "weights": (at[:, 1:] < self._count).astype(np.float32),
         }
 
     def origin(self, index: int) -> str:
         """The files are joined, so this gives a text to search them for."""
         start = index * self._length
+        start += len(self._skipped) if start >= self._skipped.start else 0
         opening = self._tokens[start : start + min(self._length, 40)].tolist()
         return f"token {start}, {self._coder.decode(opening)[:40]!r}"
 
@@ -136,31 +144,32 @@ class Tokenizer:
 
 
 def _tokens(
-    files: list[Path], coder: Bytes | Tokenizer, encoding: str | None
+    files: list[Path], coder: Bytes | Tokenizer, encoding: str | None, learnt: dict[str, Any]
 ) -> tuple[np.ndarray, str]:
-    """Memory-mapped from the cache, with their fingerprint."""
+    """Returns the tokens, memory-mapped from the cache, and their fingerprint."""
     if is_jsonl(large := max(files, key=lambda file: file.stat().st_size)):
         raise UsageError(f"{large} would be learnt with its braces and escapes. Use data=chat.")
     dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
     rules = coder.rules if isinstance(coder, Tokenizer) else None
-    key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, encoding])
+    names = encodings(files, encoding, learnt)
+    key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, names])
 
     def write(draft: Path) -> None:
         log.info(f"Making tokens of {sum(f.stat().st_size for f in files):,} bytes of text, once.")
         with draft.open("wb") as file:
-            for tokens in coder.encode(_joined(files, encoding)):
+            for tokens in coder.encode(_joined(files, names)):
                 file.write(np.asarray(tokens, dtype).tobytes())
             if not file.tell():
                 raise UsageError(f"{files[0]} has no text.")
 
-    cached = make_once(cache_dir() / "tokens" / key, write)
-    return np.memmap(cached, dtype, mode="r"), fingerprint_files([cached])
+    entry = cached("tokens", key, write, files)
+    return np.memmap(entry, dtype, mode="r"), fingerprint_files([entry])
 
 
-def _joined(files: list[Path], encoding: str | None) -> Iterator[str]:
+def _joined(files: list[Path], names: list[str]) -> Iterator[str]:
     """Each file starts on a new line."""
     piece = "\n"
-    for file in files:
+    for file, encoding in zip(files, names, strict=True):
         if not piece.endswith("\n"):
             yield (piece := "\n")
         for piece in read_text(file, encoding):
@@ -191,4 +200,4 @@ def _python_reference() -> Path:
     def write(draft: Path) -> None:
         draft.write_bytes(content)
 
-    return make_once(cache_dir() / "text" / f"python-{wire.digest(content)}.txt", write)
+    return cached("text", f"python-{wire.digest(content)}.txt", write)
