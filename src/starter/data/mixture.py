@@ -1,5 +1,6 @@
 """`data=mixture`: several data sets at once, each with its share of the examples."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -16,25 +17,43 @@ from trainkeel.data import Data
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt, is_stream
 from trainkeel.data.order import Shuffled
+from trainkeel.data.readers.sets import DECISIONS
 from trainkeel.data.reading import augments
 
 log = logging.getLogger(__name__)
 
+_BLOCK = 4096  # positions of the pooled eval set that are worked out at a time
 
-def mixture(sources: dict[str, Any], derived: dict[str, Any] | None = None) -> Data:
+
+def mixture(
+    sources: dict[str, Any],
+    derived: dict[str, Any] | None = None,
+    previous: dict[str, Any] | None = None,
+    final_sets: Sequence[str] = (),
+) -> Data:
+    """`final_sets` is evaluator.final_sets. Those have no part in the pooled eval set."""
+    if "eval" in final_sets:
+        raise UsageError(
+            "A mixture's eval set pools its sources' own, so it can't be kept for the end. Name "
+            "sources in evaluator.final_sets instead."
+        )
     weights = {name: _weight(name, node) for name, node in sources.items()}
     if not any(weights.values()):
         raise UsageError(
             "data.sources needs a source with a weight above 0, as in: +data@data.sources.web="
             "tokens data.sources.web.path=web/ +data.sources.web.weight=3"
         )
-    learnt = (derived or {}).get("sources", {})
+    learnt, before = ((stored or {}).get("sources", {}) for stored in (derived, previous))
     parts: dict[str, Data] = {}
     coding: dict[str, Any] = {}  # the first table's categories and scales, which all tables use
     for name, node in sources.items():
-        parts[name] = part = _open(name, node, learnt.get(name, coding or None))
+        own = learnt.get(name) or (coding if name not in before else None) or None
+        final = [s.removeprefix(f"{name}_") for s in final_sets if s.startswith(f"{name}_")]
+        parts[name] = part = _open(
+            name, node, derived=own, previous=before.get(name), final_sets=final
+        )
         if not coding and "columns" in part.derived:
-            coding = {key: value for key, value in part.derived.items() if key != "split"}
+            coding = {key: value for key, value in part.derived.items() if key not in DECISIONS}
     _check_alike(parts)
     for name, part in parts.items():
         share = weights[name] / sum(weights.values())
@@ -42,15 +61,15 @@ def mixture(sources: dict[str, Any], derived: dict[str, Any] | None = None) -> D
     # A model takes its shape from the first example, so one of full length comes first.
     names = sorted(filter(weights.get, parts), key=lambda n: hasattr(parts[n].train, "collate"))
     trained = {name: parts[name].train for name in names}
-    held = {name: part.eval for name, part in parts.items() if part.eval is not None}
-    further = {f"{name}_{k}": v for name, part in parts.items() for k, v in part.evals.items()}
+    evals = _eval_sets(parts)
+    pooled = {n: p.eval for n, p in parts.items() if p.eval is not None and n not in final_sets}
     first = next(iter(parts.values()))
     label_scale = {key: value for key, value in first.derived.items() if key.startswith("label_")}
     return Data(
         Weighted(trained, [weights[name] for name in trained]),
-        Pooled(held) if held else None,
+        Pooled(pooled) if pooled else None,
         first.num_classes,
-        held | further,
+        evals,
         first.class_names,
         {"sources": {name: part.derived for name, part in parts.items()}} | label_scale,
     )
@@ -64,14 +83,20 @@ def take_turns(weights: Sequence[float], start: int, stop: int) -> list[tuple[np
     at once.
     """
     left, turns = np.arange(stop - start), []
-    for number, weight in enumerate(weights):
-        share = Fraction(weight) / sum(map(Fraction, weights[number:]))
-        top, bottom = share.limit_denominator(2**40).as_integer_ratio()
+    for top, bottom in _shares(tuple(weights)):
         before, carried = divmod(start * top, bottom)
         takes = np.diff((carried + top * np.arange(len(left) + 1)) // bottom) > 0
         turns.append((left[takes], before))
         left, start = left[~takes], start - before
     return turns
+
+
+@functools.lru_cache(16)
+def _shares(weights: tuple[float, ...]) -> list[tuple[int, int]]:
+    """Returns each weight's share of itself and those after it, as a ratio."""
+    exact = [Fraction(weight) for weight in weights]
+    shares = (weight / sum(exact[number:]) for number, weight in enumerate(exact))
+    return [share.limit_denominator(2**40).as_integer_ratio() for share in shares]
 
 
 class Example(dict):
@@ -104,10 +129,18 @@ class Joined:
 class Pooled(Joined):
     """Each example once. The sources take turns, so that the first examples stand for all."""
 
+    _located: tuple[int, Any] = (-1, None)  # the last block, and its (source, index) pairs
+
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
-        turns = take_turns(np.diff(self.starts).tolist(), index, index + 1)
-        return next(s[at] for s, (taken, at) in zip(self.sources, turns, strict=True) if len(taken))
+        block, offset = divmod(range(len(self))[index], _BLOCK)
+        if (located := self._located)[0] != block:
+            start, places = block * _BLOCK, np.empty((_BLOCK, 2), np.int64)
+            turns = take_turns(np.diff(self.starts).tolist(), start, start + _BLOCK)
+            for number, (taken, before) in enumerate(turns):
+                places[taken, 0], places[taken, 1] = number, before + np.arange(len(taken))
+            located = self._located = block, places.tolist()
+        number, own = located[1][offset]
+        return self.sources[number][own]
 
 
 class Weighted(Joined):
@@ -177,19 +210,33 @@ def _weight(name: str, node: Any) -> float:
     return weight
 
 
-def _open(name: str, node: dict[str, Any], derived: dict[str, Any] | None) -> Data:
+def _open(name: str, node: dict[str, Any], **offered: Any) -> Data:
     key, shared = f"data.sources.{name}", ("workers", "keep_dtypes")
     for own in filter(node.get, shared):
         raise UsageError(f"{key}.{own} can't be set for one source. Set data.{own}.")
     node = {k: v for k, v in node.items() if k not in ("weight", *shared)}
     try:
-        data = adapt(build(key, node, derived=derived))
+        data = adapt(build(key, node, **offered))
     except UsageError as error:
         raise UsageError(f"In {key}: {error}") from None
     for part, source in data.sets.items():
         if is_stream(source) or not len(source):
             raise UsageError(f"The {part} set of {key} needs __len__, __getitem__ and examples.")
     return data
+
+
+def _eval_sets(parts: dict[str, Data]) -> dict[str, Any]:
+    """Returns each source's eval set under its name, and its further ones as NAME_SET."""
+    evals = {name: part.eval for name, part in parts.items() if part.eval is not None}
+    for name, part in parts.items():
+        for own, source in part.evals.items():
+            if f"{name}_{own}" in evals:
+                raise UsageError(
+                    f"Two eval sets would be logged as eval/{name}_{own}/, one of them the {own} "
+                    f"set of data.sources.{name}. Rename that source."
+                )
+            evals[f"{name}_{own}"] = source
+    return evals
 
 
 def _check_alike(parts: dict[str, Data]) -> None:

@@ -80,6 +80,20 @@ def test_each_eval_example_counts_once_and_a_weight_of_0_is_only_evaluated():
     assert set(-pooled[:12] // 1000) == {1, 2, 3}
 
 
+def test_a_final_set_is_not_pooled():
+    sources = {"a": node(1000, 9000, 1), "b": node(20000, 90, 0), "c": node(30000, 900, 1)}
+    data = mixture(sources, final_sets=["b"])
+    pooled = [-data.eval[i]["inputs"] for i in range(len(data.eval))]
+    assert sorted(pooled) == [*range(1000, 5500), *range(30000, 30450)] and len(data.evals["b"])
+    with pytest.raises(UsageError, match="Name sources"):
+        mixture(sources, final_sets=["eval"])
+
+
+def with_test_set():
+    data = numbers(0, 4)
+    return Data(data.train, data.eval, evals={"test": data.eval})
+
+
 def test_a_source_augments_only_its_own_examples_and_anew_each_time():
     found = trained_on(mixture({"a": node(0, 2, 1, jitter=True), "b": node(9, 99, 1)}).train, 2)
     assert len(set(found[found < 9])) == 20 and not (found[found >= 9] % 1).any()
@@ -89,6 +103,10 @@ def test_a_source_augments_only_its_own_examples_and_anew_each_time():
     ("sources", "message"),
     [
         ({}, "needs a source"),
+        (
+            {"a": {"_target_": f"{__name__}.with_test_set", "weight": 1}, "a_test": node(0, 4, 1)},
+            "eval/a_test/",
+        ),
         ({"a": node(0, 4, -1)}, r"data\.sources\.a needs a weight"),
         ({"a": node(0, 4, None)}, r"data\.sources\.a needs a weight"),
         ({"a": {"weight": 1}}, "must be a data config"),
