@@ -14,5 +14,5 @@ defaults:
 run:
   dir: null # the run to evaluate; with run.remote=URL, it may be left out
 
-checkpoint: last # or best, or a step
+checkpoint: last # or best, a step, or the name of an export, such as ema
 output: null # a JSON file for the step and the metrics; for predict, a .csv or .jsonl file

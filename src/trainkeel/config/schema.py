@@ -181,7 +181,7 @@ class Config(Closed):
 
 
 class EvalConfig(Config):
-    checkpoint: Literal["last", "best"] | Whole
+    checkpoint: str | Whole
     output: Annotated[str | None, PATH]
 
 

@@ -1,6 +1,7 @@
 """eval.py: one checkpoint of a run, evaluated without disturbing a job that is still training."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,11 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     output = Path(config.output).expanduser() if config.output else None
     if output:
         check_output(output, "output=", holds="metrics")
+    if config.evaluator.predictions and peers.rank == 0 and not os.access(session.path, os.W_OK):
+        raise UsageError(
+            f"evaluator.predictions=true writes to {session.path}, which is read-only. Set it to "
+            "false, or use trainkeel predict."
+        )
     saved, record = read_run(session)
     spec, data = spec_from(record), parts.data(record["derived"])
     found = inspect_data(data)
@@ -67,7 +73,7 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
 
 
 def read_run(session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config and the data record that the run saved."""
+    """Returns the config and the data record that the run saved."""
     setup = rank_zero_call(session.peers, "reading the run", lambda: read_setup(session.path))
     if not setup:
         raise UsageError(f"{session.path / 'data.json'} is missing. Put it back.")
@@ -77,7 +83,7 @@ def read_run(session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
-    """A state with the weights that `checkpoint` names, and their step."""
+    """Returns a state with the weights that `checkpoint` names, and their step."""
     session, config = parts.session, parts.config
     assert isinstance(config, EvalConfig)
     task = parts.task(parts.setup(spec, steps=1))
@@ -122,14 +128,31 @@ def _check_paths(saved: dict[str, Any], now: dict[str, Any]) -> None:
 def _load(
     session: Session, config: EvalConfig, checkpoints: Checkpoints | None, state: State
 ) -> tuple[State, int]:
-    if checkpoints is None:
-        return _load_export(session, config, state)
-    if url := config.run.remote:
+    if checkpoints and (url := config.run.remote):
         checkpoints = _with_remote(checkpoints, url)
+    result = rank_zero_call(session.peers, "reading the run", lambda: read_result(session.path))
+    wanted, recorded = config.checkpoint, exports.recorded(session.path, result)
+    if wanted == "best":
+        if not (best := result.get("best")):
+            raise UsageError(
+                "This run has no evaluation yet, so no best step. Use checkpoint=last."
+            )
+        # The best weights may be a hook's, such as an average, which the checkpoint's model isn't.
+        is_the_model = not best.get("weights")
+        if (
+            checkpoints
+            and is_the_model
+            and ("best" not in recorded or _is_whole(checkpoints, best["step"]))
+        ):
+            wanted = best["step"]
+    if checkpoints is None and wanted in ("last", result.get("step")):
+        wanted = "model"
+    if checkpoints is None or (isinstance(wanted, str) and wanted != "last"):
+        return _load_export(session, recorded, str(wanted), state)
     for tries_left in reversed(range(TRIES)):
         step = None
         try:
-            step = _choose(session, checkpoints, config.checkpoint)
+            step = _choose(session, checkpoints, wanted)
             check_shapes(checkpoints.read_progress(step)["shapes"], session.runtime, state)
             return checkpoints.restore(step, state), step
         except Exception:
@@ -162,29 +185,37 @@ def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> in
             raise kind(f"{session.path} has no whole checkpoint to evaluate.")
         return step
     steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.known_steps)
-    step = _best_step(session) if wanted == "best" else int(wanted)
-    if step not in steps:
+    if (step := int(wanted)) not in steps:
         raise UsageError(f"{session.path} has no checkpoint {step}. It has {sorted(steps)}.")
     if damage := checkpoints.damage(step):
         raise RunError(f"{checkpoints.path(step)} is damaged ({damage}).")
     return step
 
 
-def _best_step(session: Session) -> int:
-    result = rank_zero_call(session.peers, "reading the run", lambda: read_result(session.path))
-    if not result.get("best"):
-        raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
-    return result["best"]["step"]
+def _is_whole(checkpoints: Checkpoints, step: int) -> bool:
+    steps = rank_zero_call(checkpoints.peers, "listing checkpoints", checkpoints.known_steps)
+    return step in steps and not checkpoints.damage(step)
 
 
-def _load_export(session: Session, config: EvalConfig, state: State) -> tuple[State, int]:
-    """A run with checkpointer=none still has its final and its best weights."""
-    name = "best" if config.checkpoint == "best" else "model"
-    result, path = read_result(session.path), exports.path_of(session.path, name)
-    step = _best_step(session) if name == "best" else result["step"]
-    if not path.exists() or config.checkpoint not in ("best", "last", step):
-        raise UsageError(f"{session.path} kept no weights for checkpoint={config.checkpoint}.")
-    if "exports" in result and not exports.is_as_recorded(session.path, name, result["exports"]):
+def _load_export(
+    session: Session, recorded: exports.Recorded, name: str, state: State
+) -> tuple[State, int]:
+    if name not in recorded:
+        raise UsageError(
+            f"{session.path} kept no weights for checkpoint={name}. Its exports are "
+            f"{', '.join(recorded) or 'none so far'}; last, best or a step names a checkpoint."
+        )
+    path, step = exports.path_of(session.path, name), recorded[name]["step"]
+
+    def is_as_recorded() -> bool:
+        if exports.is_as_recorded(session.path, name, recorded):
+            return True
+        if (url := session.config.run.remote) and not path.exists():
+            with (remote := Location(url)).reaching():
+                remote.download(path.name, path)
+        return exports.is_as_recorded(session.path, name, recorded)
+
+    if not rank_zero_call(session.peers, "verifying the export", is_as_recorded):
         raise UsageError(f"{path} isn't the file that the run wrote at step {step}. Put that back.")
     arrays = session.runtime.parameters(state)
     weights = matching_weights(path, arrays, session.runtime.weight_aliases(state))

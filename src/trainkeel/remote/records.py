@@ -1,5 +1,6 @@
 """Downloading and uploading all of a run but its checkpoints."""
 
+import fnmatch
 import json
 import logging
 import math
@@ -13,7 +14,7 @@ from typing import Any
 from trainkeel.base.errors import UsageError
 from trainkeel.base.files import check_guards, to_json, write_atomically
 from trainkeel.remote.location import Location
-from trainkeel.run import frozen, manifest
+from trainkeel.run import exports, frozen, manifest
 from trainkeel.run.attempts import parse_attempt, read_attempts
 from trainkeel.run.folder import SETUP, RunFolder, read_result
 from trainkeel.run.home import mark_home
@@ -145,9 +146,9 @@ def _download(remote: Location, folder: Path) -> Path:
     log.info(f"Fetching the run from {remote.url}.")
     fetched = folder / ".fetched"
     shutil.rmtree(fetched, ignore_errors=True)
-    exports = [name for name in remote.names("") if name.endswith(".safetensors")]
+    weights = fnmatch.filter(remote.names(""), "[!.]*.safetensors")
     below = [name for top in FOLDERS for name in remote.files(top) if not name.endswith(".tmp")]
-    for name in ("result.json", *filter(remote.exists, FILES), *exports, *below):
+    for name in ("result.json", *filter(remote.exists, FILES), *weights, *below):
         remote.download(name, fetched / name)
     return fetched
 
@@ -197,9 +198,13 @@ def _refresh(remote: Location, copy: Path) -> None:
     for path in list(copy.glob(f"checkpoints/*/{manifest.NAME}")):
         if path.read_bytes() != remote.read(path.relative_to(copy).as_posix()):
             shutil.rmtree(path.parent)
-    # A run with checkpointer=none is evaluated from its exports.
-    exports = () if remote.steps() else filter(remote.exists, EXPORTS)
-    for name in ("result.json", "config.yaml", "data.json", *exports):
+    recorded = remote.result().get("exports", {})
+    for path in copy.glob("*.safetensors"):
+        if not exports.is_as_recorded(copy, path.stem, recorded):
+            path.unlink()
+    # An export that is recorded is downloaded when it is asked for.
+    unrecorded = () if recorded or remote.steps() else filter(remote.exists, EXPORTS)
+    for name in ("result.json", "config.yaml", "data.json", *unrecorded):
         remote.download(name, copy / name)
     mark_home(copy)
 

@@ -1,7 +1,10 @@
 """Which changes a run accepts when it continues. Each key's role is in config/schema.py."""
 
 import inspect
+import logging
+import re
 import shlex
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,8 +12,20 @@ from typing import Any
 from hydra.utils import get_object
 
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.config.job import Job
 from trainkeel.config.keys import differences, flatten, has_role, is_under, lookup, schema_default
-from trainkeel.config.schema import FIXED, FREE, MOVABLE, Train
+from trainkeel.config.schema import FIXED, FREE, MOVABLE
+from trainkeel.run.attempts import read_attempts
+
+log = logging.getLogger(__name__)
+
+# These decide the weights, and yet may change, as long as the change is asked for.
+ONLY_ON_REQUEST = (
+    *("train.steps", "train.epochs", "train.microbatches"),
+    *("train.on_non_finite", "train.deterministic"),
+)
+# After a change to one of these, an evaluation can't be compared with the earlier ones.
+SCORING = ("data", "task", "train.overfit", "evaluator.max_examples")
 
 
 def check_changes(
@@ -19,13 +34,22 @@ def check_changes(
     allowed: list[str] | str,
     decays: bool,
     data_folder: Path,
+    left_out: Collection[str] = (),
 ) -> list[str]:
     """Refuses changes that weren't allowed, and describes those that were.
 
     `before` and `after` are each a config and a data record, whose files are in `data_folder`.
+    `left_out` are the keys that `keys_left_out` has found.
     """
     allowed = [allowed] if isinstance(allowed, str) else allowed
     old, new = _shaping(*before, decays), _shaping(*after, decays)
+    also, cadences = [*left_out], [_cadence(config) for config, _ in (before, after)]
+    if cadences[0] != cadences[1] and _evaluations_steer(after[0]):
+        also += [key for key in cadences[0] if cadences[0][key] != cadences[1][key]]
+    if _skipped(before[0]) - _skipped(after[0]):
+        also += ["train.skip_steps"]
+    old |= {key: value for key, value in flatten(before[0]).items() if key in also}
+    new |= {key: value for key, value in flatten(after[0]).items() if key in also}
     known = {*flatten(before[0]), *flatten(after[0]), *old, *new, "step"}
     for name in allowed:
         if not any(is_under(key, [name]) for key in known):
@@ -33,36 +57,98 @@ def check_changes(
     old["optimizer.groups"], new["optimizer.groups"] = _group_orders(before[0], after[0])
     changed = differences(old, new, lambda key: _default(key, new))
     changes = {key: f"{key}: {was} -> {now}" for key, (was, now) in changed.items()}
-    if "data.contents" in changes:
+    if "data.contents" in changes or _other_samples(before[1], after[1]):
         changes["data.contents"] = f"data.contents: {_other_data(before[1], after[1], data_folder)}"
+    changes |= {key: f"{changes[key]}, as it was left out" for key in left_out if key in changes}
     refused = [key for key in changes if has_role(key, FIXED) or not is_under(key, allowed)]
     if not refused:
         return list(changes.values())
     if "backend._target_" in refused:
-        mend = "A run stays on its backend. Use a new run.dir."
+        fix = "A run stays on its backend. Use a new run.dir."
     elif any(key.startswith("run.branch_") for key in refused):
-        mend = "To continue a branch, give the same run.branch_from and run.branch_step again."
+        fix = "To continue a branch, give the same run.branch_from and run.branch_step again."
     elif any(has_role(key, FIXED) for key in refused):
-        mend = "Use a new run.dir, with run.init_from to keep the weights."
+        fix = "Use a new run.dir, with run.init_from to keep the weights."
     else:
         flag = shlex.quote(f"run.allow_changes=[{','.join(changes)}]")
-        mend = f"To continue with the change, add {flag}. Or use a new run.dir."
+        fix = f"Give the same again, or to continue with the change, add {flag}."
     lines = "".join(f"\n  {changes[key]}" for key in refused)
-    raise UsageError(f"This run was started with other settings:{lines}\n{mend}")
+    raise UsageError(f"This run was started with other settings:{lines}\n{fix}")
 
 
 def check_skips(before: dict, after: dict, made: int) -> None:
     """Listing a step that has been made would have no effect. `made` is the last of those."""
-    old, new = (Train.model_validate(config["train"]).skipped for config in (before, after))
-    if late := sorted(step for step in new - old if step <= made):
+    if late := sorted(step for step in _skipped(after) - _skipped(before) if step <= made):
         raise UsageError(
             f"train.skip_steps has {late[0]}, but the run goes on from step {made}. To leave that "
             f"step out, branch with run.branch_from and run.branch_step={late[0] - 1}."
         )
 
 
+def keys_left_out(folder: Path, job: Job) -> list[str]:
+    """Returns those of `ONLY_ON_REQUEST` that the last attempt's command set, and this one doesn't.
+
+    A group that is left out, such as `experiment`, may have set any of them.
+    """
+    commands = [a["command"] for a in read_attempts(folder).values() if "command" in a]
+    given = _typed_keys(job.command)
+    gone = _typed_keys(shlex.split(commands[-1] if commands else "")) - given
+    if any("." not in key for key in gone):
+        gone |= set(ONLY_ON_REQUEST) - given
+    return [key for key in ONLY_ON_REQUEST if key in gone]
+
+
+def checkpoints_to_keep(before: dict, job: Job) -> int:
+    """Returns checkpointer.keep, which only the command line can lower for a run."""
+    was, now = (config["checkpointer"]["keep"] for config in (before, job.config))
+    if was <= now or "checkpointer.keep" in _typed_keys(job.command):
+        return now
+    log.info(f"checkpointer.keep stays {was}. To keep fewer, give it on the command line.")
+    return was
+
+
+def changes_scores(changes: Iterable[str]) -> bool:
+    """Whether any of what `check_changes` returned makes earlier evaluations incomparable."""
+    return any(is_under(change.partition(":")[0], SCORING) for change in changes)
+
+
+def _typed_keys(command: list[str]) -> set[str]:
+    return {found[1] for word in command if (found := re.match(r"[+~]*([\w.]+)=", word))}
+
+
+def _skipped(config: dict) -> frozenset[int]:
+    steps = lookup(config, "train.skip_steps", [])
+    return frozenset([steps] if isinstance(steps, int) else steps)
+
+
+def _cadence(config: dict) -> dict[str, Any]:
+    """Returns what decides when a run is evaluated, and in which batches."""
+    keys = {key: lookup(config, key) for key in ("evaluator.every", "evaluator.batch_size")}
+    return keys | {"evaluator._target_": lookup(config, "evaluator._target_") is not None}
+
+
+def _evaluations_steer(config: dict) -> bool:
+    """Whether training may depend on them, as it does under train.patience or hooks=plateau."""
+    if lookup(config, "train.patience"):
+        return True
+    nodes = [config.get("task"), *config.get("hooks", {}).values()]
+    return any(_may_steer(get_object(node["_target_"])) for node in nodes if node)
+
+
+def _may_steer(target: Any) -> bool:
+    """What a function will build isn't known yet."""
+    is_called = not inspect.isclass(target) or hasattr(target, "after_evaluation")
+    return is_called and getattr(target, "changes_training", True)
+
+
+def _other_samples(before: dict, after: dict) -> list[str]:
+    """Returns the sets with no fingerprint in which some example has changed."""
+    old, new = before.get("samples", {}), after.get("samples", {})
+    return [name for name in old if old[name] != new.get(name, old[name])]
+
+
 def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
-    """The keys that shape the results."""
+    """Returns the keys that shape the results."""
     sets = data["sets"]
     contents_known = all(found["fingerprint"] for found in sets.values())
     ignored = FREE | MOVABLE if contents_known else FREE
@@ -88,7 +174,7 @@ def _group_orders(*configs: dict) -> list[list[str]]:
 
 
 def _other_data(before: dict, after: dict, folder: Path) -> str:
-    """Which sets differ, and which files. A file that has only moved isn't named."""
+    """Says which sets differ, and which files. A file that has only moved isn't named."""
     told = []
     for name in sorted({*before["sets"], *after["sets"]}):
         was, now = before["sets"].get(name), after["sets"].get(name)
@@ -96,7 +182,7 @@ def _other_data(before: dict, after: dict, folder: Path) -> str:
             told.append(f"the {name} set is {'new' if now else 'gone'}")
         elif was["examples"] != now["examples"]:
             told.append(f"the {name} set had {was['examples']} examples and has {now['examples']}")
-        elif was != now:
+        elif was != now or name in _other_samples(before, after):
             told.append(f"the {name} set has other contents")
     old, new = before.get("files", {}), after["files"]
     old_sums, new_sums = set(old.values()), set(new.values())

@@ -26,9 +26,10 @@ def recorded(folder: Path, result: dict[str, Any]) -> Recorded:
     """A run from before exports were recorded is taken at its word."""
     if "exports" in result:
         return result["exports"]
-    best = path_of(folder, "best")
-    known = result.get("best") and best.exists()
-    return {"best": describe(best, result["best"]["step"])} if known else {}
+    final = result["step"] if result.get("status") == "finished" else None
+    steps = {"best": (result.get("best") or {}).get("step"), "model": final}
+    files = {name: path_of(folder, name) for name, step in steps.items() if step}
+    return {name: describe(file, steps[name]) for name, file in files.items() if file.exists()}
 
 
 def is_as_recorded(folder: Path, name: str, exports: Recorded) -> bool:
