@@ -11,10 +11,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
+from trainkeel.base.secrecy import filter_output
 from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
 from trainkeel.launch.help import help_text
 from trainkeel.launch.jobs import arguments, check_single, make_job
-from trainkeel.launch.streams import forgive_closed_streams
 
 __all__ = ["evaluate", "main", "train"]
 
@@ -34,7 +34,7 @@ Each command takes --help."""
 
 
 def main() -> int:
-    forgive_closed_streams()
+    filter_output()
     name, *args = sys.argv[1:] or [""]
     if name not in ("train", "eval", "predict", *PACKAGES):
         asked = name in ("-h", "--help")
@@ -56,7 +56,7 @@ def evaluate(args: list[str], program: list[str], conf: Path | None = None) -> i
 
 
 def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> int:
-    forgive_closed_streams()
+    filter_output()
     conf = conf or default_conf()
     if args in (["-h"], ["--help"]):
         print(help_text(kind, program, conf))

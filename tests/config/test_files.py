@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from tests.harness import ROOT, Run
+from trainkeel.config.yaml_files import FileConfigSource
 
 CLEAN = """# @package _global_
 defaults: [plain, _self_]
@@ -17,7 +18,7 @@ FORMS = {
     "mark": CLEAN.encode("utf-8-sig"),
     "dashes": f"---\n{CLEAN}".encode(),
     "windows": f"---\n{CLEAN}".replace("\n", "\r\n").encode("utf-8-sig"),
-    "exponents": CLEAN.replace("20", "2e1").replace("10", "1e1").encode(),
+    "numbers": CLEAN.replace("20", "2e1").replace("10", "010").encode(),
 }
 
 
@@ -52,6 +53,21 @@ def test_a_file_that_cant_be_used_is_named_with_the_mend(content, mend, tmp_path
     (line,) = run.train(code=2).output.splitlines()
     assert "experiment/mine.yaml" in line and mend in line
     assert not run.dir.exists()
+
+
+def test_numbers_are_read_as_in_yaml_1_2(tmp_path):
+    right = {"010": 10, "-010": -10, "08": 8, "0_10": 10, "0o17": 15, "0x1F": 31, "1_000": 1000}
+    right |= {
+        "0": 0,
+        "1:30": "1:30",
+        "1:30.5": "1:30.5",
+        "'010'": "010",
+        "2024-01-02": "2024-01-02",
+    }
+    right |= {"-.5": -0.5, ".5e3": 500.0, "010.5": 10.5, "1e-3": 0.001, "1.2.3": "1.2.3"}
+    (tmp_path / "a.yaml").write_text("all:\n" + "".join(f"- {text}\n" for text in right))
+    read = FileConfigSource("main", f"file://{tmp_path}").load_config("a").config.all
+    assert repr(list(read)) == repr(list(right.values()))
 
 
 def test_a_target_that_wants_an_integer_gets_one():

@@ -13,7 +13,6 @@ from trainkeel.base.errors import UsageError
 from trainkeel.loggers import RunInfo
 from trainkeel.loggers.csv import CsvLogger
 from trainkeel.loggers.media import pixels
-from trainkeel.loggers.redact import HIDDEN, redact
 from trainkeel.loggers.tensorboard import TensorBoardLogger
 from trainkeel.loggers.wandb import WandbLogger
 
@@ -60,17 +59,6 @@ def test_csv_names_stay_text_and_gaps_stay_empty(tmp_path):
     with (tmp_path / "metrics.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.reader(file))
     assert rows == [["step", "'=1+1", 'a,"é"\nb', "late"], ["1", "-0.5", "", "2"]]
-
-
-def test_credentials_are_hidden_and_settings_are_not(monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "from/the+environment")
-    names = ("token", "hf_token", "apiKey", "key", "db_password", "X-Api-Key", "Authorization")
-    assert set(redact(dict.fromkeys(names, "x")).values()) == {HIDDEN}
-    assert redact({"a": ["-p from/the+environment", "s3://me:p/w@b/c", "http://h/f?sig=1"]}) == {
-        "a": [f"-p {HIDDEN}", f"s3://{HIDDEN}@b/c", f"http://h/f?{HIDDEN}"]
-    }
-    plain = {"tokenizer": "gpt2", "max_tokens": 5, "label_key": "y", "path": "hf://org/set@main"}
-    assert redact(plain) == plain
 
 
 def test_a_batch_of_images_becomes_a_grid():

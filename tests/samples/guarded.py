@@ -12,6 +12,7 @@ class Guarded(Blobs):
         assert token == os.environ["SERVER_EXPECTS"], "the wrong token"
         assert url is None or url.endswith(f"/{token}")
         logging.getLogger(__name__).warning("Signing in with %s", token)
+        print("Using", token, flush=True)
         self.token, self.fail = token, fail
 
     def __getitem__(self, index):

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator
 
-from trainkeel.base.secrecy import scrub
+from trainkeel.base.secrecy import printable, scrub
 
 FINISHED = 0
 FAILED = 1
@@ -13,10 +13,10 @@ INTERRUPTED = 130
 
 
 class UsageError(Exception):
-    """Bad config or input. The message gives the cause and the mend, and the exit code is 2."""
+    """Bad config or input. The message gives the cause and the fix, and the exit code is 2."""
 
     def __str__(self) -> str:
-        return scrub(super().__str__())
+        return printable(scrub(super().__str__(), "message"))
 
 
 class RunError(Exception):
@@ -36,9 +36,10 @@ class Stopped(Exception):
 
 
 def describe(error: BaseException) -> str:
+    """The error as one message, which is safe to print and to save."""
     if isinstance(error, UsageError | RunError):
-        return scrub(str(error))
-    return scrub(f"{type(error).__name__}: {error}".removesuffix(": "))
+        return printable(scrub(str(error), "message"))
+    return printable(scrub(f"{type(error).__name__}: {error}".removesuffix(": ")))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from trainkeel.base.errors import UsageError
+from trainkeel.base.secrecy import scrub
 from trainkeel.base.tree import KeyPath, map_leaves
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,9 @@ def check_output(path: Path, option: str, holds: str) -> None:
     """A command's JSON file replaces only an earlier one, which has `step` and then `holds`."""
     if path.is_dir():
         raise UsageError(f"{option}{path} is a folder. Name a file.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"{option}{path} can't be written. Name a file in a writable folder.")
     if path.is_file():
         with path.open("rb") as file:
             start = b"".join(file.read(64).split())
@@ -74,8 +78,9 @@ def check_output(path: Path, option: str, holds: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: arrays become lists, and NaN and infinity become null."""
-    return json.dumps(map_leaves(_for_json, value, plain=True), indent=indent, allow_nan=False)
+    """Strict JSON: arrays become lists, NaN and infinity become null, and secrets references."""
+    text = json.dumps(map_leaves(_for_json, value, plain=True), indent=indent, allow_nan=False)
+    return scrub(text, "record")
 
 
 def sync(path: Path) -> None:

@@ -5,22 +5,25 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.base.tree import map_leaves
 from trainkeel.config import yaml_files
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import PATH
-from trainkeel.config.secrets import resolve_all_but_secrets
+from trainkeel.config.secrets import resolve_all_but_secrets, store_secrets
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
 CONFIG_NAMES = {"train": "train", "eval": "eval", "predict": "eval"}  # in conf/, by command
@@ -65,6 +68,8 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
             raise _Refused(error) from None
 
     yaml_files.register()
+    if "--resolve" in args:
+        _find_secrets(conf, name, args)
     try:
         with _command_line(args):
             hydra.main(str(conf), name, version_base="1.3")(quietly)()
@@ -91,6 +96,51 @@ def quote(value: str) -> str:
     return "'" + escaped.replace("${", r"\${") + "'"
 
 
+def write_value(value: Any, text: Callable[[str], str] = quote) -> str:
+    """Any config value in Hydra's override grammar. `text` writes the strings."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}:{write_value(item, text)}" for k, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(write_value(item, text) for item in value)}]"
+    if isinstance(value, str):
+        return text(value)
+    return "null" if value is None else str(value).lower()
+
+
+def store_typed_secrets(args: Sequence[str], origin: str = "") -> list[str]:
+    """Returns the arguments with references in place of secrets, which go to the environment."""
+
+    def store(arg: str) -> str:
+        if not (match := OVERRIDE.fullmatch(arg)):
+            return arg
+        key, typed = match["key"], match["value"]
+        try:
+            override = OverridesParser.create().parse_override(arg)
+        except HydraException:
+            store_secrets({key: typed}, origin)  # so that the complaint doesn't quote it
+            return arg
+        if override.is_sweep_override():
+            choices = list(override.sweep_iterator()) if override.is_choice_sweep() else []
+            values = {key: map_leaves(lambda _, value: getattr(value, "text", value), choices)}
+            if store_secrets(values, origin) != values:
+                raise UsageError(
+                    f"{key} holds a password or another secret, and has several values. Quote a "
+                    "value that has a comma. To sweep secrets, write "
+                    "${oc.env:FIRST},${oc.env:SECOND}."
+                )
+            return arg
+        value = store_secrets({key: override.value()}, origin)[key]
+        if repr(value) == repr(override.value()):
+            return arg
+        if isinstance(override.value(), str) and "\\" not in typed and "${" not in typed:
+            mark = typed[0] if typed[0] in "'\"" else ""
+            return f"{match['prefix']}{key}={mark}{value}{mark}"
+        written = write_value(value, lambda text: quote(text).replace(r"\${", "${"))
+        return f"{match['prefix']}{key}={written}"
+
+    return [store(arg) for arg in args]
+
+
 def keep_paths_whole(args: Sequence[str]) -> list[str]:
     """Quotes paths, so that Hydra reads `run.dir=007` or `data.path=Données (1)` as typed."""
 
@@ -112,6 +162,20 @@ def with_overrides(args: list[str], *more: str) -> list[str]:
     ends = [i + 1 for i, arg in enumerate(args) if OVERRIDE.fullmatch(arg) or arg.startswith("~")]
     end = max(ends, default=len(args))
     return [*args[:end], *more, *args[end:]]
+
+
+def _find_secrets(conf: Path, name: str, args: list[str]) -> None:
+    """Resolves the config once, so that the filter knows its secrets when Hydra prints it."""
+    flags = ("--config-", "-cd", "-cn", "-cp")
+    rest = [
+        arg
+        for before, arg in pairwise(["", *args])
+        if OVERRIDE.fullmatch(arg)
+        or arg.startswith(("~", *flags))
+        or (before.startswith(flags) and "=" not in before)
+    ]
+    with suppress(UsageError):
+        run_hydra(conf, name, with_overrides(rest, "hydra.mode=RUN", "hydra.run.dir=."), resolve)
 
 
 @contextmanager

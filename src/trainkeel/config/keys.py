@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from trainkeel.base.tree import children
 from trainkeel.config import paths
 from trainkeel.config.schema import Open, PredictConfig, Role
-from trainkeel.config.secrets import same_but_for_secrets, shown
+from trainkeel.config.secrets import same_but_for_secrets
 
 # Keys that say how to build a node, and aren't arguments. The last three are ours, not Hydra's.
 DIRECTIVES = {
@@ -72,8 +72,7 @@ def differences(
 ) -> dict[str, tuple[Any, Any]]:
     """Between two flattened configs. A key that one of them lacks has its default there.
 
-    Another secret is no difference, and nor is another start for the same relative path. The values
-    are fit to be shown.
+    Another secret is no difference, and nor is another start for the same relative path.
     """
     found = {}
     for key in sorted({*old, *new} - {paths.START}):
@@ -81,7 +80,7 @@ def differences(
         if was == now or repr(was) == repr(now) or same_but_for_secrets(was, now):  # NaN != NaN
             continue
         if not paths.same_as_typed(key, was, now, old.get(paths.START), new.get(paths.START)):
-            found[key] = shown(key, was, now), shown(key, now, was)
+            found[key] = was, now
     return found
 
 

@@ -1,6 +1,7 @@
 """A secret stays in a job's config as its reference, `${oc.env:NAME}`, until a target is built.
 
-A reference is to a secret if the variable's name says so, or that of a key which uses it.
+A reference is to a secret if the variable's name says so, or that of a key which uses it. A secret
+that is typed, on the command line or in a file, is moved to the environment before Hydra sees it.
 """
 
 import os
@@ -12,19 +13,65 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainkeel.base import secrecy
 from trainkeel.base.errors import UsageError
-from trainkeel.base.secrecy import HIDDEN, is_secret, remember, scrub
+from trainkeel.base.secrecy import is_secret, is_secret_value
 from trainkeel.base.tree import KeyPath, dotted, leaves, map_leaves
 
 # Its default, if it has one, may be another reference.
-REFERENCE = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:(?:[^{}]|\{[^{}]*\})*\}")
+_ENV = r"\$\{\s*oc\.env\s*:(?:[^{}]|\{[^{}]*\})*\}"
+REFERENCE = re.compile(rf"(?<!\\)(?:\$\{{oc\.decode:{_ENV}\}}|{_ENV})")
+_WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+), *(?!null\})['"]?([^{}'"\\]+)['"]?\}""")
 _VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")
 _STAND_IN = re.compile(r"TRAINKEELENV\d+X")  # reads as plain text wherever a reference may stand
+STORED = "TRAINKEEL_SECRET"  # begins the name of each variable that holds a typed secret
 
 Use = tuple[KeyPath, str]  # where a reference is written, and its text
 
 
+def store_secrets(tree: Any, origin: str) -> Any:
+    """Moves each secret in `tree` to a variable named for `origin` and its key.
+
+    Returns the tree with references in their place.
+    """
+
+    def store(path: KeyPath, value: Any) -> Any:
+        key, stored = _key(path), list[str]()
+
+        def reference(secret: str) -> str:
+            stored.append(secret)
+            return _store(secret, [origin, *path, *([len(stored)] if stored[1:] else [])])
+
+        def without_default(match: re.Match[str]) -> str:
+            if not (is_secret_value(key, match[2]) or is_secret_value(match[1], match[2])):
+                return match[0]
+            return f"${{oc.env:{match[1]}}}" if match[1] in os.environ else reference(match[2])
+
+        if _is_typed_secret(key, value):
+            text = reference(str(value))
+            return text if isinstance(value, str) else f"${{oc.decode:{text}}}"
+        if not isinstance(value, str):
+            return value
+        value = _WITH_DEFAULT.sub(without_default, value)
+        return secrecy.replace_secrets(
+            secrecy.replace_credentials(value, reference), reference, "record"
+        )
+
+    return map_leaves(store, tree)
+
+
 def resolve_all_but_secrets(config: DictConfig) -> dict[str, Any]:
+    resolved = _resolve(config)
+    for path, value in leaves(resolved):
+        if _is_typed_secret(_key(path), value):
+            raise UsageError(
+                f"{dotted(path)} is a secret, and gets its value from a key that would be saved "
+                f"with the run. Set {dotted(path)} itself, or use ${{oc.env:NAME}}."
+            )
+    return resolved
+
+
+def _resolve(config: DictConfig) -> dict[str, Any]:
     uses = _secret_uses(config)
     for _, reference in uses:
         with suppress(UsageError):  # resolving names the key as well
@@ -33,13 +80,15 @@ def resolve_all_but_secrets(config: DictConfig) -> dict[str, Any]:
     if not uses:
         return actual
     marked, stand_ins = _with_stand_ins(config, uses.__contains__)
-    by_name = [reference for _, reference in uses if _names_a_secret(reference)]
+    written = dict(leaves(OmegaConf.to_container(config)))
 
     def conceal(path: KeyPath, value: Any) -> Any:
         found = _resolved(marked, path)
         if not (isinstance(found, str) and _STAND_IN.search(found)):
             if found == value or value != value:  # NaN
-                return _conceal_copies(value, by_name)
+                # Hydra's own resolvers, as in ${hydra:job.override_dirname}, see the real config.
+                from_hydra = isinstance(value, str) and "${hydra:" in str(written.get(path))
+                return secrecy.scrub(value, "message") if from_hydra else value
         else:
             kept = _STAND_IN.sub(lambda match: stand_ins[match[0]][1], found)
             with suppress(UsageError):
@@ -71,7 +120,7 @@ def holds_secret(value: Any) -> bool:
 
 
 def same_but_for_secrets(old: Any, new: Any) -> bool:
-    """A reference matches anything: an older run saved the secret itself in its place."""
+    """A reference matches any text, since a secret may change or be given another way."""
 
     def matches(pattern: Any, other: Any) -> bool:
         if not holds_secret(pattern):
@@ -86,23 +135,34 @@ def same_but_for_secrets(old: Any, new: Any) -> bool:
     return all(a == b or matches(a, b) or matches(b, a) for a, b in pairs)
 
 
-def shown(key: str, value: Any, other: Any) -> Any:
-    """`value` as a message may have it, beside the `other` value that the key has had."""
-    named = any(is_secret(f"{key}.{dotted(path)}") for path, _ in leaves(value))
-    suspect = (named or holds_secret(other)) and not holds_secret(value)
-    return HIDDEN if suspect and isinstance(value, str | list) else value
-
-
 def remember_saved(config: dict[str, Any]) -> None:
-    """For a config that an older run saved with its secrets in it."""
-    for path, value in leaves(config):
-        if isinstance(value, str) and is_secret(dotted(path)) and not holds_secret(value):
-            remember(value)
+    store_secrets(config, "saved")
+
+
+def _key(path: KeyPath) -> str:
+    return dotted(tuple(part for part in path if isinstance(part, str)))
+
+
+def _is_typed_secret(key: str, value: Any) -> bool:
+    if type(value) is int:  # a PIN, but not a token's id or a secret's length
+        return not key.lower().endswith("token") and is_secret_value(key, str(value))
+    is_literal = isinstance(value, str) and value != "???" and "${" not in value
+    return is_literal and is_secret_value(key, value)
+
+
+def _store(secret: str, place: list[Any]) -> str:
+    """Returns a reference to it. One that the shell has expanded keeps the user's variable."""
+    own = re.sub(r"\W+", "_", "_".join([STORED, *map(str, place)]), flags=re.ASCII).upper()
+    users = (k for k, v in os.environ.items() if v == secret and not k.startswith(STORED))
+    name = next(filter(is_secret, users), re.sub("_+", "_", own))
+    os.environ[name] = secret
+    secrecy.hide_variable(name)
+    return f"${{oc.env:{name}}}"
 
 
 def _secret_uses(config: DictConfig) -> set[Use]:
     marked, stand_ins = _with_stand_ins(config, lambda use: True)
-    uses = {use for use in stand_ins.values() if _names_a_secret(use[1])}
+    uses = {use for use in stand_ins.values() if names_a_secret(use[1])}
     if stand_ins:
         for path, _ in leaves(OmegaConf.to_container(config)):
             for below, value in leaves(_resolved(marked, path)):
@@ -144,27 +204,23 @@ def _resolved(config: DictConfig, path: KeyPath) -> Any:
         return ...
 
 
-def _conceal_copies(value: Any, references: list[str]) -> Any:
-    """Hydra's own resolvers, as in ${hydra:job.override_dirname}, see the real config."""
-    for reference in references:
-        secret = _read(reference)
-        if isinstance(value, str) and isinstance(secret, str) and scrub(secret) != secret:
-            value = value.replace(secret, reference)
-    return value
-
-
-def _names_a_secret(reference: str) -> bool:
-    return any(map(is_secret, _VARIABLE.findall(reference)))
+def names_a_secret(text: str) -> bool:
+    """Whether it refers to a variable that has a secret's name, or a URL with credentials."""
+    values = {name: os.environ.get(name, "") for name in _VARIABLE.findall(text)}
+    return any(
+        is_secret(name) or secrecy.replace_credentials(value, lambda _: "") != value
+        for name, value in values.items()
+    )
 
 
 def _read(reference: str) -> Any:
     variables = _VARIABLE.findall(reference)
     for name in variables:
-        remember(os.environ.get(name, ""), f"${{oc.env:{name}}}")
+        secrecy.hide_variable(name)
     try:
         return OmegaConf.create({"value": reference}).value
     except OmegaConfBaseException:
         raise UsageError(
             f"The config needs the secret {reference}, which no run saves. "
-            f"Set {' or '.join(variables) or 'it'} in the environment."
+            f"Set {' or '.join(variables) or 'it'} in the environment, or give its key again."
         ) from None

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from trainkeel.base import chance, wire
 from trainkeel.base.errors import RunError, describe
+from trainkeel.base.secrecy import filter_output
 from trainkeel.config.build import build
 from trainkeel.data.fields import Fields
 from trainkeel.data.fingerprint import identify
@@ -162,6 +163,7 @@ def _death(process: subprocess.Popen) -> RunError:
 
 def serve(descriptor: int) -> None:
     """A worker's whole life."""
+    filter_output()
     line, inbox = Connection(descriptor), queue.SimpleQueue[bytes]()
 
     def listen() -> None:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from trainkeel.base.secrecy import printable
 from trainkeel.diff.parting import find_parting
 from trainkeel.diff.setups import describe_differences
 from trainkeel.run.compare import read_curves
@@ -21,9 +22,9 @@ def main(args: list[str]) -> int:
     parser.add_argument("runs", type=Path, nargs=2, metavar="DIR", help="run folders A and B")
     a, b = (run.expanduser().absolute() for run in parser.parse_args(args).runs)
     ends = _last_whole_step(a), _last_whole_step(b)
-    print(f"A: {a}\nB: {b}\n\n{describe_differences(a, b)}\n", flush=True)
+    print(printable(f"A: {a}\nB: {b}\n\n{describe_differences(a, b)}\n"), flush=True)
     verdict = find_parting(a, b, ends)
-    print(verdict or f"The runs are the same, up to their end at step {ends[0]}.")
+    print(printable(verdict or f"The runs are the same, up to their end at step {ends[0]}."))
     return DIFFERENT if verdict else SAME
 
 

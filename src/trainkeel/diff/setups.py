@@ -8,7 +8,6 @@ from typing import Any
 from trainkeel.base.files import checksum
 from trainkeel.config.keys import differences, flatten, has_role
 from trainkeel.config.schema import UNNAMED
-from trainkeel.loggers.redact import redact
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_setup
 from trainkeel.run.route import last_step, read_legs
@@ -30,7 +29,7 @@ def describe_differences(a: Path, b: Path) -> str:
 def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
     """The other lines are of each run's last attempt."""
     for old, new in itertools.pairwise(read_legs(run, last_step(run))):
-        keys = differences(flatten(redact(old.config)), flatten(redact(new.config)))
+        keys = differences(flatten(old.config), flatten(new.config))
         changes = [f"{k}: {x} -> {y}" for k, (x, y) in keys.items() if not has_role(k, UNNAMED)]
         changes += [
             file for file in old.code if new.code.get(file, old.code[file]) != old.code[file]
@@ -43,7 +42,7 @@ def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
 def _facts(run: Path) -> dict[str, dict[str, Any]]:
     setup, attempts = read_setup(run), read_attempts(run)
     assert setup
-    config, data = flatten(redact(setup[0])), flatten(setup[1]["sets"])
+    config, data = flatten(setup[0]), flatten(setup[1]["sets"])
     del config["run.dir"]
     last = attempts[max(attempts)] if attempts else {}
     edits = run / "attempts" / f"{max(attempts, default=0)}.diff"

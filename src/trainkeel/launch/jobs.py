@@ -18,13 +18,14 @@ from trainkeel.base.errors import UsageError
 from trainkeel.config import paths
 from trainkeel.config.build import escape
 from trainkeel.config.check import check, refuse_credentials
-from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve
+from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve, store_typed_secrets
 from trainkeel.config.job import Job
 from trainkeel.config.keys import flatten, lookup
 from trainkeel.config.schema import BY_KIND, Config
-from trainkeel.config.secrets import remember_saved
+from trainkeel.config.secrets import names_a_secret
 from trainkeel.config.unused import overruled, refuse_training_keys
 from trainkeel.launch.overrides import by_key, identifying, repeating, typed, without
+from trainkeel.run import migrate
 
 
 def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
@@ -52,7 +53,7 @@ def check_single(hydra: Any) -> None:
 
 
 def train_arguments(args: list[str]) -> list[str]:
-    return keep_paths_whole(_with_one_run_dir(args))
+    return store_typed_secrets(keep_paths_whole(_with_one_run_dir(args)))
 
 
 def eval_arguments(args: list[str], conf: Path) -> list[str]:
@@ -70,6 +71,7 @@ def eval_arguments(args: list[str], conf: Path) -> list[str]:
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     _refuse_misplaced(composed, hydra)
     given = resolve(composed)
+    refuse_secret_folder(hydra.run, "hydra.run.dir")
     check(given, Config)
     named = given["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
     overrides = without(identifying(hydra.overrides.task, composed), "run.dir")
@@ -90,7 +92,6 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     trained = saved_config(folder)
     if not trained:
         raise UsageError(f"{folder}/config.yaml is damaged. Put it back from a copy.")
-    remember_saved(trained)
     saved: Any = OmegaConf.create(escape(paths.after_a_move(trained)))
     for group in _choices(hydra):
         saved.pop(group, None)
@@ -120,7 +121,7 @@ def saved_config(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
         saved: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
         if isinstance(saved, dict) and isinstance(saved.get("run"), dict):
-            return saved
+            return migrate.config(saved)
     return {}
 
 
@@ -199,6 +200,12 @@ def _with_one_run_dir(args: list[str]) -> list[str]:
     if local_path(alias.strip("'\"")) != local_path(own.strip("'\"")):
         raise UsageError(f"run.dir={own} and hydra.run.dir={alias} mean the same. Give only one.")
     return [re.sub(r"^\+*hydra\.(?=run\.dir=)", "", arg) for arg in args]
+
+
+def refuse_secret_folder(node: DictConfig, key: str) -> None:
+    """For Hydra's `run` or `sweep` node. `check` does this for the config's own keys."""
+    if names_a_secret(str(OmegaConf.to_container(node))):
+        raise UsageError(f"{key} names a folder, so it can't hold a secret. Choose another name.")
 
 
 def local_path(path: str) -> str:

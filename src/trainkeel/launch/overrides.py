@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError
 from trainkeel.base.secrecy import scrub
-from trainkeel.config.compose import OVERRIDE, quote, resolve
+from trainkeel.config.compose import OVERRIDE, resolve, write_value
 from trainkeel.config.keys import lookup
 from trainkeel.config.secrets import holds_secret
 
@@ -28,7 +28,7 @@ def without(args: Iterable[str], key: str) -> list[str]:
 
 
 def resolved(overrides: Sequence[str]) -> list[str]:
-    """Secrets included, so this is only for finding what an older version named."""
+    """Secrets included. An override that can't be resolved stays as typed."""
     found = typed(overrides)
     for number in range(len(found)):
         with suppress(OmegaConfBaseException):
@@ -46,7 +46,9 @@ def identifying(overrides: Sequence[str], composed: DictConfig) -> list[str]:
     except UsageError:
         return as_typed
     return [
-        raw if any(holds_secret(lookup(config, key)) for key in by_key([raw])) else scrub(value)
+        raw
+        if any(holds_secret(lookup(config, key)) for key in by_key([raw]))
+        else scrub(value, "message")
         for raw, value in zip(as_typed, resolved(overrides), strict=True)
     ]
 
@@ -62,17 +64,6 @@ def repeating(overrides: Iterable[str], config: dict[str, Any], moved: Iterable[
         may_differ = "$" in match["value"] or match["key"] in moved  # a sweep escapes the brace
         if not may_differ or value is ... or holds_secret(value):
             return override
-        return f"{match['prefix']}{match['key']}={_written(value)}"
+        return f"{match['prefix']}{match['key']}={write_value(value)}"
 
     return [restate(override) for override in overrides]
-
-
-def _written(value: Any) -> str:
-    """In Hydra's override grammar."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_written, value))}]"
-    if isinstance(value, str):
-        return quote(value)
-    return "null" if value is None else str(value).lower()

@@ -6,7 +6,6 @@ from typing import Any
 from trainkeel.base.errors import UsageError
 from trainkeel.config import paths
 from trainkeel.config.job import Job
-from trainkeel.config.secrets import remember_saved
 from trainkeel.run.route import find_route
 
 
@@ -19,7 +18,6 @@ def replay_job(run: Path, scratch: Path, since: int, until: int, **request: Any)
     config = find_route(run, until, since).legs[-1].config
     if "kauldron" in config["backend"]["_target_"]:
         raise UsageError("A Kauldron run's steps can't be made again. Only jax's and torch's can.")
-    remember_saved(config)
     config = paths.after_a_move(config)
     config["run"] |= {"dir": str(scratch), "remote": None}
     config["train"]["time_limit"] = None

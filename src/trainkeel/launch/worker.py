@@ -20,7 +20,7 @@ from typing import IO, NoReturn
 
 from trainkeel.base.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
 from trainkeel.base.files import write_atomically
-from trainkeel.base.secrecy import scrub
+from trainkeel.base.secrecy import filter_output, printable
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.peers import CollectiveError
@@ -36,7 +36,6 @@ from trainkeel.engine.session import Session
 from trainkeel.launch.device import check_device
 from trainkeel.launch.launcher import WORKER
 from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
-from trainkeel.launch.streams import forgive_closed_streams
 from trainkeel.run.folder import read_result, record_failure
 from trainkeel.run.logs import RankLog
 
@@ -146,7 +145,7 @@ class Worker:
         rank = self.placement.rank
         log.debug("This rank failed:", exc_info=error)
         if not isinstance(error, UsageError | RunError):
-            self._traceback = scrub("".join(traceback.format_exception(error)))
+            self._traceback = printable("".join(traceback.format_exception(error)))
         if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
             time.sleep(SECONDS_FOR_THE_CULPRIT)
         self.watchdog.fail(Failure.of(error, rank, self.activity))
@@ -251,7 +250,7 @@ def _die_with(launcher: int) -> None:
 
 
 if __name__ == "__main__":
-    forgive_closed_streams()
+    filter_output()
     handed_over = Job.from_environment()
     sys.path[:] = handed_over.import_path
     if handed_over.launcher_pid:

@@ -18,7 +18,6 @@ import yaml
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.history import earlier_rows
 from trainkeel.loggers.media import Converter, bins, pixels
-from trainkeel.loggers.redact import redact
 from trainkeel.stats import Histogram, Image, Text
 
 __all__ = ["TensorBoardLogger"]
@@ -50,7 +49,7 @@ class TensorBoardLogger(Logger):
         for step, values in earlier_rows(run):
             if step >= self._step:
                 self.write(step, values)
-        self.write(run.step, {"config": Text(yaml.safe_dump(redact(run.config), sort_keys=False))})
+        self.write(run.step, {"config": Text(yaml.safe_dump(run.config, sort_keys=False))})
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         written = self._tags if step == self._step else set()

@@ -17,7 +17,6 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.history import earlier_rows
 from trainkeel.loggers.media import Converter, bins, pixels
-from trainkeel.loggers.redact import redact
 from trainkeel.run.folder import read_result
 from trainkeel.stats import Histogram, Image, Text
 
@@ -142,7 +141,7 @@ class WandbLogger(Logger):
             "name": self._name or defaults.run_name or run.folder.name,
             "group": self._group or defaults.run_group or sweep,
             "tags": self._tags or None,
-            "config": redact(run.config),
+            "config": run.config,
         }
         if defaults.mode in ("offline", "dryrun", "disabled"):
             return wandb.init(**arguments)

@@ -14,10 +14,11 @@ import numpy as np
 import yaml
 
 from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
+from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import OVERRIDE
 from trainkeel.config.keys import flatten
-from trainkeel.loggers.redact import redact
 from trainkeel.report.curves import Curve, read_curves
+from trainkeel.run import migrate
 from trainkeel.run.folder import read_result
 
 POINTS_IN_A_SWEEP = 300  # a curve
@@ -31,7 +32,7 @@ class Run:
     status: str = "damaged"
     error: str | None = None
     result: dict[str, Any] = field(default_factory=dict)
-    config: dict[str, Any] = field(default_factory=dict)  # flat, and without credentials
+    config: dict[str, Any] = field(default_factory=dict)  # flattened
     overrides: dict[str, str] = field(default_factory=dict)
     attempts: list[dict[str, Any]] = field(default_factory=list)
     curves: dict[str, Curve] = field(default_factory=dict)
@@ -77,17 +78,18 @@ def read_run(path: Path) -> Run:
     run.status = run.result.get("status", "damaged")
     if run.status == "running" and locked is False and _is_locked(path / ".lock") is False:
         run.status = "killed"
+    config = run.read(path / "config.yaml", lambda content: yaml.load(content, _YAML))
+    run.config = flatten(migrate.config(config))
     if not run.result:
         run.error = "result.json can't be read"
     elif error := run.result.get("error"):
-        run.error = _redacted(f"rank {error['rank']}, in {error['phase']}: {error['message']}")
-    run.config = flatten(redact(run.read(path / "config.yaml", lambda b: yaml.load(b, _YAML))))
+        run.error = f"rank {error['rank']}, in {error['phase']}: {scrub(error['message'])}"
     run.data = run.read(path / "data.json").get("sets", {})
     numbered = {int(p.stem): p for p in path.glob("attempts/*.json") if p.stem.isdecimal()}
     records = ((number, run.read(numbered[number])) for number in sorted(numbered))
     run.attempts = [record | {"number": number} for number, record in records if record]
     if run.attempts:
-        last = run.attempts[-1]
+        last = migrate.attempt(run.attempts[-1])
         run.overrides = _overrides(shlex.split(last.get("command", "")))
         if last.get("status") == "running":
             last["status"] = run.status
@@ -112,7 +114,7 @@ def read_sweep(path: Path) -> list[Run]:
             run.status, run.error = "unreadable", str(error)
         run.curves = {key: curve.averaged(POINTS_IN_A_SWEEP) for key, curve in run.curves.items()}
         if name in jobs:
-            _add_job(run, run.read(jobs[name]))
+            _add_job(run, migrate.sweep_job(run.read(jobs[name])))
         runs.append(run)
     return runs
 
@@ -153,15 +155,11 @@ def _add_job(run: Run, job: dict[str, Any]) -> None:
     if run.status == "not started" and job.get("exit_code") not in (None, PREEMPTED):
         run.status = "finished" if job["exit_code"] == FINISHED else "failed"
     if job.get("error") and not run.error and run.status not in ("finished", "running"):
-        run.error = _redacted(job["error"])
+        run.error = scrub(job["error"])
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
-    return redact({m["key"]: m["value"] for m in map(OVERRIDE.fullmatch, arguments) if m})
-
-
-def _redacted(text: str) -> str:
-    return redact({"text": text})["text"]
+    return {m["key"]: m["value"] for m in map(OVERRIDE.fullmatch, arguments) if m}
 
 
 def _is_locked(path: Path) -> bool | None:

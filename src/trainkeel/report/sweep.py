@@ -7,9 +7,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 
 from trainkeel.config.keys import has_role, is_under
 from trainkeel.config.schema import UNNAMED
@@ -86,9 +85,8 @@ def setting(run: Run, key: str) -> Any:
     value = run.choices.get(key, run.config.get(key))
     if key not in run.choices and key not in run.config and key in run.overrides:
         try:  # so that 1e-3 is the 0.001 of the runs that did begin
-            parsed: Any = OmegaConf.from_dotlist([f"value={run.overrides[key]}"])
-            value = OmegaConf.to_container(parsed)["value"]  # type: ignore[index, call-overload]
-        except (OmegaConfBaseException, yaml.YAMLError):
+            value = OverridesParser.create().parse_override(f"key={run.overrides[key]}").value()
+        except HydraException:
             value = run.overrides[key]
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 

@@ -1,7 +1,9 @@
 """The report's tables, which the console, the page and the CSV all show."""
 
+import re
 from typing import Any
 
+from trainkeel.base.secrecy import printable
 from trainkeel.loggers.console import number
 from trainkeel.report import goodput
 from trainkeel.report.runs import Run
@@ -114,5 +116,5 @@ def as_text(rows: list[Row]) -> str:
 
 def one_line(value: Any) -> str:
     """With nothing that a terminal would act on."""
-    text = "".join(c if c.isprintable() else " " for c in number(value))
+    text = printable(re.sub(r"\s", " ", number(value)))
     return text if len(text) <= WIDEST_CELL else text[: WIDEST_CELL - 3] + "..."

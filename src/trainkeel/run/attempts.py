@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.base.files import write_atomically, write_json
+from trainkeel.base.secrecy import scrub_bytes
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.job import Job
-from trainkeel.run import user_code
+from trainkeel.run import migrate, user_code
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Attempt:
         self._known_code = {k: v for a in earlier.values() for k, v in a.get("code", {}).items()}
         self._warn_of_changed_code()
         if diff := _git("diff", "--no-ext-diff", "--no-color", "HEAD"):
-            write_atomically(self._path.with_suffix(".diff"), diff)
+            write_atomically(self._path.with_suffix(".diff"), scrub_bytes(diff))
         _close_if_open(self._path.with_stem(str(number - 1)))
         self.update(from_step=None)
 
@@ -79,7 +80,7 @@ class Attempt:
             copies = self._path.with_suffix(".code.txt")
             before = copies.read_bytes() if copies.exists() else b""
             added = (b"==> %s <==\n%s\n" % (os.fsencode(name), sources[name]) for name in new)
-            write_atomically(copies, b"".join([before, *added]))
+            write_atomically(copies, before + scrub_bytes(b"".join(added)))
             self._known_code |= code
 
 
@@ -92,7 +93,7 @@ def read_attempts(folder: Path) -> dict[int, dict[str, Any]]:
 def parse_attempt(content: bytes) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(record := json.loads(content), dict):
-            return record
+            return migrate.attempt(record)
     return {}
 
 

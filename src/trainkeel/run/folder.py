@@ -17,6 +17,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.files import guard, try_lock, write_atomically, write_json
 from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
+from trainkeel.run import migrate
 from trainkeel.run.home import Original, find_original, mark_home
 
 log = logging.getLogger(__name__)
@@ -174,7 +175,7 @@ def read_setup(folder: Path) -> tuple[Any, Any] | None:
     except Exception as error:
         problem = str(error).splitlines()[0]
         raise UsageError(f"config.yaml or data.json in {folder} is damaged: {problem}") from None
-    return config, record
+    return migrate.config(config), record
 
 
 def setup_to_continue(folder: Path, result: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -8,9 +8,12 @@ from typing import IO
 
 from tqdm import tqdm
 
+from trainkeel.base.secrecy import filter_output, printing_messages
+
 
 class RankLog:
     def __init__(self, rank: int) -> None:
+        filter_output()
         # Until the run begins, nothing may be written to its folder.
         self._early = logging.handlers.BufferingHandler(capacity=10_000)
         self._early.addFilter(_worth_keeping)
@@ -44,8 +47,10 @@ class _Console(logging.Handler):
         stream = sys.stderr if warning else sys.stdout
         try:
             label = "Warning: " if warning else ""
-            tqdm.write(f"{self._prefix}{label}{record.getMessage()}", file=stream)
-            stream.flush()
+            stream.flush()  # the user's unfinished line, which is filtered in full
+            with printing_messages():
+                tqdm.write(f"{self._prefix}{label}{record.getMessage()}", file=stream)
+                stream.flush()
         except (OSError, ValueError):  # a closed terminal mustn't end the run
             pass
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from trainkeel.base.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED, UsageError, describe
+from trainkeel.base.secrecy import printable
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.config.compose import quote, run_hydra, with_overrides
+from trainkeel.config.compose import quote, run_hydra, store_typed_secrets, with_overrides
 from trainkeel.launch.jobs import arguments
 from trainkeel.launch.overrides import without
 from trainkeel.sweep.job import Halt, Halted, run_job
@@ -49,7 +50,7 @@ def run_sweep(
         raise problem
 
     if records:
-        print(summary(sweep, records), flush=True)
+        print(printable(summary(sweep, records)), flush=True)
     code = overall_exit_code(records)
     if isinstance(problem, KeyboardInterrupt):
         code = INTERRUPTED
@@ -60,7 +61,7 @@ def run_sweep(
         code = code or PREEMPTED  # the search has trials left
     if code != FINISHED:
         folder = f"hydra.sweep.dir={quote(str(sweep.folder))}"
-        again = with_overrides(without(args, "hydra.sweep.dir"), folder)
+        again = with_overrides(store_typed_secrets(without(args, "hydra.sweep.dir")), folder)
         print(f"To continue the sweep:\n  {shlex.join([*program, *again])}")
     return code
 

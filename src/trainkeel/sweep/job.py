@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
+from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.job import Job
 from trainkeel.launch.jobs import make_job
@@ -42,6 +43,7 @@ class Halt:
 
 def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
     """Returns the monitored metric to Hydra. Never raises, since that would end the sweep."""
+    filter_output()  # the launcher may have started a process for it
     if submitted := tasks.under_submitit():
         tasks.join_tasks()
         sys.path[:] = sweep.import_path

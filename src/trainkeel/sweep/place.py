@@ -12,8 +12,9 @@ from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
 from trainkeel.launch.jobs import local_path
-from trainkeel.launch.overrides import resolved, typed, without
-from trainkeel.sweep.names import earlier_name, folder_name, identity
+from trainkeel.launch.overrides import typed, without
+from trainkeel.run import migrate
+from trainkeel.sweep.names import earlier_name, folder_name
 from trainkeel.sweep.plan import Sweep
 
 
@@ -29,10 +30,9 @@ class Place:
         if sweep.kind == "train":
             with suppress(Exception):  # a bad run.dir is reported when the job is checked
                 parent = Path(local_path(composed.run.dir or str(parent)))
-        if (subdir := scrub(str(hydra.sweep.subdir))) != ".":
+        if (subdir := scrub(str(hydra.sweep.subdir), "message")) != ".":
             return cls(sweep, subdir.strip("/").replace("/", "_"), parent / subdir)
-        # A job that began when names took secrets into account keeps its name.
-        former = identity(resolved(hydra.overrides.task), sweep.varied, sweep.kind)
+        former = migrate.former_job_identity(values)
         name = earlier_name(former, parent) or folder_name(values, sweep.varied, parent)
         named_itself = sweep.kind == "train" and "run.dir" in sweep.varied
         return cls(sweep, name, parent if named_itself else parent / name)

@@ -15,7 +15,7 @@ from trainkeel.config.check import refuse_credentials
 from trainkeel.config.compose import quote
 from trainkeel.config.keys import lookup
 from trainkeel.config.paths import START
-from trainkeel.launch.jobs import default_name, local_path, saved_config
+from trainkeel.launch.jobs import default_name, local_path, refuse_secret_folder, saved_config
 from trainkeel.launch.overrides import by_key, identifying, typed
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import pool
@@ -84,6 +84,7 @@ def _check_remotes(config: DictConfig, overrides: list[str]) -> None:
 
 
 def _folder(kind: str, config: DictConfig) -> Path:
+    refuse_secret_folder(config.hydra.sweep, "hydra.sweep.dir")
     named = str(config.hydra.sweep.dir)
     on_command_line = any("hydra.sweep.dir=" in arg for arg in typed(config.hydra.overrides.hydra))
     if named == DEFAULT_FOLDER and not on_command_line:
