@@ -1,6 +1,6 @@
 # Text for task=language_model.
 _target_: trainkeel.data.readers.text.text
-path: null # a file, a folder or a list; by default, the language reference that Python ships
+path: null # a file, a folder, a glob or a list; by default, the language reference that Python ships
 eval_path: null # text to evaluate on; by default valid.txt, or else the end of the text is held out
 eval_fraction: 0.1 # how much of it
 seq_len: 128 # tokens in an example

@@ -63,6 +63,8 @@ def test_only_a_whole_file_is_kept_and_it_is_fetched_once(way, ending, server, t
     assert [path.name for path in tmp_path.iterdir()] == [".file.lock"]
     assert fetch().read_bytes() == fetch().read_bytes() == CONTENT
     assert server.requests == 5
+    (tmp_path / "file").write_bytes(CONTENT[::-1])
+    assert fetch().read_bytes() == CONTENT
 
 
 def test_a_terminal_gets_a_progress_bar(server, tmp_path, monkeypatch):

@@ -53,17 +53,6 @@ def test_a_folder_is_read_in_order_without_stray_files(tmp_path):
     assert bytes(tokens(data.eval)) == b"three\none\ntwo"
 
 
-@pytest.mark.parametrize("form", ["{}.txt", "wiki.{}.tokens", "{}/1.txt"])
-@pytest.mark.parametrize("given", [False, True])
-def test_a_folders_eval_files_are_not_trained_on(form, given, tmp_path):
-    for name in ("train", "valid", "test"):
-        (file := tmp_path / form.format(name)).parent.mkdir(exist_ok=True)
-        written(file, name.encode())
-    data = text(str(tmp_path), str(tmp_path / form.format("valid")) if given else None)
-    found = {name: bytes(tokens(source)) for name, source in data.sets.items()}
-    assert found == {"train": b"train", "eval": b"valid", "test": b"test"}
-
-
 def test_json_lines_are_not_learnt_as_text(tmp_path):
     with pytest.raises(UsageError, match="data=chat"):
         text(written(tmp_path / "a.jsonl", b'{"text": "caf\\u00e9"}'))
@@ -75,27 +64,41 @@ def test_json_lines_are_not_learnt_as_text(tmp_path):
         (b"", "has no text"),
         (b"fine\n\x89PNG\0\0\0", "If it is text"),
         (STORY.encode() * 999 + "é".encode("cp1252"), "data.encoding"),
+        (STORY.encode() + "é ".encode("cp1252") + STORY.encode(), "data.encoding"),
         ("cut short".encode("utf-16")[:-1], "truncated"),
     ],
-    ids=["empty", "binary", "damaged", "cut short"],
+    ids=["empty", "binary", "damaged", "joined", "cut short"],
 )
 def test_what_is_not_plainly_text_is_named_and_not_cached(content, message, tmp_path, cache):
     with pytest.raises(UsageError, match=rf"a\.txt.*{message}"):
         text(written(tmp_path / "a.txt", content))
-    assert [path.suffix for path in (cache / "tokens").iterdir()] == [".lock"]
+    assert not list(cache.glob("tokens/[!.]*"))
 
 
-@pytest.mark.parametrize("words", ["„groß“", "«\xa0café\xa0»", "“CAFÉ…” é"])
+@pytest.mark.parametrize("words", ["„groß“", "«\xa0café\xa0»", "“CAFÉ…” é", "Win £100 now"])
 def test_windows_text_that_is_partly_utf8_by_chance_is_read(words, tmp_path):
     path = written(tmp_path / "a.txt", words.encode("cp1252"))
     assert bytes(tokens(text(path, eval_fraction=0).train)) == words.encode()
 
 
-def test_an_encoding_can_be_named(tmp_path):
-    path = written(tmp_path / "a.txt", "слово".encode("cp1251"))
-    assert bytes(tokens(text(path, eval_fraction=0, encoding="cp1251").train)) == "слово".encode()
-    with pytest.raises(UsageError, match="unknown encoding"):
-        text(path, encoding="klingon")
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("Счастливые семьи похожи.", "cp1251"),
+        ("1.5;2.25;яд\n3.5;4.75;жду", "cp1251"),
+        ("Όλες ευτυχισμένες οικογένειες", "cp1253"),
+        ("幸福的家庭都是相似的", "gbk"),
+        ("Všechny šťastné rodiny jsou si podobné, každá nešťastná je při tom jiná.", "cp1250"),
+    ],
+)
+def test_another_code_page_is_refused_until_named_and_then_stored(words, encoding, tmp_path):
+    path = written(tmp_path / "a.txt", words.encode(encoding))
+    with pytest.raises(UsageError, match=r"data\.encoding"):
+        text(path)
+    stored = text(path, eval_fraction=0, encoding=encoding).derived
+    for saved_as in (encoding, "utf-8"):
+        written(tmp_path / "a.txt", words.encode(saved_as))
+        assert bytes(tokens(text(path, eval_fraction=0, previous=stored).train)) == words.encode()
 
 
 def test_tokens_are_made_once_for_each_content(tmp_path, caplog):

@@ -277,7 +277,7 @@ def hold_out(
     check_fraction(fraction, name)
     entry, rule = "split" if name == "eval" else f"{name}_split", [fraction, folds, fold]
     if folds is None and not fold and not fraction:
-        learnt.setdefault(entry, {"train": len(labels), "eval": 0, "held_out": [], "keys": ""})
+        learnt[entry] = {"train": len(labels), "eval": 0, "held_out": []}
         return np.zeros(len(labels), bool)
     before, keys = learnt.get(entry), _without_repeats(keys)
     stored = base64.b64decode((before or {}).get("keys", ""))
@@ -373,8 +373,6 @@ def hold_out_end(
             )
         length = max(2, round(size * fraction / before["fraction"]))
         start = found[0] + size - length
-    if length or not before:
-        stop = start + length
-        place = {"start": start, "eval": length, "after": total - stop}
-        learnt["split"] = place | {"fraction": fraction, "edges": edges(start, stop)}
+    place = {"start": start, "eval": length, "after": total - start - length}
+    learnt["split"] = place | {"fraction": fraction, "edges": edges(start, start + length)}
     return start, start + length
