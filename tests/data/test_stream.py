@@ -87,19 +87,6 @@ def test_a_stream_that_refills_one_buffer_is_read_right():
     assert result["seen"].tolist() == expected(9)
 
 
-def test_a_state_that_lags_is_reported(caplog):
-    class Lagging(Counting):
-        def __iter__(self):
-            while self.given < self.size:
-                yield example(self.given)
-                self.given += 1
-
-    Stream(Counting(30), "train", Peers())
-    assert not caplog.text
-    Stream(Lagging(30), "train", Peers())
-    assert "resume won't be exact" in caplog.text
-
-
 def test_streams_that_differ_are_not_taken_for_parts_in_silence(caplog):
     class Unseeded(Counting):
         def __iter__(self):

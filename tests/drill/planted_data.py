@@ -17,11 +17,12 @@ class OwnNoise(Points):
     """With a seed, two undisturbed runs agree, and only a resume shows the mistake."""
 
     def __init__(self, seed=None):
-        self.rng = np.random.default_rng(seed)
+        self.seed = seed
 
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
-        return inputs + self.rng.normal(size=4), label
+        self.seed = self.seed if self.seed is None else self.seed + 1
+        return inputs + np.random.default_rng(self.seed).normal(size=4), label
 
 
 class ShiftedByRank(Points):

@@ -9,8 +9,6 @@ from tests.harness import PLAIN, Run, needs_backend, tiny
 from tests.samples.plain import Softmax
 from tests.samples.sources import Blobs, blobs
 from trainkeel.base.faults import Fault
-from trainkeel.data import Data
-from trainkeel.data.inspection import inspect_data
 from trainkeel.stats import Max, Min
 
 
@@ -68,16 +66,3 @@ def test_a_data_worker_builds_the_set_that_its_rank_drew_from_torch(tmp_path):
     alone, helped = Run(tmp_path / "alone", *job), Run(tmp_path / "helped", *job, "data.workers=1")
     alone.train(), helped.train()
     helped.assert_equals(alone)
-
-
-@pytest.mark.parametrize("name", ["train", "eval"])
-def test_a_source_with_a_generator_of_its_own_is_named(name, caplog):
-    class Noisy(list):
-        rng, buffer = np.random.default_rng(0), np.zeros(3, np.float32)
-
-        def __getitems__(self, indices):
-            self.rng.random(out=self.buffer, dtype=np.float32)
-            return {"inputs": self.buffer[None]}
-
-    inspect_data(Data(**{"train": Blobs(), "eval": Blobs()} | {name: Noisy([0])}))
-    assert caplog.text.count("gave another example") == 1 and f"The {name} set" in caplog.text

@@ -194,19 +194,20 @@ def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):
 
 class Forgetful(Counting):
     def load_state_dict(self, state):
-        self.given = state["given"] + 1
+        self.given = state["given"] // 2
 
 
-def test_a_stream_goes_back_if_its_state_does(tmp_path):
-    parent = Run(tmp_path / "parent", *PLAIN, *custom("Counting", 2000, 40))
-    parent.train()
-    child = branch(parent, tmp_path / "child", "run.branch_step=33")
-    child.train()
-    child.assert_equals(parent)
-
-    other = Run(tmp_path / "other", *parent.overrides, f"data.train._target_={__name__}.Forgetful")
+def test_a_stream_goes_back_even_if_its_state_does_not(tmp_path):
+    other = Run(
+        tmp_path / "other",
+        *PLAIN,
+        *custom("Counting", 2000, 40),
+        f"data.train._target_={__name__}.Forgetful",
+    )
     other.train()
-    assert "Mend its state_dict" in trainkeel("replay", other.dir, "--step", 35, code=2)
+    child = branch(other, tmp_path / "its child", "run.branch_step=33")
+    child.train()
+    child.assert_equals(other)
 
 
 def test_the_debugger_stops_just_before_the_step(trunk, tmp_path):

@@ -261,7 +261,7 @@ def test_ranks_read_the_same_examples_whatever_their_number(tmp_path):
             fault = stop_at and Fault("SIGTERM", "step", stop_at)
             run.train(f"cluster.processes={processes}", code=75 if stop_at else 0, fault=fault)
             files = [tmp_path / f"read.{rank}" for rank in range(processes)]
-            parts = zip(*(file.read_text().splitlines()[3:] for file in files), strict=False)
+            parts = zip(*(file.read_text().splitlines() for file in files), strict=False)
             steps |= dict(enumerate(map(" ".join, parts), run.attempts[-1]["from_step"] + 1))
             [file.unlink() for file in files]
         return steps

@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 
 import numpy as np
@@ -24,18 +25,18 @@ class Blobs:
         return len(self.labels)
 
     def __getitems__(self, indices):
-        self.reads += 1
-        if self.record:
+        self.reads += threading.current_thread() is not threading.main_thread()  # after start-up
+        if self.record and self.reads:
             with open(f"{self.record}.{rank()}", "a") as file:
                 print(*indices, file=file)
-        if self.special and self.reads > 3:  # start-up reads three times
+        if self.special and self.reads:
             time.sleep(self.delay)
         return [self[index] for index in indices]
 
     def __getitem__(self, index):
         if self.special and self.fail_at is not None and self.reads > self.fail_at:
             raise OSError("the disk has gone")
-        if self.special and self.odd and self.reads > 5:
+        if self.special and self.odd and self.reads > 2:
             return self.inputs[index, :5], self.labels[index]
         return self.inputs[index], self.labels[index]
 

@@ -19,6 +19,7 @@ from trainkeel.data.libraries import adapt, is_stream
 from trainkeel.data.order import Shuffled
 from trainkeel.data.readers.sets import DECISIONS
 from trainkeel.data.reading import augments
+from trainkeel.data.source import may_draw
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +113,7 @@ class Joined:
     def __init__(self, sources: dict[str, Any]) -> None:
         self.names, self.sources = list(sources), list(sources.values())
         self.starts = np.cumsum([0, *map(len, self.sources)])
+        self.uses_rng = any(map(may_draw, self.sources))
         collating = [source for source in self.sources if hasattr(source, "collate")]
         if collating:
             self.collate = collating[0].collate

@@ -19,6 +19,7 @@ def numbers(eval_examples: PositiveInt = 1024) -> Data:
 class Numbers:
     first: int
     count: int
+    uses_rng = False  # so it may be read beside the steps
 
     def __len__(self) -> int:
         return self.count

@@ -14,7 +14,6 @@ from trainkeel.data.order import Shuffled
 from trainkeel.data.reading import Request, augments, check_labels, collates, read_fields
 from trainkeel.data.source import Batch, Source
 from trainkeel.data.traits import traits_of
-from trainkeel.data.workers import InWorkers
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +166,7 @@ def training_order(source: Source, seed: int) -> Any:
 
 def _shuffled(source: Source, batcher: Batcher, starts: range, seed: int) -> Iterator[Request]:
     order = training_order(source, seed)
-    seeded = augments(source) or traits_of(source).draws
+    seeded = augments(source) or traits_of(source).generators
     for start in starts:
         positions, real = batcher.choose(start, start + starts.step)
         if isinstance(positions, range):
@@ -190,10 +189,9 @@ def _in_order(batcher: Batcher, starts: range) -> Iterator[Request]:
 
 
 def _items(source: Source, requests: Iterator[Request], batcher: Batcher) -> Iterator[Item]:
-    if isinstance(source, InWorkers):
-        answers = source.read_ahead(requests)
+    if in_workers := getattr(type(source), "read_in_workers", None):
+        answers = in_workers(source, requests)
     else:
-        draws = traits_of(source).draws
-        answers = ((r, read_fields(source, r.indices, r.seeds, draws)) for r in requests)
+        answers = ((r, read_fields(source, r.indices, r.seeds)) for r in requests)
     for request, fields in answers:
         yield batcher.item(fields, request.indices, request.real, request.position)

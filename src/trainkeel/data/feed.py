@@ -10,7 +10,7 @@ from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item, Layout, eval_batches, train_batches, training_order
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import version_of
-from trainkeel.data.prefetch import Foreground
+from trainkeel.data.prefetch import OnDemand
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.source import Data
 from trainkeel.data.stream import Stream
@@ -42,11 +42,17 @@ class TrainFeed:
     def items(self, steps: range) -> Iterator[Item]:
         data = self._data
         if self._stream:
-            return self._streamed(self._stream, steps, self.position)
-        items = train_batches(
-            data.train, self._layout, steps, self.position, self._seed, data.num_classes
-        )
+            items = self._streamed(self._stream, steps, self.position)
+        else:
+            items = train_batches(
+                data.train, self._layout, steps, self.position, self._seed, data.num_classes
+            )
         return _kept_from_steps(data.train, items)
+
+    @property
+    def mismatch(self) -> str | None:
+        """Why a stream didn't come back to its position on this rank. Known by the first item."""
+        return self._stream.mismatch if self._stream else None
 
     @property
     def can_seek(self) -> bool:
@@ -104,8 +110,9 @@ class EvalFeed:
 
     def items(self, position: Any = 0) -> Iterator[Item]:
         if self._stream:
-            return self._stream.batches(self._layout, position, *self._settings)
-        items = eval_batches(self._source, self._layout, position, *self._settings)
+            items = self._stream.batches(self._layout, position, *self._settings)
+        else:
+            items = eval_batches(self._source, self._layout, position, *self._settings)
         return _kept_from_steps(self._source, items)
 
     def position_to_save(self, position: Any) -> Any:
@@ -117,5 +124,5 @@ class EvalFeed:
 
 
 def _kept_from_steps(source: Any, items: Iterator[Item]) -> Iterator[Item]:
-    draws_here = traits_of(source).draws and not isinstance(source, InWorkers)
-    return Foreground(items) if draws_here else items
+    draws_here = traits_of(source).generators and not isinstance(source, InWorkers)
+    return OnDemand(items) if draws_here else items

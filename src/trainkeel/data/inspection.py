@@ -1,9 +1,8 @@
-"""A first look at the data: the form of its examples, and whether they repeat."""
+"""A first look at the data: the form of its examples."""
 
 import logging
 from typing import Any
 
-from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.data.fields import arrays_by_name
 from trainkeel.data.reading import augments, read
@@ -42,16 +41,6 @@ def inspect_data(data: Data) -> DataSpec:
 
 
 def _first(name: str, source: Any) -> Batch:
-    """Asks twice, and warns of a source whose examples a resume wouldn't get again."""
     if isinstance(source, Stream):
         return source.example
-    seeds = [[0]] if name == "train" and augments(source) else None
-    first = read(source, [0], seeds)
-    digest = wire.digest(first)  # now, since a source may fill the same buffer again
-    if wire.digest(read(source, [0], seeds)) != digest:
-        mend = "Use a global one, or augment(example, rng)." if name == "train" else "Remove that."
-        log.warning(
-            f"The {name} set gave another example when it was asked for the same one twice, so a "
-            f"resume won't be exact. It probably has a random generator of its own. {mend}"
-        )
-    return first
+    return read(source, [0], [[0]] if name == "train" and augments(source) else None)

@@ -66,11 +66,15 @@ def _hugging_face(keep_dtypes: Collection[str], name: str, source: Any) -> Any:
         source = source.rename_column(label, "label")
     if lone:
         source = source.rename_column(numeric[0], "inputs")
-    if formatted or is_stream(source):
+    if is_stream(source):
         return source
     # By default, rows come as lists of Python numbers, which is slow. As NumPy's, they are float32.
-    if keep_dtypes:
-        return source.with_format("numpy", dtype=None)
-    for column in (c for c, kind in source.features.items() if "float64" in repr(kind)):
-        say_narrowed(column)
-    return source.with_format("numpy")
+    if not formatted and keep_dtypes:
+        source = source.with_format("numpy", dtype=None)
+    elif not formatted:
+        for column in (c for c, kind in source.features.items() if "float64" in repr(kind)):
+            say_narrowed(column)
+        source = source.with_format("numpy")
+    if type(source).__module__.startswith("datasets."):  # with no transform, it only reads
+        source.uses_rng = False
+    return source

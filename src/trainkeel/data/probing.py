@@ -7,10 +7,11 @@ from typing import Any
 
 from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
+from trainkeel.data.generators import Generators
 from trainkeel.data.order import Shuffled
 from trainkeel.data.padding import POWERS_OF_TWO, learn_padding
 from trainkeel.data.reading import assemble, collates, fetch
-from trainkeel.data.source import Wrapper
+from trainkeel.data.source import Wrapper, may_draw
 from trainkeel.data.stream import Stream
 from trainkeel.data.traits import Traits
 
@@ -24,11 +25,14 @@ class Probed(Wrapper):
         self._source, self.probed_traits = source, traits
 
 
-def probed(source: Any, global_batches: bool, name: str = "eval") -> Any:
+def probed(source: Any, global_batches: bool, name: str = "eval", label: Any = None) -> Any:
     """The opened `source`, with its `Traits`. `global_batches` is the runtime's."""
     if isinstance(source, Stream):
         if collates(source) and (examples := source.first(PROBED)):
-            source.probed_traits = _of_collate(source, examples, global_batches, name)
+            with source.generators.preserved():
+                source.generators.seed("probe")
+                traits = _of_collate(source, examples, global_batches, name)
+            source.probed_traits = traits._replace(generators=source.probed_traits.generators)
         return source
     indices, traits = Shuffled(len(source), 0).indices(0, PROBED).tolist(), Traits()
     seeds = [[index] for index in indices] if name == "train" else None
@@ -40,8 +44,10 @@ def probed(source: Any, global_batches: bool, name: str = "eval") -> Any:
         else:
             with suppress(Exception):  # the step that reads a bad example reports it
                 fetch(source, indices, seeds)
-        traits = traits._replace(draws=chance.drawn_since(before))
-    return Probed(source, traits) if traits.draws or collates(source) else source
+        draws = chance.drawn_since(before)
+    if draws or may_draw(source):  # searched only now, as a source may make one at its first read
+        traits = traits._replace(generators=Generators(source, [name, label]))
+    return Probed(source, traits) if traits.generators or collates(source) else source
 
 
 def _of_collate(source: Any, examples: list[Any], global_batches: bool, name: str) -> Traits:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError, describe
 from trainkeel.data.fields import Fields, map_arrays, to_fields
 from trainkeel.data.narrowing import narrow
@@ -51,17 +50,26 @@ def collates(source: Any) -> bool:
 
 def read(source: Any, indices: list[int], seeds: Seeds = None) -> Batch:
     """With `seeds`, the source's `augment` is applied."""
-    return narrow(read_fields(source, indices, seeds, traits_of(source).draws)[0], source)
+    return narrow(read_fields(source, indices, seeds)[0], source)
 
 
-def read_fields(source: Any, indices: list[int], seeds: Seeds, draws: Sequence[str]) -> Fields:
-    """As `read`, with the text, and with every array in the source's own type."""
-    if not draws:
+def read_fields(source: Any, indices: list[int], seeds: Seeds) -> Fields:
+    """As `read`, with the text, and with every array in the source's own type.
+
+    Once a source has drawn a random number, its generators are seeded before each example. The
+    batch that first shows this is read again, so no result depends on which batch that was.
+    """
+    if (generators := traits_of(source).generators) is None:
         return assemble(source, fetch(source, indices, seeds), indices)
+    if not generators.drawn:
+        with generators.preserved():
+            fields = assemble(source, fetch(source, indices, seeds), indices)
+        if not generators.drawn:
+            return fields
     examples = []
-    with chance.kept():
+    with generators.preserved():
         for row, index in enumerate(indices):
-            chance.seed_for_example(*(seeds[row] if seeds else [index]))
+            generators.seed(*(seeds[row] if seeds else [index]))
             examples += _listed(fetch(source, [index], seeds and [seeds[row]]), 1)
         return assemble(source, examples, indices)
 

@@ -17,6 +17,7 @@ from trainkeel.data.traits import traits_of
 MOST_JOINED_STEPS = 500
 LARGEST_SET_BYTES = 8 * 2**30
 EXAMPLES_A_READ, EXAMPLES_READ_TWICE = 4096, 256
+VARIES = "reads each example once, but this source augments them or draws random numbers"
 
 
 class ResidentFeed(TrainFeed):
@@ -45,6 +46,8 @@ class ResidentFeed(TrainFeed):
                 )
             for (_, array), (_, rows) in zip(leaves(whole), leaves(part), strict=True):
                 array[start : start + len(rows)] = rows
+        if (generators := traits_of(source).generators) and generators.drawn:
+            raise UsageError(f"train.data_on_device {VARIES}. Set it to false.")
         return whole, self._layout.masked(first, self._layout.batch_size)["mask"]
 
     def items(self, steps: range) -> Iterator[Item]:
@@ -75,15 +78,15 @@ class ResidentFeed(TrainFeed):
             return "can't hold a stream"
         if collates(source):
             return "can't call a source's collate"
-        if augments(source) or traits_of(source).draws or _varies(source):
-            return "reads each example once, but this source augments them or draws random numbers"
+        if augments(source) or _varies(source):
+            return VARIES
         if len(source) >= 2**31:
             return f"can't hold {len(source):,} examples"
         return None
 
 
 def _varies(source: Any) -> bool:
-    """Whether it has a generator of its own, which no seed of ours reaches."""
+    """Whether it makes a generator with no seed at each read, or keeps state between reads."""
     indices = list(range(min(len(source), EXAMPLES_READ_TWICE)))
     return wire.digest(read(source, indices)) != wire.digest(read(source, indices))
 

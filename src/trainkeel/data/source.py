@@ -97,6 +97,19 @@ class Wrapper:
         return getattr(self._source, name)
 
 
+def may_draw(source: Any) -> bool:
+    """False only for the core's sources, and for one that has `uses_rng = False`.
+
+    A subclass doesn't inherit either, since it may read in its own way.
+    """
+    while isinstance(source, Wrapper):
+        source = source._source
+    own = getattr(source, "__dict__", {})
+    if "uses_rng" in own or own.keys() & {"augment", "collate"}:
+        return own.get("uses_rng", True)
+    return vars(kind := type(source)).get("uses_rng", not kind.__module__.startswith("trainkeel."))
+
+
 class ArraySource:
     """Arrays of equal length, in memory or memory-mapped. A batch is one gather from each."""
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.data.reading import warn_if_sorted
 from trainkeel.data.stream import Stream
@@ -26,6 +25,6 @@ class FirstExamples:
         return self._count
 
     def __getitem__(self, index: int) -> Any:
-        if self.probed_traits.draws:  # the same numbers in every epoch
-            chance.seed_for_example(index)
+        if (generators := self.probed_traits.generators) and generators.drawn:
+            generators.seed(index)  # the same numbers in every epoch
         return self._source[index]

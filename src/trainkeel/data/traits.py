@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from trainkeel.data.generators import Generators
 from trainkeel.data.padding import Padding
 
 
 class Traits(NamedTuple):
-    draws: Sequence[str] = ()  # the global random generators that reading it uses
+    generators: Generators | None = None  # None if reading it is known to use none
     padding: Padding = Padding()
     max_length: int | None = None
     # Where ranks share one global batch: the lengths to pad it to. None where each has its own.

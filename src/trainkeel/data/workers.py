@@ -27,9 +27,9 @@ from trainkeel.config.build import build
 from trainkeel.data.fields import Fields
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt
+from trainkeel.data.probing import probed
 from trainkeel.data.reading import Request, read_fields
 from trainkeel.data.source import Wrapper
-from trainkeel.data.traits import traits_of
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +46,17 @@ class Recipe(NamedTuple):
     """All that a worker needs to build the same data as its rank."""
 
     node: dict[str, Any]
-    derived: dict[str, Any] | None
+    offered: dict[str, Any]  # arguments for a builder that has them
     keep_dtypes: list[str]
     seed: int
     draws_from_torch: bool
+    label: Any  # for the seeds of the sources' own generators
 
     def build(self) -> dict[str, Any]:
         if self.draws_from_torch:  # as random_split does. It must be imported to be seeded
             importlib.import_module("torch")
         chance.seed_for_building(self.seed, "data")
-        return adapt(build("data", self.node, derived=self.derived), self.keep_dtypes).sets
+        return adapt(build("data", self.node, **self.offered), self.keep_dtypes).sets
 
 
 class Workers:
@@ -123,11 +124,11 @@ class InWorkers(Wrapper):
             raise AttributeError(name)
         return getattr(self._source, name)
 
-    def read_ahead(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Fields]]:
+    def read_in_workers(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Fields]]:
         identity, waiting = identify(self._source), deque[tuple[Request, Future]]()
         try:
             for request in requests:
-                message = [self._name, identity, traits_of(self._source).draws, request]
+                message = [self._name, identity, request.indices, request.seeds]
                 waiting.append((request, self._workers.submit(message)))
                 if len(waiting) >= 2 * self._workers.count:
                     oldest, future = waiting.popleft()
@@ -177,19 +178,19 @@ def serve(descriptor: int) -> None:
     logging.getLogger("trainkeel").setLevel(logging.ERROR)  # the rank has said it all already
     recipe = Recipe(*wire.decode(inbox.get()))
     sets: dict[str, Any] = {}
-    checked = set()
+    opened: dict[str, Any] = {}
     while True:
-        name, identity, draws, (indices, seeds, _, position) = wire.decode(inbox.get())
+        name, identity, indices, seeds = wire.decode(inbox.get())
         try:
             sets = sets or recipe.build()
-            if name not in checked and identify(sets[name]) != identity:
-                raise RunError(
-                    f"a data worker built another {name} set than its rank did. Either the files "
-                    "changed, or the set is built at random: give it a fixed seed"
-                )
-            checked.add(name)
-            chance.seed_for_example(recipe.seed, indices, position)  # for draws that no probe saw
-            answer = wire.encode([read_fields(sets[name], indices, seeds, draws), None, None])
+            if name not in opened:
+                if identify(sets[name]) != identity:
+                    raise RunError(
+                        f"a data worker built another {name} set than its rank did. Either the "
+                        "files changed, or the set is built at random: give it a fixed seed"
+                    )
+                opened[name] = probed(sets[name], False, name, recipe.label)
+            answer = wire.encode([read_fields(opened[name], indices, seeds), None, None])
         except Exception as error:
             answer = wire.encode([None, describe(error), traceback.format_exc()])
         line.send_bytes(answer)

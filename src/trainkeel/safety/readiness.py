@@ -1,11 +1,11 @@
 """No rank gets a batch until every rank has its own, so none waits in a device collective."""
 
 import functools
-import itertools
 import logging
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 from trainkeel.base.arrays import is_array
@@ -13,7 +13,7 @@ from trainkeel.base.errors import Stopped, UsageError, describe
 from trainkeel.base.tree import dotted, leaves
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item
-from trainkeel.data.prefetch import Foreground, Prefetch
+from trainkeel.data.prefetch import Prefetch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -53,9 +53,6 @@ class NoReadiness:
         With DataReadiness, all ranks stop when the first runs out of batches. Given a `filler`,
         a rank that has run out yields it instead, until the last rank runs out.
         """
-        if isinstance(batches, Foreground):
-            yield from self._one_by_one(batches, first, unit)
-            return
         if filler is not None:
             self.require_agreement()
         reader = self._readers[unit] = Prefetch(batches, _capacity)
@@ -75,9 +72,6 @@ class NoReadiness:
 
     def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
         return _drain(reader)
-
-    def _one_by_one(self, batches: Iterator[T], first: int, unit: str) -> Iterator[T]:
-        return batches
 
 
 class DataReadiness(NoReadiness):
@@ -109,21 +103,17 @@ class DataReadiness(NoReadiness):
         pass
 
     def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
-        agreed = Prefetch(self._blocks(reader, self.peers.fork(), first, unit, filler), lambda _: 1)
-        try:
-            for block in _drain(agreed):
-                yield from block
-        finally:
-            agreed.close()
-
-    def _one_by_one(self, batches: Iterator[T], first: int, unit: str) -> Iterator[T]:
-        # StopIteration from `fetch` ends a map, where it would be an error in a generator.
-        return map(lambda at: self.fetch(batches, at, unit), itertools.count(first))
+        blocks = self._blocks(reader, self.peers.fork(), first, unit, filler)
+        if reader.on_demand:
+            yield from (batch for block in blocks for batch in block)
+            return
+        with closing(Prefetch(blocks, lambda _: 1)) as agreed:
+            yield from (batch for block in _drain(agreed) for batch in block)
 
     def _blocks(
         self, reader: Prefetch[T], peers: Peers, at: int, unit: str, filler: T | None
     ) -> Iterator[list[T]]:
-        """Yields blocks of batches that every rank has. It runs in a thread, ahead of the loop."""
+        """Yields blocks of batches that every rank has."""
         held: list[T] = []
         end: Exception | None = None
         since, warn_at = time.monotonic(), self.warn_after
