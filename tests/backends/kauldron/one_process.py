@@ -22,7 +22,7 @@ from trainkeel.backends.kauldron import (
     SafePipeline,
     config_file,
 )
-from trainkeel.backends.kauldron.cursor import Cursor
+from trainkeel.backends.kauldron.pipeline import ResumableIterator
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.safety.resumable_pass import EvalContext
 
@@ -179,7 +179,7 @@ def test_a_stopped_evaluation_continues_unless_its_data_has_changed(
     caplog.set_level(logging.INFO)
     context = EvalContext(should_stop=iter([False, False, True]).__next__)
     with pytest.raises(Stopped):
-        evaluator(Skipping(size=80, batch_size=16), surroundings=context).evaluate(trained[1], 1)
+        evaluator(Skipping(size=80, batch_size=16), context=context).evaluate(trained[1], 1)
     again = evaluator(Skipping(size=80, batch_size=16, skip=skip))
     assert outcome(again.evaluate(trained[1], 1))[1] == rows
     assert message in caplog.text
@@ -262,18 +262,18 @@ def test_a_cursor_seeks_in_tf_data_and_notices_data_that_differs():
             ds = tf.data.Dataset.range(100).shuffle(100, seed=None).batch(4)
             return kd.data.iters.TFDataIterator(source=self, iter=iter(ds))
 
-    first = Cursor(Numbers())
+    first = ResumableIterator(Numbers())
     for count in range(1, 8):
         next(first)
-        mark = first.mark(thorough=count == 5).pack()
-    second = Cursor(Numbers())
+        mark = first.position(snapshot=count == 5).pack()
+    second = ResumableIterator(Numbers())
     assert second.seek(mark) and mark["snapshot_at"] == 5
     assert leaves(list(second)) == leaves(list(first))
 
-    replayed = Cursor([1, 2, 3])
+    replayed = ResumableIterator([1, 2, 3])
     next(replayed), next(replayed)
-    assert Cursor([1, 2, 3]).seek(replayed.mark().pack())
-    assert not Cursor([2, 1, 3]).seek(replayed.mark().pack())
+    assert ResumableIterator([1, 2, 3]).seek(replayed.position().pack())
+    assert not ResumableIterator([2, 1, 3]).seek(replayed.position().pack())
 
 
 def test_overrides_reach_references_and_misspelt_ones_are_refused():

@@ -41,7 +41,7 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
         super().save(_WithHandler(state, self._handler), step=step, **options)
         if saved := step in self.all_steps:
             self._damage[step] = None
-            self._sealing.append(self._thread.submit(self._seal, step, connect().fork()))
+            self._pending.append(self._thread.submit(self._write_manifest, step, connect().fork()))
         return saved
 
     def restore(self, state: Any, *, step: int = -1, **options: Any) -> Any:
@@ -50,16 +50,16 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
             step = newest
             if hasattr(state, "ds_iter"):  # training goes on, and will save those steps again
                 self._set_aside([later for later in self.all_steps if later > step])
-        elif step in self.all_steps and (problem := self._problem(step)):
+        elif step in self.all_steps and (problem := self._find_damage(step)):
             raise RunError(f"{self._path(step)} is damaged ({problem}).")
         with self._reader() as reader:
             return reader.restore(state, step=step, **options)
 
     @property
     def latest_step(self) -> int | None:
-        """The newest whole one. All processes must ask, because they share the checking."""
+        """Returns the newest undamaged step. All processes must ask, as they share the checking."""
         steps = sorted(self.all_steps, reverse=True)
-        whole = next((step for step in steps if not self._problem(step)), None)
+        whole = next((step for step in steps if not self._find_damage(step)), None)
         if steps and whole is None:
             raise RunError(f"Every checkpoint in {self.workdir} is damaged: {self._damage}")
         return whole
@@ -69,15 +69,15 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
             return reader.item_metadata(step)
 
     def wait_until_finished(self) -> None:
-        while self._sealing:
-            self._sealing.pop().result()
+        while self._pending:
+            self._pending.pop().result()
         super().wait_until_finished()
 
     def close(self) -> None:
         self.wait_until_finished()
         super().close()
 
-    def _seal(self, step: int, peers: Peers) -> None:
+    def _write_manifest(self, step: int, peers: Peers) -> None:
         folder, label = self._path(step), f"saving checkpoint {step}"
         collective_call(peers, label, super().wait_until_finished)
         share = share_out(peers, label, lambda: sorted(_files(folder)))
@@ -90,7 +90,7 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
 
         rank_zero_call(peers, label, write)
 
-    def _problem(self, step: int) -> str | None:
+    def _find_damage(self, step: int) -> str | None:
         folder = self._path(step)
 
         def read() -> manifest.Files:
@@ -135,7 +135,7 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
 
     @cached_property
     def _handler(self) -> ocp.PyTreeCheckpointHandler:
-        """Writes what Orbax's standard handler does, which has neither switch."""
+        """Writes the same files as Orbax's standard handler, which lacks our two options."""
         kinds = ocp.type_handlers
         arrays = kinds.ArrayHandler(
             primary_host=self.multiprocessing_options.primary_host,
@@ -154,7 +154,7 @@ class ChecksummedCheckpointer(kd.ckpts.Checkpointer):
         return {}
 
     @cached_property
-    def _sealing(self) -> list[Future]:
+    def _pending(self) -> list[Future]:
         return []
 
     @cached_property

@@ -7,11 +7,11 @@ from typing import Any
 
 from kauldron import kd
 
-from trainkeel.backends.kauldron.collector import collector, logged_name
 from trainkeel.backends.kauldron.config_adoption import ConfigFile
 from trainkeel.backends.kauldron.config_stepper import train_state
 from trainkeel.backends.kauldron.evaluator import CheckpointedEvaluator
-from trainkeel.backends.kauldron.pipeline import unwrapped
+from trainkeel.backends.kauldron.pipeline import inner_pipeline
+from trainkeel.backends.kauldron.writer import logged_name, memory_writer
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
 from trainkeel.base.files import write_json
 from trainkeel.cluster.collective import rank_zero_call
@@ -27,7 +27,7 @@ class ConfigEvaluation(Evaluation):
         if not file.trainer.evals:
             raise UsageError("The Kauldron config has no evals. Add one to it.")
         self._file, self._session, self._context = file, file.session, context
-        self.config, self._collector = file.session.config, collector(file.session)
+        self.config, self._writer = file.session.config, memory_writer(file.session)
         self._evaluators = {key_prefix(e.name): self._adopt(e) for e in file.trainer.evals.values()}
 
     def is_due(self, progress: Progress) -> bool:
@@ -40,7 +40,7 @@ class ConfigEvaluation(Evaluation):
         for prefix, evaluator in ((midway and self._due(step)) or self._evaluators).items():
             session.activity.enter("evaluation", session.activity.long_grace)
             evaluator.evaluate(their_state, step)
-            values = self._collector.take()
+            values = self._writer.take()
             found = self._share_scalars(values, evaluator.name, step)
             if not math.isfinite(found.get("loss", 0.0)):
                 raise RunError(f"the loss on the {evaluator.name} set is not finite at step {step}")
@@ -91,7 +91,7 @@ class ConfigEvaluation(Evaluation):
     def _adopt(self, evaluator: kd.evals.EvaluatorBase) -> kd.evals.EvaluatorBase:
         file, config, kind = self._file, self.config.evaluator, type(evaluator)
         name = f"evals.{evaluator.name}"
-        changes: dict[str, Any] = {"writer": self._collector}
+        changes: dict[str, Any] = {"writer": self._writer}
         if type(evaluator.writer) is not type(file.trainer.writer):
             file.say(f"the writer of {name} gives way to the metric_writer and logger groups.")
         if "evaluator.every" in file.given:
@@ -101,7 +101,7 @@ class ConfigEvaluation(Evaluation):
             file.say(f"{name} gets no job of its own: it runs at the last step, and in eval.py.")
         if "evaluator.batch_size" in file.given and isinstance(evaluator, kd.evals.Evaluator):
             changes["ds"] = dataclasses.replace(
-                unwrapped(evaluator.ds), batch_size=config.batch_size
+                inner_pipeline(evaluator.ds), batch_size=config.batch_size
             )
 
         if not (isinstance(evaluator, CheckpointedEvaluator) or _is_stock(kind)):
@@ -110,7 +110,7 @@ class ConfigEvaluation(Evaluation):
                 "and counts examples in its own way."
             )
             return dataclasses.replace(evaluator, **changes)
-        changes |= {"save_every": config.save_every, "surroundings": self._context}
+        changes |= {"save_every": config.save_every, "context": self._context}
         changes["timeout"] = self.config.data_readiness.timeout or 0.0
         if _is_stock(kind):
             file.say(f"{name} runs in trainkeel's evaluator, which counts each example once.")
@@ -124,7 +124,7 @@ class ConfigEvaluation(Evaluation):
             adopted = dataclasses.replace(evaluator, **changes)
         adopted.check()
         if adopted.keep_remainder:
-            _ = adopted.mends_remainder  # says so now
+            _ = adopted.restores_remainder  # says so now
         return adopted
 
 

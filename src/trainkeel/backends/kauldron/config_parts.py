@@ -14,8 +14,7 @@ from trainkeel.backends.jax.orbax import OrbaxStore
 from trainkeel.backends.kauldron.config_adoption import ConfigFile
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation
 from trainkeel.backends.kauldron.config_stepper import ConfigLoop, ConfigStepper
-from trainkeel.backends.kauldron.cursor import Cursor
-from trainkeel.backends.kauldron.pipeline import NOT_THE_SAME, unwrapped
+from trainkeel.backends.kauldron.pipeline import INEXACT_RESUME, ResumableIterator, inner_pipeline
 from trainkeel.base import faults
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.batches import Item
@@ -91,10 +90,10 @@ class PipelineFeed:
                 f"A Kauldron pipeline divides its data by process, and this run had {len(saved)}. "
                 "Continue with as many, or start a new run with run.init_from."
             )
-        pipeline = unwrapped(file.trainer.train_ds)
-        self._cursor = Cursor(pipeline)
-        self.position = self._cursor.mark(thorough=False)
-        if not self._cursor.seeks:
+        pipeline = inner_pipeline(file.trainer.train_ds)
+        self._cursor = ResumableIterator(pipeline)
+        self.position = self._cursor.position(snapshot=False)
+        if not self._cursor.can_seek:
             file.say(
                 f"train_ds, a {type(pipeline).__name__}, doesn't save its position. A resume reads "
                 "it again up to that step, and is exact only if it gives the same batches."
@@ -102,7 +101,7 @@ class PipelineFeed:
 
     def items(self, steps: range) -> Iterator[Item]:
         if steps and self._saved and not self._cursor.seek(self._saved[self._peers.rank]):
-            log.warning(NOT_THE_SAME)
+            log.warning(INEXACT_RESUME)
         for step in steps:
             faults.trip("read", step)
             if (batch := next(self._cursor, None)) is None:
@@ -111,7 +110,7 @@ class PipelineFeed:
                     "train.steps."
                 )
             saved = self._save_every is not None and step % self._save_every == 0
-            yield Item(batch, self._cursor.mark(thorough=saved))
+            yield Item(batch, self._cursor.position(snapshot=saved))
 
     def position_to_save(self) -> Any:
         return self._peers.collect("the position in train_ds", self.position.pack())

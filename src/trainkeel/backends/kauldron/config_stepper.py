@@ -10,7 +10,7 @@ from kauldron import kd
 
 from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.backends.kauldron import driver
-from trainkeel.backends.kauldron.collector import collector
+from trainkeel.backends.kauldron.writer import memory_writer
 from trainkeel.data.batches import Item
 from trainkeel.stats import Loss, Stats, Summary
 from trainkeel.task import State
@@ -23,7 +23,7 @@ class ConfigStepper(driver.KauldronStepper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._collector = collector(self.session)
+        self._writer = memory_writer(self.session)
         self._state = self.train_state()
         self.values: dict[str, Any] = {}  # the latest step's metrics and summaries, on rank 0
 
@@ -50,10 +50,10 @@ class ConfigStepper(driver.KauldronStepper):
             if trainer.checkify_error_categories:
                 jax.device_get(aux.error).throw()
             if logged or summarised:
-                self._collector.write_step_metrics(
+                self._writer.write_step_metrics(
                     step=step - 1, aux=aux, schedules=trainer.schedules, log_summaries=summarised
                 )
-            self.values = self._collector.take()
+            self.values = self._writer.take()
             stats = self.runtime.throttle({"loss": Loss(_total(aux.loss_states), 1.0)})
         return run_state(self._state, like=self.state), stats
 
