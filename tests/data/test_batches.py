@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
 
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import RunError, UsageError
+from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data, fingerprint_files
 from trainkeel.data import fingerprint as fingerprinting
 from trainkeel.data.batches import Layout, eval_batches, train_batches
-from trainkeel.data.feed import EvalFeed
+from trainkeel.data.feed import EvalFeed, TrainFeed, count_steps
 from trainkeel.data.inspection import inspect_data
 from trainkeel.data.order import Shuffled
 from trainkeel.data.probing import probed
+from trainkeel.data.record import data_record
+from trainkeel.data.resident import ResidentFeed
 from trainkeel.data.subset import FirstExamples
 
 
@@ -52,6 +55,77 @@ def test_batches_depend_on_neither_the_ranks_nor_where_reading_began():
         assert later == whole[3:] and {len(batch) for batch in whole} == {size}
         evaluated = real_rows(eval_batches(source, own) for own in layouts)
         assert [x for batch in evaluated for x in batch] == list(range(length))
+
+
+def feed_of(source, layout, saved=0, epochs=None, kind=TrainFeed):
+    return kind(Data(source, None), layout, 7, Peers(), saved, epochs)
+
+
+def test_epochs_are_those_of_a_plain_loop_even_after_a_change_of_batch_size():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        length, before, after, ranks, halves = rng.integers(1, [40, 20, 20, 4, 8]).tolist()
+        source, epochs = ArraySource({"inputs": np.arange(length)}), halves / 2
+        order = Shuffled(length, 7).indices(0, -(-halves * length // 2)).tolist()
+        passes = [order[i : i + length] for i in range(0, len(order), length)]
+        plain = [one[i : i + before] for one in passes for i in range(0, len(one), before)]
+        assert count_steps(source, epochs, before, 0, 0) == len(plain)
+        feed = feed_of(source, Layout(before), 0, epochs)
+        items = list(feed.items(range(len(plain))))
+        assert real_rows([items]) == plain and feed.look_at(1, len(plain) - 1)[1] == plain[-1]
+
+        made = int(rng.integers(len(plain))) + 1
+        feed.position = items[made - 1].position
+        saved = feed.position_to_save()
+        assert count_steps(source, epochs, before, made, saved) == len(plain)
+        steps = range(made, count_steps(source, epochs, after, made, saved))
+        feeds = [feed_of(source, Layout(after, r, ranks), saved, epochs) for r in range(ranks)]
+        later = real_rows(own.items(steps) for own in feeds)
+        assert [x for batch in plain[:made] + later for x in batch] == order
+        assert all(0 < len(batch) == len(set(batch)) for batch in later)
+
+        held = feed_of(source, Layout(before, multiple=ranks), 0, epochs, ResidentFeed)
+        (rest,) = held.items(range(1, len(plain) + 1))
+        for item, batch in zip(items, plain, strict=True):
+            head, rest = held.split(rest, 1)
+            (rows,) = head.batch["rows"][:, :before]
+            assert (head.position, rows[rows >= 0].tolist()) == (item.position, batch)
+            assert (head.batch["rows"] % length == head.index).all()
+
+
+def test_a_released_run_by_epochs_keeps_its_full_batches():
+    source = ArraySource({"inputs": np.arange(100)})
+    assert count_steps(source, 2, 32, 1, 32) == 7
+    feed = feed_of(source, Layout(32), 32, epochs=2)
+    assert [item.position for item in feed.items(range(6))] == [*range(64, 225, 32)]
+    assert feed.position_to_save() == 32
+
+
+def weighted(weights):
+    source = ArraySource({"inputs": np.arange(5)})
+    source.sample_weights = weights
+    return source
+
+
+def test_examples_are_drawn_in_proportion_to_sample_weights_and_seek():
+    source = weighted([0, 1, 3, 6, 0])
+    whole = real_rows([feed_of(source, Layout(400)).items(range(100))])
+    drawn, shares = np.ravel(whole), np.array([0, 0.1, 0.3, 0.6, 0])
+    pairs = np.bincount(5 * drawn[1:] + drawn[:-1], minlength=25) / len(drawn)
+    np.testing.assert_allclose(pairs, np.outer(shares, shares).ravel(), rtol=0.15)
+    feeds = (feed_of(source, Layout(400, rank, 3), {"examples": 39_200}) for rank in range(3))
+    assert real_rows(feed.items(range(2)) for feed in feeds) == whole[98:]
+    sets = [Data(weighted(w), None) for w in ([1, 1, 1, 1, 2], [1, 1, 1, 1, 3], None)]
+    assert len({str(data_record(data, inspect_data(data))["sets"]) for data in sets}) == 3
+
+
+@pytest.mark.parametrize(
+    "weights", [[1, 2], [1, 1, -1, 1, 1], [1, np.nan, 1, 1, 1], [0] * 5, lambda: 1, [*"abcde"]]
+)
+def test_bad_sample_weights_are_refused_at_the_start(weights):
+    data = Data(weighted(weights), None)
+    with pytest.raises(UsageError, match="sample_weights"):
+        data_record(data, inspect_data(data))
 
 
 @pytest.mark.parametrize(

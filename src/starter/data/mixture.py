@@ -16,7 +16,7 @@ from trainkeel.config.build import build
 from trainkeel.data import Data
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt, is_stream
-from trainkeel.data.order import Shuffled
+from trainkeel.data.order import identify_weights, training_order
 from trainkeel.data.readers.sets import DECISIONS
 from trainkeel.data.reading import augments
 from trainkeel.data.source import may_draw
@@ -163,6 +163,11 @@ class Weighted(Joined):
         example.source, example.original = self.sources[number], original
         return example
 
+    def fingerprint(self) -> str:
+        weights = [identify_weights(source) for source in self.sources]
+        whole = super().fingerprint()
+        return wire.digest([whole, weights]) if any(weights) else whole
+
     def training_order(self, seed: int) -> "Order":
         return Order(self, seed)
 
@@ -175,7 +180,7 @@ class Order:
     def __init__(self, mixed: Weighted, seed: int) -> None:
         self._mixed = mixed
         self._orders = [
-            Shuffled(len(source), xxhash.xxh3_64_intdigest(name.encode(), seed))
+            training_order(source, xxhash.xxh3_64_intdigest(name.encode(), seed))
             for name, source in zip(mixed.names, mixed.sources, strict=True)
         ]
 

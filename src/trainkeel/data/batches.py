@@ -1,8 +1,9 @@
 """This rank's slice of each global batch, padded and masked to one number of rows."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from trainkeel.base import faults
 from trainkeel.data.fields import Fields, Texts, Whole, map_arrays
 from trainkeel.data.narrowing import narrow
-from trainkeel.data.order import Shuffled
+from trainkeel.data.order import training_order
 from trainkeel.data.reading import Request, augments, check_labels, collates, read_fields
 from trainkeel.data.source import Batch, Source
 from trainkeel.data.traits import traits_of
@@ -136,11 +137,12 @@ def train_batches(
     position: int,
     seed: int,
     num_classes: int | None = None,
+    total: int | None = None,
 ) -> Iterator[Item]:
-    """Full batches that run on across epochs. `position` counts the examples already used."""
-    batcher, size = Batcher(source, layout, num_classes), layout.batch_size
-    starts = range(position, position + len(steps) * size, size)
-    items = _items(source, _shuffled(source, batcher, starts, seed), batcher)
+    """`position` counts the examples already used, and `total` is as in `batch_ranges`."""
+    batcher = Batcher(source, layout, num_classes)
+    ranges = islice(batch_ranges(position, layout.batch_size, len(source), total), len(steps))
+    items = _items(source, _shuffled(source, batcher, ranges, seed), batcher)
     for step in steps:
         faults.trip("read", step)
         yield next(items)
@@ -159,26 +161,36 @@ def eval_batches(
     return _items(source, _in_order(batcher, range(position, total, layout.batch_size)), batcher)
 
 
-def training_order(source: Source, seed: int) -> Any:
-    own = getattr(source, "training_order", None)
-    return own(seed) if callable(own) else Shuffled(len(source), seed)
+def batch_ranges(start: int, size: int, length: int, total: int | None) -> Iterator[range]:
+    """Yields each batch's positions in the training order, whose epochs have this `length`.
+
+    With a `total` of examples to train on, a batch ends where an epoch does, and at that total.
+    With none, batches are full, and run on across epochs.
+    """
+    while total is None or start < total:
+        stop = start + size
+        if total is not None:
+            stop = min(stop, start - start % length + length, total)
+        yield range(start, stop)
+        start = stop
 
 
-def _shuffled(source: Source, batcher: Batcher, starts: range, seed: int) -> Iterator[Request]:
+def _shuffled(
+    source: Source, batcher: Batcher, ranges: Iterable[range], seed: int
+) -> Iterator[Request]:
     order = training_order(source, seed)
     seeded = augments(source) or traits_of(source).generators
-    for start in starts:
-        positions, real = batcher.choose(start, start + starts.step)
+    for batch in ranges:
+        positions, real = batcher.choose(batch.start, batch.stop)
         if isinstance(positions, range):
             indices = order.indices(positions.start, positions.stop).tolist()
         else:
-            indices = order.indices(start, start + starts.step)[
-                np.subtract(positions, start)
-            ].tolist()
+            rows = np.subtract(positions, batch.start)
+            indices = order.indices(batch.start, batch.stop)[rows].tolist()
         seeds = None
         if seeded:
             seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
-        yield Request(indices, seeds, real, start + starts.step)
+        yield Request(indices, seeds, real, batch.stop)
 
 
 def _in_order(batcher: Batcher, starts: range) -> Iterator[Request]:

@@ -1,13 +1,15 @@
 """A run's batches, and its position in them, for indexed sources and streams alike."""
 
 import logging
+import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from trainkeel.base import faults
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Item, Layout, eval_batches, train_batches, training_order
+from trainkeel.data.batches import Item, Layout, batch_ranges, eval_batches, train_batches
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import version_of
 from trainkeel.data.prefetch import OnDemand
@@ -20,8 +22,47 @@ from trainkeel.data.workers import InWorkers
 log = logging.getLogger(__name__)
 
 
+def count_steps(source: Any, epochs: float, batch_size: int, step: int, saved: Any) -> int:
+    """Returns the step at which `epochs` are over, for a run that is at `step` and `saved`."""
+    if isinstance(source, Stream):
+        raise UsageError("A stream has no epochs. Set train.epochs=null, and train.steps.")
+    length, (used, total) = len(source), _used_and_total(source, epochs, saved)
+    if total is None:
+        return math.ceil(round(epochs * length / batch_size, 9))
+    if used > total:
+        raise UsageError(
+            f"This run has already trained for {used / length:g} epochs, past the {epochs:g} asked "
+            "for. Raise train.epochs."
+        )
+    in_this_epoch = min(-used % length, total - used)
+    whole, rest = divmod(total - used - in_this_epoch, length)
+    first, each, last = (-(-count // batch_size) for count in (in_this_epoch, length, rest))
+    return step + first + whole * each + last
+
+
+def _used_and_total(source: Any, epochs: float | None, saved: Any) -> tuple[int, int | None]:
+    """Returns the examples that a run has used, and those in `epochs`, or None for full batches.
+
+    A position that was saved as a bare number is that of a run whose batches are all full.
+    """
+    if isinstance(saved, list):
+        raise UsageError("The train set was a stream before. Use a new run.dir.")
+    used = saved if isinstance(saved, int) else saved["examples"]
+    if epochs is None or (isinstance(saved, int) and saved > 0):
+        return used, None
+    return used, math.ceil(round(epochs * len(source), 6))
+
+
 class TrainFeed:
-    def __init__(self, data: Data, layout: Layout, seed: int, peers: Peers, saved: Any) -> None:
+    def __init__(
+        self,
+        data: Data,
+        layout: Layout,
+        seed: int,
+        peers: Peers,
+        saved: Any,
+        epochs: float | None = None,
+    ) -> None:
         """`saved` is what `position_to_save` gave, or 0 at the start of a run."""
         self._data, self._layout, self._seed, self._peers = data, layout, seed, peers
         self._stream = stream = data.train if isinstance(data.train, Stream) else None
@@ -29,25 +70,20 @@ class TrainFeed:
             raise UsageError(f"The train stream is empty on rank {stream.first_empty_rank}.")
         if stream and stream.divided and layout.batch_size < layout.ranks:
             raise UsageError("Each rank has its own stream: raise train.batch_size to one a rank.")
-        if not (stream or isinstance(saved, int)):
-            raise UsageError("The train set was a stream before. Use a new run.dir.")
         if layout.microbatches > 1 and (rowless := traits_of(data.train).padding.rowless):
             raise UsageError(
                 f"collate gives {min(rowless)} with no row for each example, so the batch can't "
                 "be cut into microbatches. Set train.microbatches=1."
             )
-        # The loop sets it to each item's as it uses that item.
-        self.position = stream.position_from(saved) if stream else saved
+        self.position: Any  # the loop sets it to each item's as it uses that item
+        if stream:
+            self.position, self._total = stream.position_from(saved), None
+        else:
+            self.position, self._total = _used_and_total(data.train, epochs, saved)
+        self._overruns_epochs = epochs is not None and self._total is None
 
     def items(self, steps: range) -> Iterator[Item]:
-        data = self._data
-        if self._stream:
-            items = self._streamed(self._stream, steps, self.position)
-        else:
-            items = train_batches(
-                data.train, self._layout, steps, self.position, self._seed, data.num_classes
-            )
-        return _kept_from_steps(data.train, items)
+        return _kept_from_steps(self._data.train, self._items(steps, self.position))
 
     @property
     def mismatch(self) -> str | None:
@@ -60,15 +96,11 @@ class TrainFeed:
 
     def look_at(self, step: int, ahead: int) -> tuple[Item, list[int]]:
         """The item that is `ahead` batches past the next, and the indices of its real rows."""
-        layout, data = self._layout, self._data
-        if self._stream:
-            item, used = next(self.items(range(step, step + 1))), (self.position or [0])[0]
-            first = used + (0 if self._stream.divided else layout.share(0, layout.batch_size)[0])
-            return item, list(range(first, first + int(item.batch["mask"].sum())))
-        start, steps = self.position + ahead * layout.batch_size, range(step, step + 1)
-        (item,) = train_batches(data.train, layout, steps, start, self._seed, data.num_classes)
-        first, stop = layout.share(start, start + layout.batch_size)
-        return item, training_order(data.train, self._seed).indices(first, stop).tolist()
+        position = self.position
+        for batch in islice(self._ranges(), ahead) if self.can_seek else ():
+            position = batch.stop
+        item = next(self._items(range(step, step + 1), position))
+        return item, item.index[item.batch["mask"] > 0].tolist()
 
     def origin(self, index: int) -> str | None:
         origin = getattr(self._data.train, "origin", None)
@@ -76,7 +108,21 @@ class TrainFeed:
 
     def position_to_save(self) -> Any:
         """Plain data, for rank 0 to save. All ranks must call this."""
-        return self._stream.position_to_save(self.position) if self._stream else self.position
+        if self._stream:
+            return self._stream.position_to_save(self.position)
+        return self.position if self._overruns_epochs else {"examples": self.position}
+
+    def _items(self, steps: range, position: Any) -> Iterator[Item]:
+        if self._stream:
+            return self._streamed(self._stream, steps, position)
+        source, classes = self._data.train, self._data.num_classes
+        return train_batches(
+            source, self._layout, steps, position, self._seed, classes, self._total
+        )
+
+    def _ranges(self) -> Iterator[range]:
+        size, length = self._layout.batch_size, len(self._data.train)
+        return batch_ranges(self.position, size, length, self._total)
 
     def _streamed(self, stream: Stream, steps: range, position: Any) -> Iterator[Item]:
         items = stream.batches(self._layout, position, None, self._data.num_classes)

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from trainkeel.data.fingerprint import identify
+from trainkeel.data.order import identify_weights
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
 
@@ -13,6 +14,8 @@ def data_record(data: Data, spec: DataSpec) -> dict[str, Any]:
         name: source.identity if isinstance(source, Stream) else identify(source)
         for name, source in data.sets.items()
     }
+    if "train" in identities:
+        identities["train"] = identities["train"] | identify_weights(data.train)
     return {"sets": identities, "spec": asdict(spec), "derived": data.derived}
 
 

@@ -1,6 +1,7 @@
 """A train set that stays on the device, so that a batch is only its examples' indices."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from trainkeel.base import faults, wire
 from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import leaves, map_leaves
-from trainkeel.data.batches import Item, training_order
+from trainkeel.data.batches import Item
 from trainkeel.data.feed import TrainFeed
+from trainkeel.data.order import training_order
 from trainkeel.data.reading import augments, check_labels, collates, read
 from trainkeel.data.source import Batch
 from trainkeel.data.traits import traits_of
@@ -21,7 +23,10 @@ VARIES = "reads each example once, but this source augments them or draws random
 
 
 class ResidentFeed(TrainFeed):
-    """An item's batch is `{"rows": indices}`, with one line of indices for each of its steps."""
+    """An item's batch is `{"rows": indices}`, with one line of indices for each of its steps.
+
+    In a short batch, the rows that pad it count from the end of the set, and so are negative.
+    """
 
     def read_whole(self) -> tuple[Batch, np.ndarray]:
         """Every example, stacked, and the mask that every batch has."""
@@ -52,22 +57,30 @@ class ResidentFeed(TrainFeed):
 
     def items(self, steps: range) -> Iterator[Item]:
         """Items end at round steps, where a logging window is likely to end too."""
-        order, size = training_order(self._data.train, self._seed), self._layout.batch_size
-        padded = np.arange(self._layout.rows) % size
-        step, start = steps.start, self.position
+        order, ranges = training_order(self._data.train, self._seed), self._ranges()
+        step, columns = steps.start, np.arange(self._layout.rows)
         while step < steps.stop:
             count = min(-step % MOST_JOINED_STEPS + 1, steps.stop - step)
             for each in range(step, step + count):
                 faults.trip("read", each)
-            rows = order.indices(start, start + count * size).reshape(count, size)[:, padded]
-            step, start = step + count, start + count * size
-            yield Item({"rows": rows.astype(np.int32)}, start, steps=count, index=rows)
+            starts, stops = np.array([(r.start, r.stop) for r in islice(ranges, count)]).T
+            first, last, sizes = int(starts[0]), int(stops[-1]), (stops - starts)[:, None]
+            index = order.indices(first, last)[starts[:, None] - first + columns % sizes]
+            short = (columns >= sizes) & (sizes < self._layout.batch_size)
+            rows = np.where(short, index - len(self._data.train), index).astype(np.int32)
+            yield Item({"rows": rows}, last, steps=count, index=index)
+            step += count
 
     def split(self, item: Item, steps: int) -> tuple[Item, Item]:
         """The first `steps` of the item, and the rest."""
         rows, rest = item.batch["rows"], item.steps - steps
-        position = item.position - rest * self._layout.batch_size
-        head = Item({"rows": rows[:steps]}, position, steps=steps, index=item.index[:steps])
+        later = np.count_nonzero(rows[steps:, : self._layout.batch_size] >= 0)
+        head = Item(
+            {"rows": rows[:steps]},
+            item.position - int(later),
+            steps=steps,
+            index=item.index[:steps],
+        )
         return head, Item(
             {"rows": rows[steps:]}, item.position, steps=rest, index=item.index[steps:]
         )

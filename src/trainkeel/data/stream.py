@@ -63,6 +63,8 @@ class Stream:
     ) -> None:
         """All ranks must call this. The stream's present position counts as its start."""
         self._source, self._name, self._peers = source, name, peers
+        if name == "train" and getattr(source, "sample_weights", None) is not None:
+            raise UsageError("A stream has its own order, so remove its sample_weights.")
         for shared in ("collate", "max_length", "length_buckets", "host_stats"):
             if hasattr(source, shared):
                 setattr(self, shared, getattr(source, shared))

@@ -169,3 +169,10 @@ def test_tables_share_the_first_ones_categories_and_scales(tmp_path):
     for train in (data.train, mixture(sources, data.derived).train):
         assert train[1]["inputs"].tolist() == train[2]["inputs"].tolist() == [1, 0, 1]
     assert (data.derived["label_mean"], data.derived["label_std"]) == (20, 10)
+
+
+def test_a_source_keeps_its_sample_weights():
+    mixed = mixture({"a": node(1000, 3, 1), "b": node(2000, 2, 1)}).train
+    before, mixed.sources[0].sample_weights = mixed.fingerprint(), [1, 0, 1]
+    assert set(trained_on(mixed, 5).ravel()) == {1000, 1002, 2000, 2001}
+    assert mixed.fingerprint() != before
