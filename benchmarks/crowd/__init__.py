@@ -72,7 +72,7 @@ class Crowd(NoFramework):
         watchdog.watch(peers, sibling=rank + 1)
         session = replace(
             whole, runtime=NoFramework(peers, partial(self._misbehave, peers)), activity=activity,
-            began=lambda _: None, on_failure=ExitStack(),
+            began=lambda: None, on_failure=ExitStack(),
         )  # fmt: skip
         try:
             session.check_same_config()

@@ -26,7 +26,7 @@ class NoFramework(Runtime):
         self._task = task
         return task.init(None)
 
-    def train_step(self, state: Any, batch: Any, step: int) -> Any:
+    def train_step(self, state: Any, batch: Any, step: int, index: Any = None) -> Any:
         self._before_step(step)
         return self._task.train_step(state, batch, None)
 

@@ -22,7 +22,7 @@ class Schedule:
     decays: ClassVar[bool] = True  # whether the length of the run shapes it
 
     def __call__(self, done: Any, xp: Any = _PYTHON) -> Any:
-        """The factor on `optimizer.lr` after `done` updates. Under jit, `xp` is jax.numpy."""
+        """The factor on `optimizer.lr` after `done` steps. Under jit, `xp` is jax.numpy."""
         warm = xp.minimum((done + 1) / max(self.warmup_steps, 1), 1.0)
         progress = xp.maximum(done - self.warmup_steps, 0) / max(self.steps - self.warmup_steps, 1)
         return warm * self.shape(progress, xp)
@@ -46,7 +46,7 @@ class Cosine(Schedule):
 
 class Linear(Schedule):
     def shape(self, progress: Any, xp: Any) -> Any:
-        return xp.maximum(1 - progress, 0.0)  # a task may update more than once a step
+        return xp.maximum(1 - progress, 0.0)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 """What a researcher writes, and what it is given."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple, Protocol
 
 from trainkeel.data.source import Batch, DataSpec
 from trainkeel.schedules import Schedule
@@ -13,13 +17,15 @@ __all__ = ["Setup", "State", "Task"]
 # `state["model"]` is what gets evaluated and exported. The task decides what else is in it,
 # and every entry is checkpointed.
 State = dict[str, Any]
+INDEX = "(index)"  # the key under which the rows' indices travel with a batch, outside the task
 
 
 class Task(Protocol):
     """Built from the `task` config, with a `setup` argument.
 
     It may also have `host_stats()`, a hook's methods, and `after_init_from(state) -> state`, which
-    is called once `run.init_from` has replaced the model's weights.
+    is called once `run.init_from` has replaced the model's weights. `train_step` may also name
+    `step` and `index`, and `eval_step` those and `rng`.
     """
 
     def init(self, rng: Any) -> State: ...
@@ -27,6 +33,58 @@ class Task(Protocol):
     def train_step(self, state: State, batch: Batch, rng: Any) -> tuple[State, Stats]: ...
 
     def eval_step(self, model: Any, batch: Batch) -> Stats: ...
+
+
+class StepInfo(NamedTuple):
+    """What a task's methods may ask for by name. Under jit, these are traced."""
+
+    rng: Any
+    step: Any  # the number of the step that is being made, from 1, or that of the evaluated weights
+    index: Any  # each row's place in its set, or None if no method of the task names it
+    training: bool = True
+
+
+current_step: ContextVar[StepInfo | None] = ContextVar("current_step", default=None)
+
+
+@contextmanager
+def in_step(info: StepInfo) -> Iterator[None]:
+    token = current_step.set(info)
+    try:
+        yield
+    finally:
+        current_step.reset(token)
+
+
+def named_arguments(function: Callable[..., Any], positional: int) -> tuple[str, ...]:
+    """Which of `rng`, `step` and `index` a function names after its first arguments."""
+    if isinstance(function, partial):
+        names = named_arguments(function.func, positional + len(function.args))
+        return tuple(name for name in names if name not in function.keywords)
+    if inspect.ismethod(function):
+        return named_arguments(function.__func__, positional + 1)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return _names_in(code, positional) if code else ()
+
+
+def call_with_info(function: Callable[..., Any], *args: Any, **own: Any) -> Any:
+    """Also passes those of the current step's values that it names, or of `own` in their place."""
+    names, info = named_arguments(function, len(args)), current_step.get()
+    given = (info._asdict() if info and names else {}) | own
+    return function(*args, **{name: given[name] for name in names if name in given})
+
+
+def wants_index(task: Any) -> bool:
+    methods = [getattr(task, name, None) for name in ("loss", "metrics", "eval_step", "train_step")]
+    return any("index" in named_arguments(method, 2) for method in methods if method)
+
+
+@lru_cache(1024)  # inspect.signature would take as long as a small model's step
+def _names_in(code: Any, positional: int) -> tuple[str, ...]:
+    names = code.co_varnames[
+        min(positional, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount
+    ]
+    return tuple(name for name in names if name in ("rng", "step", "index"))
 
 
 class LrScale:

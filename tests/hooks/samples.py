@@ -148,7 +148,7 @@ class HeldSteps:
     """Logs how many steps JAX still holds back when it is called."""
 
     def after_step(self, run):
-        run.log({"held": len(run._hooks.stepper.runtime._chunks._held)})
+        run.log({"held": len(run._trainer.runtime._chunks._held)})
 
 
 class Faulty:

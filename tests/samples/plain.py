@@ -11,6 +11,7 @@ import numpy as np
 from trainkeel.cluster import Peers
 from trainkeel.engine.runtime import Runtime
 from trainkeel.stats import Accuracy, Loss, Mean
+from trainkeel.task import StepInfo, call_with_info, in_step
 
 
 class FolderStore:
@@ -60,13 +61,14 @@ class PlainRuntime(Runtime):
         self.seconds_waiting_for_ranks += time.monotonic() - began
         return total
 
-    def train_step(self, state, batch, step):
+    def train_step(self, state, batch, step, index=None):
         rng = np.random.default_rng([self.seed, step, self.peers.data.rank])
-        return self.task.train_step(state, batch, rng)
+        with in_step(StepInfo(rng, step, index)):
+            return call_with_info(self.task.train_step, state, batch, rng)
 
     @contextmanager
     def evaluating(self, state):
-        yield lambda batch: self.task.eval_step(state["model"], batch)
+        yield lambda batch, *_: self.task.eval_step(state["model"], batch)
 
     def non_finite(self, state):
         return [name for name, array in state.items() if not np.isfinite(array).all()]

@@ -224,7 +224,7 @@ def train_ours(program, attempts, weights, batches, resume_at, folder):
     state, stats = runtime.load_weights(copied(blank), weights), []
     for done, batch in enumerate(batches):
         if done == resume_at:
-            saved = save(runtime, runtime.settle(state), folder)
+            saved = save(runtime, runtime.flush(state), folder)
             runtime, blank = attempts[1]
             state = STORE.restore(copied(blank), saved)
         if done in (0, resume_at, program.halved_after):
@@ -232,7 +232,7 @@ def train_ours(program, attempts, weights, batches, resume_at, folder):
         share = {k: np.split(v, jax.process_count())[jax.process_index()] for k, v in batch.items()}
         state, stat = runtime.train_step(state, share, done + 1)
         stats.append(stat)
-    state = runtime.settle(state)
+    state = runtime.flush(state)
     parts = [s["loss"] if program.microbatches > 1 else [s["loss"]] for s in stats]
     totals = [sum(float(np.asarray(part.total)) for part in step) for step in parts]
     return dict(runtime.weights(state)), totals, runtime.learning_rates(state)

@@ -73,7 +73,7 @@ def train(runtime, state, steps=2, first=1):
     for step in range(first, first + steps):
         state, stats = runtime.train_step(state, BATCH, step)
         seen.append(stats)
-    state = runtime.settle(state)
+    state = runtime.flush(state)
     return state, [float(np.ravel(s["seen"])[-1].value) for s in seen]
 
 
@@ -251,7 +251,7 @@ def test_an_integer_that_would_wrap_is_refused(steps_per_call):
     state, _ = runtime.train_step(state, BATCH | {"id": np.arange(4)}, 1)
     wide = BATCH | {"id": np.arange(4) + 2**31 - 3}
     with pytest.raises(UsageError, match=r"id holds 2147483648.*x64"):
-        runtime.settle(runtime.train_step(state, wide, 2)[0])
+        runtime.flush(runtime.train_step(state, wide, 2)[0])
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int64", "complex128"])

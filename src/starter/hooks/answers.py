@@ -16,6 +16,8 @@ LENGTH_STEP = 16  # rows are padded to a multiple, so that JAX compiles for few 
 
 
 class Answers:
+    changes_training = False
+
     def __init__(self, tokenizer: str, count: PositiveInt = 2, tokens: PositiveInt = 32) -> None:
         self.tokenizer = load_tokenizer("hooks.answers.tokenizer", tokenizer)
         self.count, self.tokens = count, tokens

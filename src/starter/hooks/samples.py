@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class Samples:
+    changes_training = False
+
     def __init__(
         self,
         prompt: str = "\n",

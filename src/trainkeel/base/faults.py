@@ -27,6 +27,10 @@ class Fault:
 _planned = Fault(**json.loads(os.environ[VARIABLE])) if os.environ.get(VARIABLE) else None
 
 
+def are_planned() -> bool:
+    return _planned is not None
+
+
 def trip(point: str, at: int) -> None:
     fault = _planned
     if fault is None or (point, at) != (fault.point, fault.at):

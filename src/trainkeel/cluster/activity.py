@@ -18,6 +18,7 @@ class Activity:
         self.grace = long_grace
         self.ticks = 0  # equal on ranks that have come equally far
         self.is_writing: Callable[[], bool] = lambda: False  # a checkpoint, in another thread
+        self.microbatches: int | None = None  # of a step, if a lack of memory may raise them
         self.since = time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)
         self._note = None

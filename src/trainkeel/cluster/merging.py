@@ -40,6 +40,12 @@ def report(stats: Stats) -> dict[str, Any]:
     return {key: to_numpy(value)[()] if is_array(value) else value for key, value in values.items()}
 
 
+def finite_or_none(value: Any) -> Any:
+    """A scalar of any framework as a Python number, or None, since JSON has no NaN."""
+    number = None if value is None else to_numpy(value).item()
+    return number if number is not None and np.isfinite(number) else None
+
+
 def summaries(stats: Stats) -> dict[str, Summary]:
     """Those of one step. Of several microbatches, the last one's."""
     latest = {name: v[-1] if isinstance(v, list) else v for name, v in stats.items()}

@@ -52,22 +52,24 @@ class Probe:
     """A hook that measures the loss in evaluation mode, where dropout and batch norm are still."""
 
     def on_start(self, run: Any) -> None:
-        self._batch = next(run._hooks.stepper.feed.items(range(1, 2))).batch
+        self._item = next(run._trainer.feed.items(range(1, 2)))
 
     def on_finish(self, run: Any) -> None:
-        stepper, task = run._hooks.stepper, run._hooks.task
+        runtime, task, whole = run._trainer.runtime, run.task, self._item.batch
         if hasattr(task, "loss") and hasattr(task, "metrics"):
             task.metrics = task.loss  # of a LossTask, the training loss is the one that matters
         losses = None
         # A loss may work only in training, as one that takes gradients itself does.
-        with stepper.runtime.evaluating(run.state) as eval_step, suppress(Exception):
+        with runtime.evaluating(run.state) as eval_step, suppress(Exception):
 
             def loss(batch: Batch) -> Any:
                 chance.seed_for_building("rows")
-                return merging.gather([eval_step(batch)], stepper.runtime.peers)[0]["loss"]
+                return merging.gather([eval_step(batch, self._item.index)], runtime.peers)[0][
+                    "loss"
+                ]
 
-            halves = loss(_half(self._batch, 0)).merge(loss(_half(self._batch, 1)))
-            losses = loss(self._batch).compute(), halves.compute()
+            halves = loss(_half(whole, 0)).merge(loss(_half(whole, 1)))
+            losses = loss(whole).compute(), halves.compute()
         if run.rank == 0:
             declared = bool(getattr(task, "coupled_rows", False))
             write_json(run.path / FOUND, {"losses": losses, "declared": declared})

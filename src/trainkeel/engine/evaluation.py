@@ -13,10 +13,10 @@ from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import SCORED, Config
+from trainkeel.data.batches import Item
 from trainkeel.data.feed import EvalFeed
-from trainkeel.data.source import Batch
 from trainkeel.engine.progress import Progress
-from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.runtime import EvalStep, Runtime
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.evaluator import Evaluator
 from trainkeel.stats import Predictions, Stats, Summary
@@ -41,6 +41,7 @@ class Evaluation:
     sets: dict[str, Any]
     identity: dict[str, Any]
     final: "Evaluation | None" = None  # of the sets that training leaves to its end
+    keeps_earlier_metrics = False  # as it must where sets are evaluated at different steps
 
     def for_training(self) -> "Evaluation":
         """Moves `evaluator.final_sets` to `final`, so that they have no say in the best step."""
@@ -73,7 +74,9 @@ class Evaluation:
             for name, source in self.sets.items():
                 label = f"{variant}.{name}" if variant else name
                 latest: dict[str, Summary] = {}
-                step_on = partial(self._step, eval_step, latest)
+                step_on = partial(
+                    self._filtered, partial(self.step_on, eval_step, step, name), latest
+                )
                 merged[name] = self.evaluator.run(
                     step_on, source, weights, label, step, self.identity
                 )
@@ -84,40 +87,51 @@ class Evaluation:
         scores.summaries |= summaries
         return scores
 
-    def note(self, scores: Scores, progress: Progress) -> bool:
-        """Returns whether this step is the best so far."""
-        mode = self.monitor_mode(scores.better)
-        return progress.note_evaluation(scores.metrics, self.config.train.monitor, mode)
-
-    def check_monitor(self, state: State) -> None:
+    def check_monitor(self, state: State, hooks_may_log: bool) -> None:
         """Tries one batch of each set, so that a misspelt train.monitor shows before training."""
-        trial = {}
+        trial, train = {}, self.config.train
         with self.runtime.evaluating(state) as eval_step:
             for name, source in self.sets.items():
-                stats = eval_step(self.first_batch(source))
+                stats = self.step_on(eval_step, 0, name, self.first_item(source), 0)
                 trial[name] = merging.gather([stats], self.runtime.peers)[0]
-        self.monitor_mode(_scores(trial).better)
+        better = _scores(trial).better
+        if hooks_may_log and train.monitor not in better:  # as a hook's eval/ema/loss
+            better = _scores(trial, variant=[*train.monitor.split("/"), ""][1]).better
+            better |= {train.monitor: None} if train.monitor_mode else {}
+        self.monitor_mode(better)
 
-    def first_batch(self, source: Any) -> Batch:
+    def refuse_missing_monitor(self, progress: Progress) -> None:
+        """For an evaluation after which neither the task nor a hook has given train.monitor."""
+        self.monitor_mode(dict.fromkeys(progress.metrics))
+
+    def first_item(self, source: Any) -> Item:
         layout = self.evaluator.layout
         feed = EvalFeed(source, layout, layout.batch_size, None)
         item = next(feed.items(), feed.filler)
         assert item
-        return item.batch
+        return item
+
+    def step_on(self, eval_step: EvalStep, step: int, name: str, item: Item, number: int) -> Stats:
+        """Evaluates batch `number` of a set, with random numbers that no other batch has."""
+        labels = "evaluation", step, name, number
+        chance.seed_for_step(self.config.seed, *labels, self.runtime.peers.data.rank)
+        return eval_step(item.batch, item.index, step, (name, number))
 
     def monitor_mode(self, better: dict[str, str | None]) -> str:
         train = self.config.train
         if train.monitor not in better:
             hint = did_you_mean(train.monitor, better)
-            raise UsageError(f"train.monitor={train.monitor} isn't a metric of this task. {hint}")
+            raise UsageError(
+                f"train.monitor={train.monitor} isn't a metric of this task. {hint} For one that a "
+                "hook logs in after_evaluation, also set train.monitor_mode."
+            )
         if mode := train.monitor_mode or better[train.monitor]:
             return mode
         raise UsageError(f"Is a higher {train.monitor} better? Set train.monitor_mode=max or min.")
 
-    def _step(self, eval_step: Callable, summaries: dict[str, Summary], batch: Batch) -> Stats:
+    def _filtered(self, step_on: Callable, summaries: dict[str, Summary], *args: Any) -> Stats:
         """Keeps the latest batch's summaries, and drops predictions that weren't asked for."""
-        chance.seed_for_step(self.config.seed, "evaluation", self.runtime.peers.data.rank)
-        stats = eval_step(batch)
+        stats = step_on(*args)
         summaries |= merging.summaries(stats)
         if "examples" in stats:  # the evaluator counts under that name
             stats["task_examples"] = stats.pop("examples")
@@ -145,7 +159,6 @@ def _scores(sets: dict[str, Stats], variant: str = "") -> Scores:
                 if isinstance(value, str | Summary):
                     scores.summaries[prefix + key] = value
                 elif np.ndim(value) == 0:  # arrays are in the evaluation's own result.json
-                    finite = value is not None and np.isfinite(value)
-                    scores.metrics[prefix + key] = np.asarray(value).item() if finite else None
+                    scores.metrics[prefix + key] = merging.finite_or_none(value)
                     scores.better[prefix + key] = stat.better or ("min" if key == "loss" else None)
     return scores

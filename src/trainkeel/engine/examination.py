@@ -10,7 +10,7 @@ from trainkeel.base import chance, tree
 from trainkeel.base.arrays import widen
 from trainkeel.cluster import merging
 from trainkeel.data.batches import Item
-from trainkeel.engine.stepper import Stepper
+from trainkeel.engine.trainer import Trainer
 
 
 @dataclass
@@ -24,37 +24,40 @@ class Example:
         return f"example {self.index}" + (f" ({self.origin})" if self.origin else "")
 
 
-def examples_of(stepper: Stepper, step: int) -> tuple[Item, list[Example]]:
+def examples_of(trainer: Trainer, step: int) -> tuple[Item, list[Example]]:
     """This rank's rows of a step that is still to come, and all ranks' examples."""
-    item, indices = stepper.feed.look_at(step, ahead=step - 1 - stepper.progress.step)
+    item, indices = trainer.feed.look_at(step, ahead=step - 1 - trainer.progress.step)
     fields = [(tree.dotted(path), a) for path, a in tree.leaves(item.batch) if _has_rows(a, item)]
     floats = [(name, widen(array)) for name, array in fields if array.dtype.kind not in "iub"]
     mine: list[Any] = [
         [index, next((name for name, a in floats if not np.isfinite(a[row]).all()), None)]
         for row, index in enumerate(indices)
     ]
-    peers = stepper.runtime.peers
+    peers = trainer.runtime.peers
     found = peers.fold("a step's examples", mine if peers.data.counted else [], list.__add__)
-    return item, [Example(index, stepper.feed.origin(index), bad) for index, bad in found]
+    return item, [Example(index, trainer.feed.origin(index), bad) for index, bad in found]
 
 
-def score(stepper: Stepper, item: Item, examples: list[Example], coupled_rows: bool) -> None:
+def score(trainer: Trainer, item: Item, examples: list[Example], coupled_rows: bool) -> None:
     """Gives each example the loss that the task's `eval_step` finds for it alone."""
-    runtime, peers = stepper.runtime, stepper.runtime.peers
+    runtime, peers = trainer.runtime, trainer.runtime.peers
     real = [int(item.batch["mask"].sum())] if peers.data.counted else []
     counts = peers.fold("rows of a batch", real, list.__add__)
     places = [(rank, row) for rank, count in enumerate(counts) for row in range(count)]
     coupled_rows |= not all(_has_rows(array, item) for _, array in tree.leaves(item.batch))
-    with runtime.evaluating(stepper.settle()) as eval_step:
+    with runtime.evaluating(trainer.flush()) as eval_step:
         for example, (rank, row) in zip(examples, places, strict=True):
-            stepper.activity.enter("evaluation", stepper.activity.long_grace)
-            chance.seed_for_step(stepper.seed, "evaluation", peers.data.rank)
-            batch = item.batch
+            trainer.activity.enter("evaluation", trainer.activity.long_grace)
+            chance.seed_for_step(trainer.config.seed, "evaluation", peers.data.rank)
+            batch, index = item.batch, item.index
             if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
                 rows = [row if rank == peers.data.rank else 0] * runtime.devices
-                batch, row = tree.map_leaves(partial(_take, rows), batch), 0
+                batch, index = tree.map_leaves(partial(_take, rows), (batch, index))
+                row = 0
             counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.data.rank)
-            stats = eval_step(batch | {"mask": counted.astype(np.float32)})
+            stats = eval_step(
+                batch | {"mask": counted.astype(np.float32)}, index, trainer.progress.step
+            )
             losses = {name: stat for name, stat in stats.items() if name == "loss"}
             loss = merging.report(merging.gather([losses], peers)[0]).get("loss")
             example.loss = None if loss is None else float(loss)

@@ -10,10 +10,9 @@ from trainkeel.base.errors import NotFinite, RunError, Stopped, describe
 from trainkeel.base.probe import Probe
 from trainkeel.engine import past
 from trainkeel.engine.examination import Example, examples_of, score
-from trainkeel.engine.loop import Loop
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
-from trainkeel.engine.stepper import Stepper
+from trainkeel.engine.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +21,12 @@ SKIP = "To go on without such steps, add train.on_non_finite=skip."
 LOWER = "Try a lower optimizer.lr or train.clip_norm=1. debug=nans names the operation."
 
 
-def raise_with_cause(parts: Parts, loop: Loop, error: NotFinite) -> NoReturn:
+def raise_with_cause(parts: Parts, trainer: Trainer, error: NotFinite) -> NoReturn:
     """All ranks call this, as all get the same error. The loop can't be used afterwards."""
     session, step, failed = parts.session, error.step, f"{error}."
     phase = session.activity.phase
     try:
-        step, cause = _go_back(session, loop, step) if parts.can_go_back else (step, LOWER)
+        step, cause = _go_back(session, trainer, step) if parts.can_go_back else (step, LOWER)
     except Exception as problem:  # which mustn't hide the error that it was to explain
         log.debug("The search for the cause failed:", exc_info=problem)
         why = "took too long" if isinstance(problem, Stopped) else f"failed ({describe(problem)})"
@@ -50,10 +49,10 @@ def bad_inputs(examples: list[Example]) -> str | None:
     )
 
 
-def cause_in(stepper: Stepper, probe: Probe, examples: list[Example]) -> str | None:
+def cause_in(trainer: Trainer, probe: Probe, examples: list[Example]) -> str | None:
     """None if the step's losses, outputs and gradients were all finite."""
     mine = [probe.bad_output(), probe.bad_gradient()]
-    layer, parameter = stepper.runtime.peers.fold(
+    layer, parameter = trainer.runtime.peers.fold(
         "the cause of a NaN", mine, lambda a, b: [x or y for x, y in zip(a, b, strict=True)]
     )
     bad = [e for e in examples if e.loss is not None and not math.isfinite(e.loss)]
@@ -77,53 +76,52 @@ def cause_in(stepper: Stepper, probe: Probe, examples: list[Example]) -> str | N
     return f"The input is finite. {where} {LOWER}"
 
 
-def _go_back(session: Session, failed: Loop, step: int) -> tuple[int, str]:
+def _go_back(session: Session, failed: Trainer, step: int) -> tuple[int, str]:
     """A bad gradient shows only in the next step's loss, so the step before is examined too."""
-    if checkpoints := failed.saver.checkpoints:
+    if checkpoints := failed.checkpoints:
         checkpoints.wait()
-    failed.curves.bar.close()
-    failed.curves.records.note_progress(failed.progress)  # the way back is found in the records
-    failed.stepper.state = {}  # its memory is needed
+    failed.bar.close()
+    failed.records.note_progress(failed.progress)  # the way back is found in the records
+    failed.state = {}  # its memory is needed
     deadline = threading.Timer(SECONDS_TO_SEARCH, session.stop.set)
     deadline.daemon = True
     deadline.start()
     log.info(f"Looking for the cause of a NaN, for at most {SECONDS_TO_SEARCH:.0f} s.")
     with past.scratch_folder(session, session.path / ".searching") as scratch:
         route = past.set_out(session, session.path, step, step - 1, scratch)
-        loop = past.follow(session, route, scratch).loop
-        loop.saver.checkpoints = None
-        if loop.stepper.feed.can_seek and (cause := _spoilt_by_input(loop, step)):
+        trainer = past.follow(session, route, scratch).trainer
+        trainer.checkpoints = None
+        if trainer.feed.can_seek and (cause := _spoilt_by_input(trainer, step)):
             return step, cause
-        past.go_to(loop, step - 2)
-        for suspect in range(loop.progress.step + 1, step + 1):
-            if cause := _examine(loop, suspect):
+        past.go_to(trainer, step - 2)
+        for suspect in range(trainer.progress.step + 1, step + 1):
+            if cause := _examine(trainer, suspect):
                 return suspect, cause
     return step, "Made again, the step is finite, so the cause isn't in the data or the state."
 
 
-def _spoilt_by_input(loop: Loop, step: int) -> str | None:
+def _spoilt_by_input(trainer: Trainer, step: int) -> str | None:
     """Needs no step made, however old the checkpoint is, as its weights are known to be finite.
 
     A NaN that leaves the loss finite with them is one that the model expects, such as a gap.
     """
-    item, examples = examples_of(loop.stepper, step)
+    item, examples = examples_of(trainer, step)
     if not bad_inputs(examples):
         return None
-    score(loop.stepper, item, examples, getattr(loop.hooks.task, "coupled_rows", False))
+    score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
     return bad_inputs([e for e in examples if e.loss is None or not math.isfinite(e.loss)])
 
 
-def _examine(loop: Loop, step: int) -> str | None:
-    stepper = loop.stepper
-    loop.evaluate_if_owed()
-    item, examples = examples_of(stepper, step)
-    score(stepper, item, examples, getattr(loop.hooks.task, "coupled_rows", False))
+def _examine(trainer: Trainer, step: int) -> str | None:
+    trainer.evaluate_if_due()
+    item, examples = examples_of(trainer, step)
+    score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
     probe = Probe(layers=True)
     try:
-        with stepper.runtime.probing(stepper.state, probe):
-            past.go_to(loop, step)
-        stepper.read_stats()
-        stepper.check_finite()
+        with trainer.runtime.probing(trainer.state, probe):
+            past.go_to(trainer, step)
+        trainer.read_stats()
+        trainer.check_finite()
     except NotFinite:
-        return cause_in(stepper, probe, examples) or f"No layer shows the cause. {LOWER}"
+        return cause_in(trainer, probe, examples) or f"No layer shows the cause. {LOWER}"
     return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +10,45 @@ import numpy as np
 
 from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
+from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
 from trainkeel.config.groups import Groups
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import TrainFeed
+from trainkeel.data.fingerprint import fingerprinted_files
+from trainkeel.data.inspection import inspect_data
 from trainkeel.data.opening import open_data
+from trainkeel.data.record import data_record
 from trainkeel.data.resident import ResidentFeed
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
+from trainkeel.data.subset import FirstExamples
 from trainkeel.engine.evaluation import Evaluation, identity
-from trainkeel.engine.joining import JoiningStepper
-from trainkeel.engine.loop import Loop
+from trainkeel.engine.multi_step import MultiStepTrainer
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.session import Session
-from trainkeel.engine.stepper import Stepper
+from trainkeel.engine.trainer import Trainer
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.safety.evaluator import EvalContext
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.schedules import Schedule
-from trainkeel.task import Setup, State, Task
+from trainkeel.task import Setup, Task
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: Data
+    spec: DataSpec
+    record: dict[str, Any]  # the contents of data.json
+    microbatches: int
+    folder: Path  # where the record's files are
 
 
 class Parts:
     """No method writes to the run folder."""
 
-    loop_class = Loop
     can_go_back = True  # to look for the cause of a NaN
     groups: Groups | None = None  # from `setup` on
 
@@ -54,7 +66,25 @@ class Parts:
             self.readiness().require_agreement()
         return data
 
-    def steps(self, data: Data) -> int:
+    def inputs(self, microbatches: int) -> Inputs:
+        """Opens the data for training, and describes it."""
+        data = self.data()
+        if self.config.train.overfit:
+            batch = FirstExamples(data.train, self.config.train.batch_size)
+            data = replace(data, train=batch, eval=batch, evals={})
+        record = data_record(data, spec := inspect_data(data))
+        assert_same(self.peers, "the data", record)
+        folder, record["files"] = fingerprinted_files()
+        return Inputs(data, spec, record, microbatches, folder)
+
+    def trainer(
+        self, inputs: Inputs, checkpoints: Checkpoints | None, progress: Progress
+    ) -> Trainer:
+        kind = MultiStepTrainer if self.config.train.data_on_device else Trainer
+        return kind(self, inputs, checkpoints, progress)
+
+    def steps(self, data: Data, progress: Progress) -> int:
+        """The run's last step, as seen from the point that it has reached."""
         train = self.config.train
         if train.epochs is None:
             return train.steps or 0
@@ -63,7 +93,7 @@ class Parts:
         return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
 
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
-        config, schedule, now = self.config, self._schedule(steps), self.session.activity
+        config, schedule, now = self.config, self.schedule(steps), self.session.activity
         self.runtime.check_batch({name: np.empty(0, dtype) for name, dtype in spec.dtypes.items()})
         self.groups = Groups(config.optimizer, num_classes=spec.num_classes)
         return Setup(
@@ -95,7 +125,7 @@ class Parts:
         offered = {name: value for name, value in known.items() if own.get(name) is None}
         return factory("model", self.config.model, **offered)
 
-    def _schedule(self, steps: int) -> Schedule:
+    def schedule(self, steps: int) -> Schedule:
         node = self.config.schedule.model_dump(by_alias=True, exclude_unset=True)
         if node.get("steps") not in (None, steps) and self.session.job.kind == "train":
             raise UsageError(
@@ -125,23 +155,6 @@ class Parts:
         kind = ResidentFeed if self.config.train.data_on_device else TrainFeed
         return kind(data, layout, self.config.seed, peers, position)
 
-    def stepper(self, setup: Setup, feed: TrainFeed, progress: Progress, state: State) -> Stepper:
-        return self.make_stepper(
-            runtime=self.runtime,
-            activity=self.session.activity,
-            readiness=self.readiness(),
-            feed=feed,
-            schedule=setup.schedule,
-            seed=self.config.seed,
-            lr=self.config.optimizer.lr,
-            skip_steps=self.config.train.skipped,
-            progress=progress,
-            state=state,
-        )
-
-    def make_stepper(self, **fields: Any) -> Stepper:
-        return (JoiningStepper if self.config.train.data_on_device else Stepper)(**fields)
-
     def writer(self) -> PlainMetricWriter:
         node, path = self.config.metric_writer, self.session.path / "metrics.jsonl"
         loggers = [build(f"logger.{name}", logger) for name, logger in self.config.logger.items()]
@@ -161,7 +174,11 @@ class Parts:
     def evaluation(self, data: Data, num_classes: int | None) -> Evaluation:
         if not data.eval_sets:
             raise UsageError("The data has no eval set. Give it one, or set evaluator=none.")
-        config, session = self.config, self.session
+        config, session, offset = (
+            self.config,
+            self.session,
+            (data.derived or {}).get("label_offset"),
+        )
         ours = {"every", "predictions", "final_sets"}
         evaluator = build(
             "evaluator",
@@ -170,7 +187,9 @@ class Parts:
             folder=session.path / "evals",
             devices=self.runtime.devices,
             readiness=self.readiness(),
-            surroundings=replace(self.eval_context(num_classes), class_names=data.class_names),
+            surroundings=replace(
+                self.eval_context(num_classes), class_names=data.class_names, label_offset=offset
+            ),
         )
         key = identity(session.job.config)
         whole = Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)

@@ -18,11 +18,11 @@ from trainkeel.config import paths
 from trainkeel.config.schema import Config
 from trainkeel.config.secrets import remember_saved
 from trainkeel.data.stream import Stream
-from trainkeel.engine import assembly
-from trainkeel.engine.loop import Loop
-from trainkeel.engine.parts import Parts
+from trainkeel.engine.parts import Inputs, Parts
+from trainkeel.engine.records import Records
 from trainkeel.engine.resume import find_start
 from trainkeel.engine.session import Session
+from trainkeel.engine.trainer import Trainer
 from trainkeel.loggers import RunInfo
 from trainkeel.run import user_code
 from trainkeel.run.checkpoints import Checkpoints
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Revisit:
     parts: Parts
-    loop: Loop
+    trainer: Trainer
 
 
 @contextmanager
@@ -96,24 +96,23 @@ def warn_of_changed_code(session: Session, legs: list[Leg]) -> None:
 
 
 def take_and_save(revisit: Revisit, step: int) -> None:
-    loop = revisit.loop
-    go_to(loop, step)
-    loop.saver.save()
-    loop.curves.bar.close()
-    assert loop.saver.checkpoints
-    loop.saver.checkpoints.wait()
+    trainer = revisit.trainer
+    go_to(trainer, step)
+    trainer.save()
+    trainer.bar.close()
+    assert trainer.checkpoints
+    trainer.checkpoints.wait()
     revisit.parts.session.on_failure.close()  # ends its data workers
 
 
-def go_to(loop: Loop, step: int) -> None:
+def go_to(trainer: Trainer, step: int) -> None:
     """Ends before that step's evaluation."""
-    if loop.progress.step < step:
-        loop.evaluate_if_owed()
-        if not loop.early_stop():
-            loop.take_steps(until=step)
-    if loop.progress.step < step:
+    if trainer.progress.step < step:
+        trainer.evaluate_if_due()
+        trainer.take_steps(until=step)
+    if trainer.progress.step < step:
         raise UsageError(
-            f"Made again, the run ends at step {loop.progress.step}, before {step}. Its data or "
+            f"Made again, the run ends at step {trainer.progress.step}, before {step}. Its data or "
             "its code must have changed."
         )
 
@@ -139,19 +138,21 @@ def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:
     parts = Parts(_as_it_was(session, leg, scratch))
     session.activity.enter("start-up", session.activity.long_grace)
     session.runtime.begin(parts.config)
-    inputs = assembly.open_inputs(parts, leg.microbatches)
+    inputs, checkpoints = parts.inputs(leg.microbatches), parts.checkpoints(scratch)
     _check_data(inputs, leg)
-    built = assembly.build_parts(parts, inputs, mirror=None)
-    start = find_start(built.checkpoints, {}, evaluates=built.evaluation is not None)
-    stepper = assembly.restore(parts, inputs, built, start)
-    if built.writer.file:
-        built.writer.file.rewind(leg.start, start.progress.logged_bytes)
-    built.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
+    progress = find_start(checkpoints, {}, bool(parts.config.evaluator.target)).progress
+    trainer = parts.trainer(inputs, checkpoints, progress)
+
+    def begin() -> Records:
+        if trainer.writer.file:
+            trainer.writer.file.rewind(leg.start, progress.logged_bytes)
+        trainer.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
+        return trainer.records
+
     log.info(f"Making steps {leg.start + 1} to {leg.end} again.")
-    loop = assembly.assemble(parts, inputs, built, stepper, None, leg.end)
-    loop.hooks.replaying = True
-    loop.hooks.on_start()
-    return Revisit(parts, loop)
+    trainer.replaying = True
+    trainer.start(begin)
+    return Revisit(parts, trainer)
 
 
 def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
@@ -159,7 +160,11 @@ def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
     remember_saved(leg.config)
     config: dict = paths.after_a_move(leg.config) | {"logger": {}}
     now = session.job.config
-    config["run"] = config["run"] | {"dir": str(scratch), "remote": None}
+    config["run"] = config["run"] | {
+        "dir": str(scratch),
+        "remote": None,
+        "allow_changes": now["run"]["allow_changes"],
+    }
     config["cluster"] = now["cluster"]
     if config["checkpointer"]["store"] is None:
         config["checkpointer"] = now["checkpointer"]
@@ -169,7 +174,7 @@ def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
     return replace(session, job=job, config=settings, path=scratch, on_failure=own)
 
 
-def _check_data(inputs: assembly.Inputs, leg: Leg) -> None:
+def _check_data(inputs: Inputs, leg: Leg) -> None:
     if changed := differing(inputs.record["sets"], leg.sets):
         raise UsageError(
             f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its "

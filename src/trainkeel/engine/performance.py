@@ -4,12 +4,13 @@ import logging
 import resource
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainkeel.cluster import merging
-from trainkeel.config.schema import Config
-from trainkeel.engine.stepper import Stepper
 from trainkeel.safety.allgather import StatsAllgather
+
+if TYPE_CHECKING:
+    from trainkeel.engine.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +32,16 @@ PEAKS = {
 
 
 class Performance:
-    def __init__(
-        self, stepper: Stepper, stats: StatsAllgather, reporters: Iterable[Any], config: Config
-    ) -> None:
+    def __init__(self, trainer: "Trainer", stats: StatsAllgather, reporters: Iterable[Any]) -> None:
         """Those of `reporters` that have `host_stats()` add their own figures."""
-        self._runtime, self._activity = stepper.runtime, stepper.activity
-        self._readiness, self._stats = stepper.readiness, stats
+        self._runtime, self._activity = trainer.runtime, trainer.activity
+        self._readiness, self._stats = trainer.readiness, stats
         self._reporters = [r for r in reporters if hasattr(r, "host_stats")]
-        self._stepper, self._batch_size = stepper, config.train.batch_size
-        peak = config.cluster.peak_flops or peak_flops(self._runtime.device_kind)
+        self._trainer, self._batch_size = trainer, trainer.config.train.batch_size
+        peak = trainer.config.cluster.peak_flops or peak_flops(self._runtime.device_kind)
         self._peak = peak * self._runtime.devices * self._runtime.peers.size
         self._before = self._clocks()
-        self._step = stepper.progress.step
+        self._step = trainer.progress.step
         self._straggled = 0
 
     def row(self, step: int) -> dict[str, Any]:
@@ -51,7 +50,7 @@ class Performance:
         steps, self._before, self._step = max(step - self._step, 1), now, step
         own = spent["step"] - spent["others"] + spent["reading"]
         mine = {
-            "step_time": (spent["step"] + spent["read"]) / steps,
+            "step_time": (spent["step"] + spent["hooks"] + spent["read"]) / steps,
             "data_wait": spent["read"] / steps,
             "peak_memory": _peak_host_memory(),
             "peak_device_memory": self._runtime.peak_device_memory(),
@@ -77,12 +76,15 @@ class Performance:
 
     def _clocks(self) -> dict[str, float]:
         seconds = self._activity.seconds
+        # A hook that reads an array waits for the steps before it, so its time counts as theirs.
+        in_hooks = sum(spent for phase, spent in seconds.items() if phase.endswith("after_step)"))
         return {
             "step": seconds["step"] + seconds["compile"],
+            "hooks": in_hooks,
             "read": seconds["read"],
             "reading": self._readiness.reading_seconds(),
             "others": self._runtime.seconds_waiting_for_ranks,
-            **vars(self._stepper.work),
+            **vars(self._trainer.work),
         }
 
     def _warn(self, rank: int, slowest: float, fastest: float) -> None:

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from hydra.utils import get_object
 
-from trainkeel.base import chance
 from trainkeel.base.errors import Stopped, UsageError
 from trainkeel.cluster import merging
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import PredictConfig
+from trainkeel.data.batches import Item
 from trainkeel.data.inspection import inspect_data
 from trainkeel.data.opening import open_data
 from trainkeel.data.record import data_record, spec_from
-from trainkeel.data.source import Batch, Data, DataSpec
+from trainkeel.data.source import Data, DataSpec
 from trainkeel.engine import prediction_file
 from trainkeel.engine.eval_job import check_examples, load_model, read_run
 from trainkeel.engine.parts import Parts
@@ -55,9 +55,11 @@ def predict(session: Session) -> str:
     # The progress goes beside the output, since the run folder may be read-only or uploaded.
     evaluator.folder = folder = output.with_name(f".{output.name}.progress")
     with runtime.evaluating(state) as eval_step:
-        step_on = partial(_predictions, session, eval_step, spec, missing)
-        batch = evaluation.first_batch(data.eval)
-        _check_task(merging.gather([step_on(batch), step_on(batch, 1)], peers), missing)
+        step_on = partial(
+            _predictions, partial(evaluation.step_on, eval_step, step, "input"), spec, missing
+        )
+        item = evaluation.first_item(data.eval)
+        _check_task(merging.gather([step_on(item, 0), step_on(item, 0, 1)], peers), missing)
         try:
             with one_evaluation():  # so that the progress lasts until the file is written
                 evaluator.run(step_on, data.eval, weights, "input", step, evaluation.identity)
@@ -86,20 +88,19 @@ def _open(session: Session, config: PredictConfig, derived: dict[str, Any]) -> D
 
 
 def _predictions(
-    session: Session,
-    eval_step: Callable[[Batch], Stats],
+    step_on: Callable[[Item, int], Stats],
     spec: DataSpec,
     missing: set[str],
-    batch: Batch,
+    item: Item,
+    number: int,
     stand_in: int = 0,
 ) -> Stats:
     """Keeps only the columns that are named as predictions, since others may rest on a label."""
-    rows = len(batch["mask"])
+    rows = len(item.batch["mask"])
     labels = {k: np.full((rows, *spec.shapes[k]), stand_in, spec.dtypes[k]) for k in missing}
-    chance.seed_for_step(session.config.seed, "evaluation", session.peers.data.rank)
     return {
         name: stat
-        for name, stat in sorted(eval_step(batch | labels).items())
+        for name, stat in sorted(step_on(item._replace(batch=item.batch | labels), number).items())
         if isinstance(stat, Predictions) and prediction_file.is_predicted(name)
     }
 

@@ -51,10 +51,12 @@ class Progress:
             self.losses.append([step, loss.total.item() / loss.weight.item()])
             del self.losses[:-LOSSES_KEPT]
 
-    def note_evaluation(self, metrics: dict[str, Any], monitor: str, mode: str) -> bool:
-        """Returns whether this is the best so far. In a tie, the earlier step stays the best."""
-        self.metrics, self.evaluation_owed = metrics, False
-        value, best = metrics[monitor], self.best
+    def note_monitored(self, monitor: str, mode: str, value: Any, weights: str = "") -> bool:
+        """Returns whether this is the best so far. In a tie, the earlier step stays the best.
+
+        `weights` names a hook's weights, if it was those that earned the value.
+        """
+        best = self.best
         if best and (best["metric"], best["mode"]) != (monitor, mode):
             best = None
         sign = 1 if mode == "min" else -1
@@ -62,4 +64,5 @@ class Progress:
         self.evaluations_since_best = 0 if improved else self.evaluations_since_best + 1
         if improved:
             self.best = {"metric": monitor, "mode": mode, "step": self.step, "value": value}
+            self.best |= {"weights": weights} if weights else {}
         return improved

@@ -29,18 +29,18 @@ def replay(session: Session) -> str:
     found: dict[str, Any] = {"step": step}
     try:
         revisit = past.follow(session, route, scratch)
-        loop = revisit.loop
-        loop.saver.checkpoints = None
+        trainer = revisit.trainer
+        trainer.checkpoints = None
         if step:
-            past.go_to(loop, step - 1)
+            past.go_to(trainer, step - 1)
             found |= _examine(revisit, step, request)
-        past.go_to(loop, request["until"])
-        loop.stepper.read_stats()
+        past.go_to(trainer, request["until"])
+        trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
     except Stopped:
         raise RunError("the replay was stopped.") from None
-    loop.curves.bar.close()
+    trainer.bar.close()
     if session.peers.rank == 0:
         found |= _check(past.departure(route, source, scratch), source, scratch, route.checkpoint)
         if request["output"]:
@@ -49,18 +49,18 @@ def replay(session: Session) -> str:
 
 
 def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[str, Any]:
-    loop, stepper = revisit.loop, revisit.loop.stepper
-    loop.evaluate_if_owed()
-    item, examples = examples_of(stepper, step)
-    score(stepper, item, examples, getattr(loop.hooks.task, "coupled_rows", False))
+    trainer = revisit.trainer
+    trainer.evaluate_if_due()
+    item, examples = examples_of(trainer, step)
+    score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
     examples.sort(key=_severity, reverse=True)
     probe = Probe(layers=request["failed_here"] or _severity(examples[0]) == math.inf)
     if request["debug"]:
-        _debug(loop.hooks.task, stepper.settle(), item.batch, examples)
+        _debug(trainer.task, trainer.flush(), item.batch, examples)
     try:
-        with stepper.runtime.probing(stepper.state, probe):
-            past.go_to(loop, step)
-        stepper.read_stats()
+        with trainer.runtime.probing(trainer.state, probe):
+            past.go_to(trainer, step)
+        trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
         request["until"] = step
@@ -71,9 +71,9 @@ def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[
     )
     if norms:
         log.info(f"The gradient's norm, before clipping:\n{table(norms)}")
-    if step in stepper.skip_steps:
+    if step in trainer.skip_steps:
         log.info("The step is in train.skip_steps, so it made no update.")
-    elif probe.layers and (cause := cause_in(stepper, probe, examples)):
+    elif probe.layers and (cause := cause_in(trainer, probe, examples)):
         log.info(cause)
     return {"examples": [vars(example) for example in examples], "grad_norms": norms}
 

@@ -3,12 +3,11 @@
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
-from trainkeel.engine.parts import Parts
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import evaluated_step
 from trainkeel.engine.runtime import Runtime
@@ -16,6 +15,9 @@ from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
 from trainkeel.task import State, Task
+
+if TYPE_CHECKING:
+    from trainkeel.engine.parts import Parts
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluate
 
 
 def starting_state(
-    parts: Parts, task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
+    parts: "Parts", task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
 ) -> State:
     runtime = parts.runtime
     chance.seed_for_building(parts.config.seed, "init")
@@ -85,13 +87,13 @@ def check_shapes(
     saved: dict[str, tuple[int, ...]],
     runtime: Runtime,
     state: State,
-    mend: str = "start a new run with run.init_from",
+    fix: str = "start a new run with run.init_from",
 ) -> None:
     shapes = shapes_of(runtime, state)
     if odd := [name for name in sorted({*saved, *shapes}) if saved.get(name) != shapes.get(name)]:
         raise UsageError(
             f"The saved weights don't fit this model: {odd[0]} was {saved.get(odd[0], 'absent')}, "
-            f"and is now {shapes.get(odd[0], 'absent')}. To keep those that fit, {mend}."
+            f"and is now {shapes.get(odd[0], 'absent')}. To keep those that fit, {fix}."
         )
 
 
@@ -99,7 +101,7 @@ def shapes_of(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
     return {name: tuple(array.shape) for name, array in runtime.parameters(state).items()}
 
 
-def _init_from(parts: Parts, source: Path, state: State) -> State:
+def _init_from(parts: "Parts", source: Path, state: State) -> State:
     runtime = parts.runtime
     file = source / "model.safetensors" if source.is_dir() else source
     # A run that was extended and hasn't finished again has newer weights than its export.
@@ -116,8 +118,8 @@ def _init_from(parts: Parts, source: Path, state: State) -> State:
         step, damaged = checkpoints.latest_valid()
         if step is None or damaged:
             raise RunError(f"run.init_from: checkpoints in {source} are damaged: {damaged}")
-        mend = "let that run finish, or name its best.safetensors"
-        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, mend)
+        fix = "let that run finish, or name its best.safetensors"
+        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, fix)
         log.info(f"Starting from the weights in {checkpoints.path(step)}.")
         return state | checkpoints.restore(step, {"model": state["model"]})
     weights = matching_weights(file, runtime.parameters(state), runtime.weight_aliases(state))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,7 +20,13 @@ from trainkeel.schedules import Schedule
 from trainkeel.stats import Stats
 from trainkeel.task import LrScale, State, Task
 
-LARGEST_PACKED_BYTES = 2**16  # of a hook's array that is saved as plain data
+# From a step on, it makes one step for each line of an array, which indexes the data on the device.
+TrainSteps = Callable[[State, np.ndarray, int], tuple[State, Stats | Stacked]]
+
+
+class EvalStep(Protocol):
+    def __call__(self, batch: Batch, index: Any = None, step: int = 0, position: Any = ()) -> Stats:
+        """Takes a host batch. Its random numbers follow from the seed, `step` and `position`."""
 
 
 class Runtime(ABC):
@@ -60,20 +66,22 @@ class Runtime(ABC):
         """Returns the initial state. The methods below then use this task."""
 
     @abstractmethod
-    def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
+    def train_step(
+        self, state: State, batch: Batch, step: int, index: Any = None
+    ) -> tuple[State, Stats]:
         """Places the batch and makes the step's key. May return before the device is done."""
 
-    def hold(self, state: State, arrays: Batch, mask: np.ndarray) -> bool:
-        """Puts the whole train set on the device. Returns whether steps can then be joined."""
+    def cache_dataset(
+        self, state: State, arrays: Batch, mask: np.ndarray
+    ) -> tuple[TrainSteps, bool]:
+        """Puts the train set on the device. Also returns whether a call may make several steps."""
         raise UsageError("This backend has no train.data_on_device. Set it to false.")
 
-    def train_steps(
-        self, state: State, rows: np.ndarray, step: int
-    ) -> tuple[State, Stats | Stacked]:
-        """From `step` on, one step for each line of `rows`, which index the set that is held."""
-        raise NotImplementedError
+    def had_independent_rows(self, state: State) -> bool:
+        """Whether the latest step is known to have drawn nothing and used no batch statistics."""
+        return False
 
-    def settle(self, state: State) -> State:
+    def flush(self, state: State) -> State:
         """Runs any steps that were held back. Until then, don't read the state or their stats."""
         return state
 
@@ -90,7 +98,7 @@ class Runtime(ABC):
         return {}
 
     @abstractmethod
-    def evaluating(self, state: State) -> AbstractContextManager[Callable[[Batch], Stats]]:
+    def evaluating(self, state: State) -> AbstractContextManager[EvalStep]:
         """Gives the eval step, for host batches. Training afterwards is unaffected."""
 
     @abstractmethod
@@ -133,7 +141,7 @@ class Runtime(ABC):
     def reseed(self, *labels: object) -> None:  # noqa: B027
         """Makes the framework's global generator, if it has one, follow the seed and `labels`."""
 
-    def lend(self, state: State) -> Callable[[State], State]:
+    def expose_state(self, state: State) -> Callable[[State], State]:
         """The function takes the state back from a hook, and makes it fit for the next step."""
         return lambda edited: edited
 

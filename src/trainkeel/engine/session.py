@@ -23,8 +23,7 @@ class Session:
     activity: Activity
     stop: threading.Event  # set by a signal or the time limit, on this rank only
     path: Path  # the run folder
-    # To call once the folder may be written, with the number of microbatches if it may be raised.
-    began: Callable[[int | None], None]
+    began: Callable[[], None]  # to call once the folder may be written
     on_failure: ExitStack = field(default_factory=ExitStack)  # unwound before the process ends
 
     @property

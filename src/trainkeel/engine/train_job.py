@@ -1,9 +1,11 @@
 """train.py: claims the run folder, checks everything, runs the loop and closes the run.
 
 Before `_begin`, a job only locks the folder and fetches a remote's copy into it, so a refusal
-leaves the run as it was. What a new branch has been given by then is removed again.
+leaves the run as it was. What a new branch has been given by then is removed again. A resume
+begins only once its first step has matched the witness.
 """
 
+import copy
 import json
 import logging
 from contextlib import nullcontext, suppress
@@ -12,21 +14,19 @@ from typing import Any
 
 from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.cluster.collective import rank_zero_call
-from trainkeel.engine.assembly import Built, Inputs, assemble, build_parts, open_inputs, restore
 from trainkeel.engine.branch import branch
-from trainkeel.engine.loop import Loop
 from trainkeel.engine.nan_hunt import raise_with_cause
-from trainkeel.engine.parts import Parts
+from trainkeel.engine.parts import Inputs, Parts
+from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import Records, summary
 from trainkeel.engine.resume import Start, find_start
 from trainkeel.engine.session import Session
-from trainkeel.engine.stepper import Stepper
+from trainkeel.engine.trainer import Trainer
 from trainkeel.loggers import RunInfo
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.changes import check_changes, check_skips
 from trainkeel.run.folder import RunFolder, setup_to_continue
-from trainkeel.safety.metric_writer import PlainMetricWriter
 
 log = logging.getLogger(__name__)
 
@@ -48,29 +48,36 @@ def train(session: Session, parts: Parts | None = None) -> str:
         session.on_failure.close()
         return "preempted"
     inputs, changes = _check_inputs(parts, claim)
-    if _has_finished(claim.result, inputs, changes):
+    if _has_finished(parts, claim.result, inputs, changes):
         log.info(f"{session.path} has already finished, at step {claim.result['step']}.")
         log.info(summary(claim.result))
         for change in changes if session.peers.rank == 0 else ():
             log.warning(f"Its results are from before this change: {change}")
         return "finished"
-    built = build_parts(parts, inputs, claim.mirror)
-    start = find_start(built.checkpoints, claim.result, evaluates=built.evaluation is not None)
-    stepper = restore(parts, inputs, built, start)
-    records = _begin(session, claim, inputs, built, start)
-    _open_outputs(session, claim, changes, built.writer, stepper)
-    if parts.groups and parts.groups.named:
-        log.info(parts.groups.describe())
-    loop = assemble(parts, inputs, built, stepper, records, until=stepper.last_step)
-    session.on_failure.callback(_salvage, loop)
+    checkpoints = parts.checkpoints(session.path)
+    if claim.mirror and checkpoints:
+        checkpoints = claim.mirror.mirrored(checkpoints)
+    start = find_start(checkpoints, claim.result, bool(session.config.evaluator.target))
+    trainer = parts.trainer(inputs, checkpoints, copy.deepcopy(start.progress))
+    if not getattr(trainer.task, "coupled_rows", False):
+        session.activity.microbatches = inputs.microbatches
+    session.on_failure.callback(trainer.exporter.discard_drafts)
+
+    def begin() -> Records:
+        records = _begin(session, claim, inputs, trainer, start)
+        _open_outputs(session, claim, changes, trainer, start.progress)
+        if parts.groups and parts.groups.named:
+            log.info(parts.groups.describe())
+        session.on_failure.callback(_salvage, trainer)
+        return records
 
     profile = session.config.train.profile
     with session.runtime.profiling(session.path / "profile") if profile else nullcontext():
         try:
-            status = loop.train()
+            status = trainer.train(begin)
         except NotFinite as error:
-            raise_with_cause(parts, loop, error)
-    _close(session, loop, records, status)
+            raise_with_cause(parts, trainer, error)
+    _close(trainer, status)
     return status
 
 
@@ -96,7 +103,8 @@ def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
     microbatches = config.train.microbatches
     if microbatches == "auto":
         microbatches = session.job.microbatches or result.get("microbatches", 1)
-    inputs = open_inputs(parts, microbatches)
+    inputs = parts.inputs(microbatches)
+    decays = parts.schedule(parts.steps(inputs.data, Progress())).decays
 
     def compare() -> list[str]:
         now, allowed = (session.job.config, inputs.record), config.run.allow_changes
@@ -104,21 +112,23 @@ def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
         allowed = [*([allowed] if isinstance(allowed, str) else allowed), *(claim.may_differ or ())]
         made = result["step"] if claim.may_differ else result.get("checkpoint")
         check_skips(before[0], now[0], made or 0)
-        return check_changes(before, now, allowed, inputs.setup.schedule.decays, inputs.folder)
+        return check_changes(before, now, allowed, decays, inputs.folder)
 
     return inputs, rank_zero_call(session.peers, "comparing the config with the run's", compare)
 
 
-def _has_finished(result: dict[str, Any], inputs: Inputs, changes: list[str]) -> bool:
+def _has_finished(parts: Parts, result: dict[str, Any], inputs: Inputs, changes: list[str]) -> bool:
     """A run that stopped early goes on if what stopped it has been changed."""
     if result.get("status") != "finished":
         return False
-    steps = inputs.setup.schedule.steps
+    steps = parts.steps(inputs.data, Progress())
     may_go_on = any(change.startswith(("train.patience", "hooks")) for change in changes)
     return result["step"] == steps or (result.get("planned_steps") == steps and not may_go_on)
 
 
-def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: Start) -> Records:
+def _begin(
+    session: Session, claim: Claim, inputs: Inputs, trainer: Trainer, start: Start
+) -> Records:
     """Records this attempt in the run folder."""
     attempt = None
     if session.peers.rank == 0:
@@ -133,32 +143,32 @@ def _begin(session: Session, claim: Claim, inputs: Inputs, built: Built, start: 
     session.peers.barrier("beginning the run")
     if claim.mirror:
         claim.mirror.fetch_log()
-    session.began(None if getattr(built.task, "coupled_rows", False) else inputs.microbatches)
+    session.began()
     records = Records(claim.folder, attempt, claim.mirror)
     session.on_failure.callback(records.note_failure)
     if start.problem:
         raise RunError(start.problem)
-    if checkpoints := built.checkpoints:
+    if checkpoints := trainer.checkpoints:
         checkpoints.set_aside(start.damaged)
         checkpoints.on_commit = records.note_checkpoint
         session.activity.is_writing = lambda: checkpoints.writing
-    session.activity.step = start.progress.step
-    records.note_start(start.progress, inputs.setup.schedule.steps)
+    session.activity.step = trainer.progress.step
+    records.note_start(start.progress, trainer.last_step)
     return records
 
 
 def _open_outputs(
-    session: Session, claim: Claim, changes: list[str], writer: PlainMetricWriter, stepper: Stepper
+    session: Session, claim: Claim, changes: list[str], trainer: Trainer, progress: Progress
 ) -> None:
     """Starts the uploads and the loggers, and says on the console what is about to run."""
-    progress, runtime = stepper.progress, session.runtime
+    writer, runtime = trainer.writer, session.runtime
     if writer.file:
         writer.file.rewind(progress.step, progress.logged_bytes)
     if claim.mirror:
         claim.mirror.start(claim.folder.result.get("attempt_id", ""), progress.best_step)
     run_id, config = claim.folder.result.get("id", ""), _saved_config(session)
     writer.start(RunInfo(session.path, run_id, progress.step, config, session.job.sweep))
-    count = writer.write_overview(progress.step, runtime.parameters(stepper.state))
+    count = writer.write_overview(progress.step, runtime.parameters(trainer.state))
 
     log.info(f"Run folder: {session.path}\n{count:,} parameters, on {session.devices}")
     for change in changes:
@@ -178,32 +188,32 @@ def _resumes_inexactly(session: Session, step: int) -> bool:
     return step > 0 and session.on_gpu and not session.config.train.deterministic
 
 
-def _close(session: Session, loop: Loop, records: Records, status: str) -> None:
-    progress, checkpoints = loop.progress, loop.saver.checkpoints
-    session.activity.enter("save")
+def _close(trainer: Trainer, status: str) -> None:
+    progress, checkpoints, activity = trainer.progress, trainer.checkpoints, trainer.activity
+    activity.enter("save")
     if checkpoints:
         checkpoints.wait()
-    loop.curves.bar.close()
-    records.close(progress, status)
-    session.activity.enter("log", session.activity.long_grace)
-    loop.curves.writer.close(status)
+    trainer.bar.close()
+    trainer.records.close(progress, status)
+    activity.enter("log", activity.long_grace)
+    trainer.writer.close(status)
     if status == "preempted":
         saved = "with a checkpoint" if checkpoints and progress.step else "with nothing saved"
         log.info(f"Stopped at step {progress.step}, {saved}.")
         return
-    reason = loop.early_stop() if progress.step < loop.stepper.last_step else None
+    reason = trainer.stop_reason() if progress.step < trainer.last_step else None
     because = f", as {reason}" if reason else ""
     log.info(f"Finished at step {progress.step}{because}.\n{summary(vars(progress))}".rstrip())
-    log.info(f"Run folder: {session.path}")
+    log.info(f"Run folder: {trainer.path}")
 
 
-def _salvage(loop: Loop) -> None:
+def _salvage(trainer: Trainer) -> None:
     """After a failure. A save that is under way holds good state, so it gets a moment to commit."""
-    loop.curves.bar.close()
-    if checkpoints := loop.saver.checkpoints:
+    trainer.bar.close()
+    if checkpoints := trainer.checkpoints:
         with suppress(Exception):
             checkpoints.wait(timeout=30.0 if checkpoints.peers.size == 1 else 1.0)
-    loop.curves.writer.close("failed")
+    trainer.writer.close("failed")
 
 
 def _saved_config(session: Session) -> dict[str, Any]:

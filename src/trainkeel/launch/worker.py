@@ -68,7 +68,6 @@ class Worker:
         self.session: Session | None = None
         self._log_file: IO[str] | None = None
         self._traceback = self._attempt_id = ""
-        self._microbatches: int | None = None  # if there may be more of them
 
     def run(self) -> int:
         before = leftovers()
@@ -131,9 +130,8 @@ class Worker:
         session.check_same_config()
         return session
 
-    def _began(self, microbatches: int | None) -> None:
+    def _began(self) -> None:
         assert self.session
-        self._microbatches = microbatches
         self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
         faulthandler.enable(self._log_file)
         self._attempt_id = read_result(self.session.path).get("attempt_id", "")
@@ -180,11 +178,14 @@ class Worker:
     def _retry_with_more_microbatches(self) -> None:
         """Each rank replaces its own process, which frees all memory under any launcher."""
         session, train = self.session, self.config.train
-        if not session or train.microbatches != "auto" or self._microbatches is None:
+        if not session or train.microbatches != "auto" or self.activity.microbatches is None:
             return
-        if self._microbatches * session.peers.size * session.runtime.devices >= train.batch_size:
+        if (
+            self.activity.microbatches * session.peers.size * session.runtime.devices
+            >= train.batch_size
+        ):
             return
-        microbatches = 2 * self._microbatches
+        microbatches = 2 * self.activity.microbatches
         if session.peers.rank == 0:
             log.warning(
                 f"Out of memory. Continuing with {microbatches} microbatches. That changes a loss "

@@ -64,18 +64,24 @@ class Evaluator:
         """
         if not isinstance(weights, str):
             weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
-        return merging.report(self.run(eval_step, source, weights, name, step, identity))
+        stats = self.run(
+            lambda item, _: eval_step(item.batch), source, weights, name, step, identity
+        )
+        return merging.report(stats)
 
     def run(
         self,
-        eval_step: Callable[[Batch], Stats],
+        eval_step: Callable[[Item, int], Stats],
         source: Source | Iterable[Any],
         weights: str,
         name: str,
         step: int,
         identity: Any,
     ) -> Stats:
-        """As `evaluate`, but takes the weights' digest and returns the merged stats."""
+        """As `evaluate`, but takes the weights' digest and returns the merged stats.
+
+        `eval_step` gets each item with the number of those before it.
+        """
         opened = self._streams.get(id(source)) or open_source(source, name, self.peers)
         if isinstance(opened, Stream):
             self._streams[id(source)] = opened
@@ -148,7 +154,8 @@ class _Pass(ResumablePass):
 
     def step(self, item: Item) -> list[Stats]:
         self.position = item.position
-        stats = self.eval_step(item.batch) | {"examples": Sum(int(item.batch["mask"].sum()))}
+        stats = self.eval_step(item, self.batches)
+        stats |= {"examples": Sum(int(item.batch["mask"].sum()))}
         if item.texts and any(isinstance(stat, Predictions) for stat in stats.values()):
             taken = {"index", "label", "prediction", *stats}
             texts = {f"data.{k}" if k in taken else k: _Texts(v) for k, v in item.texts.items()}
@@ -166,6 +173,11 @@ class _Pass(ResumablePass):
             self.stats = merging.merge(self.stats, stats)
         for stats in merging.gather(rows, self.peers, share=False) if any(rows) else ():
             columns = {name: column.values for name, column in stats.items()}
+            if (offset := self.context.label_offset) is not None:
+                columns |= {
+                    k: columns[k].astype("f8") + offset
+                    for k in {"label", "prediction"} & {*columns}
+                }
             self.folder.append_predictions(_with_names(columns, self.context.class_names))
 
     def save(self, progress: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Fetching metrics from devices, and writing them to metrics.jsonl and the loggers."""
 
+import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainkeel.base.arrays import is_array, to_numpy, widen
+from trainkeel.base.secrecy import scrub
 from trainkeel.cluster.peers import Peers
 from trainkeel.cluster.shards import fetch
 from trainkeel.loggers import Logger, RunInfo
@@ -30,6 +32,7 @@ class PlainMetricWriter:
         self.peers = peers
         self.loggers = list(loggers) if peers.rank == 0 else []
         self.file = MetricsFile(Path(path)) if path and peers.rank == 0 else None
+        self.held: list[tuple[int, dict[str, Any]]] | None = None  # a list keeps rows for `release`
 
     def start(self, run: RunInfo) -> None:
         for logger in self.loggers:
@@ -38,6 +41,18 @@ class PlainMetricWriter:
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Every rank calls this. Values are numbers, arrays, text, or Image, Histogram or Text."""
         fetched = self._fetch_all(values)
+        if self.held is None:
+            self._emit(step, fetched)
+        else:
+            self.held.append((step, copy.deepcopy(fetched)))
+
+    def release(self) -> None:
+        """Writes the rows that were held, and holds no more."""
+        held, self.held = self.held or [], None
+        for step, fetched in held:
+            self._emit(step, fetched)
+
+    def _emit(self, step: int, fetched: dict[str, Any]) -> None:
         if self.peers.rank > 0:
             return
         record = {key: _for_loggers(value) for key, value in fetched.items()}
@@ -92,9 +107,9 @@ class SafeMetricWriter(PlainMetricWriter):
 
 
 def _for_loggers(value: Any) -> Any:
+    if isinstance(value, str | Text):
+        return Text(scrub(str(getattr(value, "value", value))))
     if value is None or isinstance(value, Summary):
         return value
-    if isinstance(value, str):
-        return Text(value)
     array = np.asarray(value)
     return widen(array).item() if array.ndim == 0 else Histogram(array)

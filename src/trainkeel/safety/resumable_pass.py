@@ -52,6 +52,7 @@ class EvalContext:
     should_stop: Callable[[], bool] = lambda: False  # must give the same answer on all ranks
     num_classes: int | None = None
     class_names: list[str] | None = None
+    label_offset: Any = None  # what the reader has subtracted from numeric labels
 
 
 class ResumablePass(ABC):

@@ -25,7 +25,7 @@ def gains_from_chunks(state: State) -> bool:
 
 
 class Chunks:
-    """Holds steps back until there are enough, or `settle` is called.
+    """Holds steps back until there are enough, or `flush` is called.
 
     The number of steps is an argument of one compiled loop, so a step gives the same bits wherever
     a chunk is cut.
@@ -45,7 +45,7 @@ class Chunks:
     def add(
         self, state: State, batch: Batch, seed_and_step: np.ndarray, lr_scale: jax.Array
     ) -> tuple[State, Stats]:
-        """The state may lag behind, and the stats are an empty dict that `settle` fills."""
+        """The state may lag behind, and the stats are an empty dict that `flush` fills."""
         arrays, structure = jax.tree.flatten(batch)
         if self._held and not (structure == self._structure and self._fits(arrays)):
             state = self._dispatch(state)
@@ -62,7 +62,7 @@ class Chunks:
             state = self._dispatch(state)
         return state, stats
 
-    def settle(self, state: State) -> State:
+    def flush(self, state: State) -> State:
         state = self._dispatch(state) if self._held else state
         for steps, stacked in self._sent:
             leaves, structure = jax.tree.flatten(stacked)

@@ -15,18 +15,21 @@ from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.network import Network, Weights
 from trainkeel.backends.jax.precision import compute_in_bf16
 from trainkeel.backends.jax.probing import report_gradients
-from trainkeel.backends.jax.rates import Rates, on_device_or_host, times
+from trainkeel.backends.jax.rates import Rates, by_run_step, times
 from trainkeel.backends.jax.remat import rematerialise_blocks
 from trainkeel.backends.jax.shardings import sharded_step
+from trainkeel.backends.jax.tracing import refusing_lost_updates
 from trainkeel.base import probe
 from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
 from trainkeel.stats import LatestValue, Stats
-from trainkeel.task import Setup, State
+from trainkeel.task import INDEX, Setup, State, call_with_info, current_step, named_arguments
 
 log = logging.getLogger(__name__)
 
-LossFunction = Callable[[Any, Batch], Stats]  # its "loss" is a Loss, with a total and a weight
+# It takes the model and a batch, and may name rng, step and index. Its "loss" is a Loss.
+LossFunction = Callable[..., Stats]
+LOSS_STREAM = 2**31 - 1  # the model's own streams are numbered from 0
 
 
 def compute_dtype(setup: Setup) -> Any:
@@ -38,7 +41,7 @@ class Descent:
         self, network: Network, setup: Setup, optimizer: optax.GradientTransformation | None = None
     ) -> None:
         self.network, self.setup = network, setup
-        self.optimizer = optimizer or setup.optimizer(schedule=on_device_or_host(setup.schedule))
+        self.optimizer = optimizer or setup.optimizer(schedule=by_run_step(setup.schedule))
         self._grouped = None if optimizer else setup.optimizer
         self._warned: set[str] = set()
 
@@ -59,6 +62,9 @@ class Descent:
     def step(
         self, loss: LossFunction, weights: Weights, opt_state: Any, batch: Batch, rng: jax.Array
     ) -> tuple[Weights, optax.OptState, Stats]:
+        if "index" in named_arguments(loss, 2) and (info := current_step.get()):
+            batch = batch | {INDEX: info.index}  # so that it is cut into microbatches too
+
         def value_fn(params: Weights) -> jax.Array:  # for a line search
             return self._gradients(loss, weights | params, batch, rng, differentiate=False)[0]
 
@@ -137,7 +143,12 @@ class Descent:
         """Also gives the arrays that the model wrote to, such as batch norm's averages."""
         model = self.bind(weights, rng)
         before, read_as_fixed = self.network.weights(model), self.network.watch_streams(model)
-        stats, written = loss(model, batch), {}
+        batch, written = dict(batch), {}
+        own = {"index": batch.pop(INDEX)} if INDEX in batch else {}
+        if "rng" in named_arguments(loss, 2):
+            own["rng"] = jax.random.fold_in(rng, LOSS_STREAM)
+        with refusing_lost_updates(model):
+            stats = call_with_info(loss, model, batch, **own)
         for name in read_as_fixed():
             self._warn(
                 f"The model reads the key of its stream {name}, which is new in each step. Keep a "
@@ -154,12 +165,12 @@ class Descent:
         """`given` is `old` as the model got it."""
         if jnp.result_type(old.dtype, new) != old.dtype:
             change = f"turns {name} from {old.dtype} into {new.dtype}"
-            mend = "Give it its final type in __init__."
+            fix = "Give it its final type in __init__."
             if not jnp.issubdtype(old.dtype, jnp.inexact) and jnp.issubdtype(
                 new.dtype, jnp.inexact
             ):
-                raise RunError(f"the model {change}. {mend}")
-            self._warn(f"The model {change}, which is cast back after each step. {mend}")
+                raise RunError(f"the model {change}. {fix}")
+            self._warn(f"The model {change}, which is cast back after each step. {fix}")
         if given.dtype != old.dtype:  # NNX's transforms write back even what they didn't change
             return jnp.where(new == given, old, new.astype(old.dtype))
         return new.astype(old.dtype)
@@ -187,7 +198,7 @@ class LossTask:
 
     def metrics(self, model: Any, batch: Batch) -> Stats:
         """What an evaluation measures."""
-        return self.loss(model, batch)
+        return call_with_info(self.loss, model, batch)
 
     def init(self, rng: jax.Array) -> State:
         weights = self.network.init(rng)
@@ -200,7 +211,7 @@ class LossTask:
         return state | {"model": weights, "optimizer": opt_state}, stats
 
     def eval_step(self, model: Weights, batch: Batch) -> Stats:
-        return self.metrics(self.descent.bind(model), batch)
+        return call_with_info(self.metrics, self.descent.bind(model), batch)
 
 
 def _divisor(weight: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from trainkeel.backends.jax.probing import watch_layers
 from trainkeel.base import probe
 from trainkeel.base.errors import listed
 from trainkeel.base.tree import KeyPath, dotted
+from trainkeel.task import current_step
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,14 @@ class Network:
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """The model: in training mode with a key for its dropout, or else in evaluation mode."""
-        model = self._form.fill(weights, jax.random.key(0) if rng is None else rng)
         if rng is None:
+            info = current_step.get()
+            model = self._form.fill(
+                weights, info.rng if info and not info.training else jax.random.key(0)
+            )
             model.eval()
             return model
+        model = self._form.fill(weights, rng)
         model.train()
         if probe.active and probe.active.layers:
             watch_layers(model, probe.active)
@@ -116,12 +121,18 @@ class _Form:
         self.own_streams = [
             path for path in sorted(self.streams, key=str) if path[:-1] not in stock
         ]
-        self.in_eval_mode = [
-            (path, mode)
+        modes = {
+            (path, mode): getattr(layer, mode) is True
             for path, layer in layers.items()
             for mode in MODES
-            if getattr(layer, mode, None) is True
-        ]
+            if hasattr(layer, mode)
+        }
+        # After eval() on the whole model, as a loader leaves it, no dropout would ever be used.
+        has_dropout = any(
+            isinstance(layer, nnx.Dropout) and layer.rate for layer in layers.values()
+        )
+        arrived_so = has_dropout and all(modes.values())
+        self.in_eval_mode = [key for key, is_set in modes.items() if is_set and not arrived_so]
 
     def fill(self, weights: Weights, key: jax.Array) -> Any:
         flat = {}

@@ -15,7 +15,7 @@ import optax
 
 from trainkeel.backends.jax.arrays import named, path_name
 from trainkeel.schedules import Schedule
-from trainkeel.task import LrScale, State
+from trainkeel.task import LrScale, State, current_step
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Rates(LrScale):
         """Wraps the `optimizer` config. Its `schedule` becomes optional, and is then the run's."""
 
         def optimizer(schedule: Any = None, **keys: Any) -> Any:
-            schedule = schedule or on_device_or_host(default)
+            schedule = schedule or by_run_step(default)
             lr = keys["lr"] if "lr" in keys else make.keywords["lr"]
             tx = make(schedule=partial(self._scaled, schedule), **keys)
 
@@ -95,10 +95,11 @@ class Rates(LrScale):
             for name, part in parts
             if isinstance(part, Injected) and part.hyperparams["learning_rate"].ndim == 0
         }
-        # The optimizer's own count, since it may have skipped steps or started late.
+        # A schedule of the task's own follows its optimizer's count.
         counts = {_number(p.count) for _, p in parts if isinstance(p, optax.ScaleByScheduleState)}
-        for group in self._configured if len(counts) == 1 else ():
-            if len(found := self._rates_after(group, int(*counts) - 1)) == 1:
+        for group in self._configured:
+            found = {rate for count in counts for rate in self._rates_after(group, int(count) - 1)}
+            if len(found) == 1:
                 rates[group] = found.pop() * factor
         plateaus = [_number(part.scale) for _, part in parts if isinstance(part, Plateau)]
         if len(rates) == 1:
@@ -128,8 +129,14 @@ class Rates(LrScale):
             self._readers = outer
 
 
-def on_device_or_host(schedule: Schedule) -> Callable[[Any], Any]:
-    return lambda done: schedule(done) if isinstance(done, int) else schedule(done, jnp)
+def by_run_step(schedule: Schedule) -> Callable[[Any], Any]:
+    """For Optax, whose count of updates isn't the run's step if a step makes several, or none."""
+
+    def factor(updates: Any) -> Any:
+        done = info.step - 1 if (info := current_step.get()) else updates
+        return schedule(done) if isinstance(done, int) else schedule(done, jnp)
+
+    return factor
 
 
 def times(updates: Any, factor: Any) -> Any:

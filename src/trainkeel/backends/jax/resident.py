@@ -21,10 +21,13 @@ SCAN_STEPS = 25
 
 class Resident:
     def __init__(self, step: Step, arrays: Batch, mask: np.ndarray) -> None:
-        self._step, self._held = step, jax.device_put((arrays, mask))
-        self._gather = jax.jit(_gather)
+        self._held, self._gather = jax.device_put((arrays, mask)), jax.jit(_gather)
+        self.compile(step)
+
+    def compile(self, step: Step) -> None:
+        self._step = step
         self._scan = jax.jit(partial(self._loop, count=SCAN_STEPS), donate_argnums=(0, 1))
-        self._rest = jax.jit(self._loop, donate_argnums=(0, 1))
+        self._rest = jax.jit(partial(self._loop), donate_argnums=(0, 1))
         self._blank: Any = None
 
     def batch(self, rows: np.ndarray) -> Batch:
@@ -36,7 +39,7 @@ class Resident:
         rows = np.pad(rows, [(0, MOST_JOINED_STEPS - count), (0, 0)])  # one shape, one program
         inputs = self._held, *jax.device_put((rows, *first))
         if self._blank is None:
-            shapes = jax.eval_shape(self._one, state, *inputs, np.uint32(0))[1]
+            shapes = jax.eval_shape(partial(self._one), state, *inputs, np.uint32(0))[1]
             self._blank = jax.jit(partial(_blank, shapes), out_shardings=first[-1].sharding)
         stats, whole = self._blank(), count - count % SCAN_STEPS
         for start in np.arange(0, whole, SCAN_STEPS, dtype=np.uint32):
@@ -68,7 +71,8 @@ class Resident:
 
 
 def _gather(held: tuple[Batch, jax.Array], rows: jax.Array) -> Batch:
-    return jax.tree.map(lambda array: array[rows], held[0]) | {"mask": held[1]}
+    """A negative row is padding, at the end of an epoch."""
+    return jax.tree.map(lambda array: array[rows], held[0]) | {"mask": held[1] * (rows >= 0)}
 
 
 def _blank(shapes: Stats) -> Stats:

@@ -27,7 +27,6 @@ from trainkeel.backends.jax.arrays import (
 )
 from trainkeel.backends.jax.audit import audited
 from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
-from trainkeel.backends.jax.constants import from_rank_zero, ranks_agree, with_fixed_draws
 from trainkeel.backends.jax.distributed import connect, join, register_stats
 from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.narrowing import cast_weights, check_batch
@@ -36,7 +35,10 @@ from trainkeel.backends.jax.probing import probed
 from trainkeel.backends.jax.rates import Rates
 from trainkeel.backends.jax.resident import Resident
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
-from trainkeel.base import heap
+from trainkeel.backends.jax.tracing import Constants, from_rank_zero, ranks_agree
+from trainkeel.base import heap, wire
+from trainkeel.base.attributes import SMALL_ARRAY_BYTES
+from trainkeel.base.errors import RunError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.placement import Placement
@@ -46,10 +48,10 @@ from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.fields import Whole, arrays_by_name
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
+from trainkeel.engine.runtime import EvalStep, Runtime, TrainSteps
 from trainkeel.schedules import Schedule
 from trainkeel.stats import SKIPPED, Loss, Max, Stats
-from trainkeel.task import State, Task
+from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
 
 MOST_STEPS_IN_FLIGHT = 4
 
@@ -96,6 +98,8 @@ class JaxRuntime(Runtime):
         self._skips_bad_steps = settings.train.on_non_finite == "skip"
         self._train = settings.train
         self._chunks: Chunks | None = None
+        self._resident: Resident | None = None
+        self._latest_step, self._task_may_have_changed = 0, False
         self.scale_lr({}, 1.0)
 
     @cached_property
@@ -112,49 +116,28 @@ class JaxRuntime(Runtime):
 
     def init(self, task: Task, model_only: bool = False) -> State:
         register_stats()
-        on = self.shardings
-        own = audited(task.train_step, self._train) if self.compiles else task.train_step
-
-        @on.stepping()
-        def train_step(
-            state: State, batch: Batch, seed_and_step: jax.Array, lr_scale: jax.Array
-        ) -> tuple[State, Stats]:
-            before, self.lr_scale.value = types(state), lr_scale
-            old = jax.tree.map(lambda array: array, state)  # a task may fill the same dicts
-            state, stats = own(state, on.place_rows(batch), _key(seed_and_step))
-            self.lr_scale.value = 1.0  # or the tracer would outlive its trace
-            check_types(before, types(state := on.place_state(state)), "the step")
-            if self._skips_bad_steps:
-                state, stats = _unless_bad(old, state, stats)
-            return state, on.place_stats(stats)
-
-        @on.stepping()
-        def eval_step(model: Any, batch: Batch) -> Stats:
-            return on.place_stats(task.eval_step(model, on.place_rows(batch)))
-
-        self._traced = traced = with_fixed_draws(train_step, self._seed, "The train step")
-        self._train_step: Callable[..., tuple[State, Stats]] = train_step
-        self._eval_step: Callable[..., Stats] = eval_step
-        if self.compiles:
-            options = compiler_options(self._train.remat, on.shard_size > 1)
-            jit = partial(jax.jit, compiler_options=None if self.nests_steps else options)
-            self._train_step = jit(traced, donate_argnums=0)
-            self._eval_step = jit(with_fixed_draws(eval_step, self._seed, "The eval step"))
-        if self._check_nans:
-            # No donation, since JAX finds the operation by running the step again. And a context,
-            # since the global flag stops working once any library has left a context of its own.
-            self._train_step = partial(_hunting_nans, jax.jit(traced))
+        self._task, self._wants_index = task, wants_index(task)
+        self._train_constants = Constants(task, self._seed, "the train step")
+        self._eval_constants = Constants(task, self._seed, "the eval step")
+        self._jit_train_step()
+        self._jit_eval_step()
         state = self._first_state(task, model_only)
         if self.peers.rank == 0:
-            on.warn_if_little_is_sharded(state)
+            self.shardings.warn_if_little_is_sharded(state)
         if self._steps_per_call > 1 and gains_from_chunks(state):
-            self._chunks = Chunks(traced, self._steps_per_call, self.check_batch)
+            self._chunks = Chunks(self._traced, self._steps_per_call, self.check_batch)
         return state
 
-    def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
-        arguments = self._seed_and_step(step), self._lr_factor
+    def train_step(
+        self, state: State, batch: Batch, step: int, index: Any = None
+    ) -> tuple[State, Stats]:
+        state, self._latest_step = self._retrace_if_stale(state), step
+        batch, arguments = (
+            self._with_index(batch, index),
+            (self._seed_and_step(step), self._lr_factor),
+        )
         if self._probe:  # apart from the real step, whose compiled code it would change
-            state = self.settle(state)
+            state = self.flush(state)
             probed(self._traced, self._probe, self.compiles, state, self._send(batch), *arguments)
         if self._chunks:
             return self._chunks.add(state, batch, *arguments)
@@ -163,25 +146,95 @@ class JaxRuntime(Runtime):
             state, stats = self._train_step(state, batch, *arguments)
             return state, self.throttle(stats)
 
-    def hold(self, state: State, arrays: Batch, mask: np.ndarray) -> bool:
-        self.check_batch(arrays)
-        self._resident = Resident(self._traced, arrays, mask)
-        return self._chunks is not None
+    def _jit_train_step(self) -> None:
+        on = self.shardings
+        own: Callable[..., Any] = partial(call_with_info, self._task.train_step)
+        own = audited(own, self._train) if self.compiles else own
 
-    def train_steps(
-        self, state: State, rows: np.ndarray, step: int
+        @on.stepping()
+        def train_step(
+            state: State, batch: Batch, seed_and_step: jax.Array, lr_scale: jax.Array
+        ) -> tuple[State, Stats]:
+            before, self.lr_scale.value = types(state), lr_scale
+            old = jax.tree.map(lambda array: array, state)  # a task may fill the same dicts
+            batch, rng = on.place_rows(batch), _key(seed_and_step)
+            with in_step(StepInfo(rng, jnp.int32(seed_and_step[1]), batch.pop(INDEX, None))):
+                state, stats = own(state, batch, rng)
+            self.lr_scale.value = 1.0  # or the tracer would outlive its trace
+            check_types(before, types(state := on.place_state(state)), "the step")
+            if self._skips_bad_steps:
+                state, stats = _unless_bad(old, state, stats)
+            return state, on.place_stats(stats)
+
+        self._traced = traced = self._train_constants.watch(train_step)
+        self._train_step: Callable[..., tuple[State, Stats]] = train_step
+        if self._check_nans:
+            # No donation, since JAX finds the operation by running the step again. And a context,
+            # since the global flag stops working once any library has left a context of its own.
+            self._train_step = partial(_hunting_nans, jax.jit(traced))
+        elif self.compiles:
+            self._train_step = self._jit(traced, donate_argnums=0)
+
+    def _jit_eval_step(self) -> None:
+        on = self.shardings
+
+        @on.stepping()
+        def eval_step(model: Any, batch: Batch, address: jax.Array) -> Stats:
+            batch, rng = on.place_rows(batch), jax.random.fold_in(_key(address), address[2])
+            with in_step(StepInfo(rng, jnp.int32(address[1]), batch.pop(INDEX, None), False)):
+                return on.place_stats(call_with_info(self._task.eval_step, model, batch))
+
+        watched = self._eval_constants.watch(eval_step)
+        self._eval_step = self._jit(watched) if self.compiles else eval_step
+
+    def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
+        options = compiler_options(self._train.remat, self.shardings.shard_size > 1)
+        return jax.jit(step, compiler_options=None if self.nests_steps else options, **keys)
+
+    def _retrace_if_stale(self, state: State) -> State:
+        """An attribute of the task is a constant of the program that has read it."""
+        if not (self._task_may_have_changed or self._train_constants.changed_by_step):
+            return state
+        self._task_may_have_changed = False
+        if self._train_constants.are_stale():
+            state = self.flush(state)
+            self._jit_train_step()
+            if self._chunks:
+                self._chunks = Chunks(self._traced, self._steps_per_call, self.check_batch)
+            if self._resident:
+                self._resident.compile(self._traced)
+        return state
+
+    def cache_dataset(
+        self, state: State, arrays: Batch, mask: np.ndarray
+    ) -> tuple[TrainSteps, bool]:
+        self.check_batch(arrays)
+        index = np.arange(len(jax.tree.leaves(arrays)[0]), dtype=np.int32)
+        self._resident = Resident(self._traced, self._with_index(arrays, index), mask)
+        return partial(self._train_steps, self._resident), self._chunks is not None
+
+    def _train_steps(
+        self, data: Resident, state: State, rows: np.ndarray, step: int
     ) -> tuple[State, Stats | Stacked]:
         if not self._chunks:
-            return self.train_step(state, self._resident.batch(rows[0]), step)
+            return self.train_step(state, data.batch(rows[0]), step)
+        state, self._latest_step = self._retrace_if_stale(state), step + len(rows) - 1
         arguments = self._seed_and_step(step), self._lr_factor
         if self._probe:
-            probed(
-                self._traced, self._probe, True, state, self._resident.batch(rows[0]), *arguments
+            probed(self._traced, self._probe, True, state, data.batch(rows[0]), *arguments)
+        result = data.steps(state, rows, *arguments)
+        if names := self._train_constants.changed_by_step:
+            raise RunError(
+                f"each step changes {names[0]}, which train.data_on_device would freeze. Compute "
+                "it from a step argument of the method, or keep it in the state."
             )
-        return self._resident.steps(state, rows, *arguments)
+        return result
 
-    def settle(self, state: State) -> State:
-        return self._chunks.settle(state) if self._chunks else state
+    def flush(self, state: State) -> State:
+        return self._chunks.flush(state) if self._chunks else state
+
+    def reseed(self, *labels: object) -> None:
+        self._task_may_have_changed = True  # JAX has no global generator, but a hook is next
 
     @contextmanager
     def probing(self, state: State, probe: Probe) -> Iterator[None]:
@@ -192,7 +245,8 @@ class JaxRuntime(Runtime):
             self._probe = None
 
     def learning_rates(self, state: State) -> dict[str, float]:
-        return self.lr_scale.used(state, self._host_lr_factor)
+        with in_step(StepInfo(None, self._latest_step, None)):
+            return self.lr_scale.used(state, self._host_lr_factor)
 
     def replica_checksums(self, state: State) -> dict[str, Any]:
         copies = {
@@ -203,8 +257,16 @@ class JaxRuntime(Runtime):
         return dict(zip(copies, np.asarray(checksums([*copies.values()])).tolist(), strict=True))
 
     @contextmanager
-    def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
-        yield lambda batch: self.throttle(self._eval_step(state["model"], self._send(batch)))
+    def evaluating(self, state: State) -> Iterator[EvalStep]:
+        def eval_step(batch: Batch, index: Any = None, step: int = 0, position: Any = ()) -> Stats:
+            address = np.array([self._seed, step, int(wire.digest(position)[:8], 16)], np.uint32)
+            batch = self._send(self._with_index(batch, index))
+            return self.throttle(self._eval_step(state["model"], batch, address))
+
+        if self._eval_constants.are_stale():
+            self._jit_eval_step()
+        self._task_may_have_changed = True
+        yield eval_step
 
     def non_finite(self, state: State) -> list[str]:
         arrays = {k: v for k, v in named(state).items() if jnp.issubdtype(v.dtype, jnp.inexact)}
@@ -228,12 +290,12 @@ class JaxRuntime(Runtime):
         return state | {"model": jax.tree.structure(state["model"]).unflatten(arrays.values())}
 
     def scale_lr(self, state: State, factor: float) -> State:
-        state = self.settle(state)  # steps that were held back use the old factor
+        state = self.flush(state)  # steps that were held back use the old factor
         self._lr_factor = copy_to(self.shardings.replicated, np.float32(factor))
         self._host_lr_factor = factor
         return state
 
-    def lend(self, state: State) -> Callable[[State], State]:
+    def expose_state(self, state: State) -> Callable[[State], State]:
         before = named(state)
 
         def take_back(edited: State) -> State:
@@ -252,7 +314,7 @@ class JaxRuntime(Runtime):
         if is_key(array):
             values = fetch(jax.random.key_data(array), self.peers, "a hook's key")
             return {"values": values, "key": str(jax.random.key_impl(array))}
-        small, alone = array.nbytes <= LARGEST_PACKED_BYTES, self.peers.size == 1
+        small, alone = array.nbytes <= SMALL_ARRAY_BYTES, self.peers.size == 1
         if array.is_fully_addressable and (small or not alone):  # Orbax takes no rank's own array
             return {"values": np.asarray(array)}
         return packed | {"sharded": not array.is_fully_replicated}
@@ -307,6 +369,9 @@ class JaxRuntime(Runtime):
     def _seed_and_step(self, step: int) -> np.ndarray:
         """An argument rather than a constant, so that all seeds share the compiled code."""
         return np.array([self._seed, step], np.uint32)
+
+    def _with_index(self, batch: Batch, index: Any) -> Batch:
+        return batch | {INDEX: index} if self._wants_index and index is not None else batch
 
     def _send(self, batch: Batch) -> Batch:
         self.check_batch(batch)

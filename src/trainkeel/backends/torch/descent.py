@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from trainkeel.backends.torch import rates, sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
-from trainkeel.backends.torch.forward import for_evaluation, for_training
+from trainkeel.backends.torch.forward import for_evaluation, for_training, with_step_info
 from trainkeel.backends.torch.groups import Grouped, needs_closure
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.backends.torch.preparing import prepare
@@ -19,7 +19,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.source import Batch
 from trainkeel.stats import LatestValue, Stats
-from trainkeel.task import Setup, State
+from trainkeel.task import INDEX, Setup, State, current_step
 
 
 class Descent:
@@ -67,7 +67,9 @@ class Descent:
     # The parts of a step, which graphs.py calls one by one.
 
     def rate_factor(self) -> float:
-        return float(self.setup.schedule(self.updates)) * rates.read(self.setup.lr_scale)
+        """The schedule follows the run's step, however many updates a step makes."""
+        done = info.step - 1 if (info := current_step.get()) else self.updates
+        return float(self.setup.schedule(done)) * rates.read(self.setup.lr_scale)
 
     def gradients(
         self, loss: Callable[[Batch], Stats], batch: Batch, with_norm: bool = False
@@ -77,7 +79,7 @@ class Descent:
         for param in self._params:
             param.grad = None
         if self.setup.microbatches == 1 and self._ranks == 1:
-            stats = self._forward(loss, batch)
+            stats = self._forward(with_step_info(loss, 1, self.setup), batch)
             _backward(stats["loss"].total, stats["loss"].weight)
         else:
             stats = self._accumulate(loss, batch)
@@ -112,11 +114,14 @@ class Descent:
 
     def _accumulate(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
         count, parts, estimate = self.setup.microbatches, [], None
-        pieces = list(_microbatches(batch, count)) if count > 1 else [batch]
+        if (info := current_step.get()) and info.index is not None:
+            batch = batch | {INDEX: info.index}
+        pieces = list(_microbatches(batch, count)) if count > 1 else [dict(batch)]
         summing = GradientSum(self._buckets) if self._ranks > 1 else None
         with sharding.stepping(self._model, self._sharded) as before_backward:
             for number, piece in enumerate(pieces, 1):
-                parts.append(self._forward(loss, piece))
+                own = with_step_info(loss, 1, self.setup, piece.pop(INDEX, None))
+                parts.append(self._forward(own, piece))
                 total, is_last = parts[-1]["loss"].total, number == len(pieces)
                 if torch.float16 in self._dtypes:  # the gradient of a sum would overflow
                     if estimate is None:
@@ -178,17 +183,19 @@ class LossTask:
 
     def metrics(self, model: Any, batch: Batch) -> Stats:
         """What an evaluation measures."""
-        return self.loss(model, batch)
+        return with_step_info(self.loss, 2, self.setup)(model, batch)
 
     def init(self, rng: torch.Generator) -> State:
         model = prepare(self.setup.model(), self.setup)
         return {"model": model, "optimizer": Descent(model, self.setup)}
 
     def train_step(self, state: State, batch: Batch, rng: torch.Generator) -> tuple[State, Stats]:
-        return state, state["optimizer"].step(lambda part: self.loss(state["model"], part), batch)
+        return state, state["optimizer"].step(partial(self.loss, state["model"]), batch)
 
     def eval_step(self, model: nn.Module, batch: Batch) -> Stats:
-        return self._evaluate(self.metrics, model, batch)
+        is_default = getattr(self.metrics, "__func__", None) is LossTask.metrics
+        metrics = self.loss if is_default else self.metrics
+        return self._evaluate(with_step_info(metrics, 2, self.setup), model, batch)
 
     @cached_property
     def _evaluate(self) -> Callable[..., Stats]:
@@ -214,9 +221,9 @@ def _backward(total: torch.Tensor, weight: Any) -> None:
 
 def _nonzero(weight: Any) -> Any:
     """A batch of no weight has a total of 0, and so a gradient of 0."""
-    return (
-        weight.detach() + weight.logical_not() if isinstance(weight, torch.Tensor) else weight or 1
-    )
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight == 0, 1, weight.detach())
+    return weight or 1
 
 
 def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:

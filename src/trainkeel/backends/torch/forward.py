@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from trainkeel.backends.torch.distributed import device
 from trainkeel.stats import Stats
-from trainkeel.task import Setup
+from trainkeel.task import Setup, current_step, named_arguments
 
 Call = Callable[..., Stats]  # of a function, and then its arguments
 
@@ -17,6 +18,16 @@ def autocast(setup: Setup) -> AbstractContextManager[Any]:
     if setup.precision == "fp32":
         return nullcontext()
     return torch.autocast(device().type, torch.bfloat16)
+
+
+def with_step_info(function: Call, positional: int, setup: Setup, index: Any = None) -> Call:
+    """Binds those of `rng`, `step` and `index` that it names. `index` is a microbatch's."""
+    if not (names := named_arguments(function, positional)) or not (info := current_step.get()):
+        return function
+    given = info._asdict() | ({} if index is None else {"index": index})
+    if setup.compile and isinstance(info.step, int):  # a number would be compiled in as a constant
+        given["step"] = torch.full((), info.step, device=device())
+    return partial(function, **{name: given[name] for name in names})
 
 
 # torch compiles a function for any shape once it has seen it with two. If training and evaluation

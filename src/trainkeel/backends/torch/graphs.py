@@ -15,13 +15,13 @@ import torch
 from trainkeel.backends.torch import rates
 from trainkeel.backends.torch.descent import Descent, LossTask
 from trainkeel.backends.torch.resident import Resident
-from trainkeel.base import chance
+from trainkeel.base import attributes, chance
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.schema import Train
 from trainkeel.stats import Stat, Stats, Summary
-from trainkeel.task import State
+from trainkeel.task import State, StepInfo, in_step, named_arguments
 
 WARM_UP_STEPS = 3  # real steps, in which libraries and the optimizer allocate what they keep
 
@@ -78,7 +78,9 @@ class GraphedSteps:
                 "optimizer=adamw or optimizer=sgd. Use one, or set it to false."
             )
         self._task, self._data, self._recorder = task, data, recorder
+        self._names = named_arguments(task.loss, 2)
         self._rows: Any = None
+        self._rng: Any = None
         self._rates: list[torch.Tensor] = []
         self._fingerprint: Any = None
         self.forget()
@@ -90,17 +92,20 @@ class GraphedSteps:
         self._warm_ups = 0
 
     def steps(
-        self, state: State, rows: torch.Tensor, seed: Callable[[int], Any]
+        self, state: State, rows: torch.Tensor, first_step: int, rng: Callable[[int], Any]
     ) -> tuple[State, Stacked]:
-        """`seed(index)` seeds the generators for one of these steps."""
+        """`rng(step)` seeds the generators for one of these steps."""
         descent: Descent = state["optimizer"]
         if self._fingerprint != _fingerprint(self._task, state):
             self._begin(descent, rows)
         columns: list[torch.Tensor] = []
         for index, own in enumerate(rows):
             self._rows.copy_(own)
-            self._set_rates(descent)
-            seed(index)
+            with in_step(StepInfo(None, step := first_step + index, None)):
+                self._set_rates(descent)
+            if "step" in self._names:
+                self._step.fill_(step)
+            self._rng = rng(step)
             self._make_step(state)
             descent.updates += 1
             columns = columns or [t.new_empty(len(rows), *t.shape) for t in self._outputs]
@@ -111,6 +116,7 @@ class GraphedSteps:
     def _begin(self, descent: Descent, rows: torch.Tensor) -> None:
         self.forget()
         self._rows = rows[0].clone()
+        self._step = torch.zeros((), dtype=torch.long, device=rows.device)
         self._rates = [torch.zeros((), device=rows.device) for _ in descent.optimizer.param_groups]
 
     def _set_rates(self, descent: Descent) -> None:
@@ -132,9 +138,10 @@ class GraphedSteps:
             # torch's fused Adam can be captured as it is, but refuses unless it has this flag.
             with _overriding(optimizer, "capturable", repeat(True)):
                 self._replay, self._stats = self._recorder.record(update)
-            if changed := _constants(self._task, state["model"]).items() - before.items():
+            after = _constants(self._task, state["model"])
+            if changed := [name for name in after if after[name] != before.get(name)]:
                 raise RunError(
-                    f"each step changes {min(changed)[0]}, which backend.cuda_graph would freeze. "
+                    f"each step changes {min(changed)}, which backend.cuda_graph would freeze. "
                     "Make it a buffer that is updated in place, as by copy_, or set it from a hook."
                 )
             self._replay()
@@ -143,7 +150,9 @@ class GraphedSteps:
     def _update(self, state: State) -> Stats:
         descent, before = state["optimizer"], chance.states()
         loss = partial(self._task.loss, state["model"])
-        stats = descent.gradients(loss, self._data.batch(self._rows), with_norm=True)
+        index = self._data.index(self._rows) if "index" in self._names else None
+        with in_step(StepInfo(self._rng, self._step, index)):
+            stats = descent.gradients(loss, self._data.batch(self._rows), with_norm=True)
         with _overriding(descent.optimizer, "lr", self._rates):
             descent.update()
         on_host = {"python", "numpy"} | ({"torch"} if self._rows.is_cuda else set())
@@ -177,16 +186,17 @@ def _fingerprint(task: Any, state: State) -> Any:
 
 
 def _constants(task: Any, model: torch.nn.Module) -> dict[str, Any]:
-    """What a graph fixes: attributes such as `training` or a temperature, and tensors' addresses.
-
-    A tensor with a `grad_fn`, such as weight norm's, is made anew by each step that reads it.
-    """
-    values = dict[str, Any](model.named_buffers(prefix="model", remove_duplicate=False))
-    for owner, part in [("task", task), *model.named_modules(prefix="model")]:
-        values |= {f"{owner}.{name}": value for name, value in vars(part).items()}
-    tensors = {k: v for k, v in values.items() if isinstance(v, torch.Tensor) and not v.is_sparse}
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items() if not tensor.grad_fn}
-    return {k: v for k, v in values.items() if isinstance(v, int | float | str)} | addresses
+    """What a graph fixes: attributes such as a temperature, modes, and tensors' addresses."""
+    values = {
+        k: found.value for k, found in attributes.find({"model": model, "task": task}).items()
+    }
+    values |= dict(model.named_buffers(prefix="model", remove_duplicate=False))
+    values |= {
+        f"{name}.training": part.training for name, part in model.named_modules(prefix="model")
+    }
+    return {
+        name: attributes.fingerprint(value, read_tensors=False) for name, value in values.items()
+    }
 
 
 def _fields(stats: Stats) -> list[Any]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from trainkeel.backends.torch.weights import from_numpy
-from trainkeel.base.tree import map_leaves
+from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch
 
@@ -16,11 +16,18 @@ class Resident:
     def __init__(self, arrays: Batch, mask: np.ndarray, device: torch.device) -> None:
         self._arrays = map_arrays(lambda _, array: from_numpy(array).to(device), arrays)
         self._mask = from_numpy(mask).to(device)
+        self._length = len(next(leaves(arrays))[1])
+
+    def index(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.long() % self._length
 
     def batch(self, rows: torch.Tensor) -> Batch:
+        """A negative row is padding, at the end of an epoch."""
+        mask, rows = self._mask * (rows >= 0), rows % self._length
+
         def gather(_: object, array: torch.Tensor) -> torch.Tensor:
             if signed := _SIGNED.get(array.dtype):
                 return array.view(signed).index_select(0, rows).view(array.dtype)
             return array.index_select(0, rows)
 
-        return map_leaves(gather, self._arrays) | {"mask": self._mask.clone()}
+        return map_leaves(gather, self._arrays) | {"mask": mask}

@@ -27,6 +27,7 @@ from trainkeel.backends.torch.snapshot import Layout, Snapshot
 from trainkeel.backends.torch.state import inherit_as_built, note_as_built, optimizers, take_apart
 from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
+from trainkeel.base.attributes import SMALL_ARRAY_BYTES
 from trainkeel.base.errors import RunError
 from trainkeel.base.heap import keep_freed_memory
 from trainkeel.base.probe import Probe
@@ -36,10 +37,10 @@ from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import LARGEST_PACKED_BYTES, Runtime
+from trainkeel.engine.runtime import EvalStep, Runtime, TrainSteps
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stat, Stats, Summary
-from trainkeel.task import State, Task
+from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
 
 
 class TorchRuntime(Runtime):
@@ -86,12 +87,13 @@ class TorchRuntime(Runtime):
         return Grouped(groups) if needs_model else groups.rest.make
 
     def init(self, task: Task, model_only: bool = False) -> State:
-        self._task = task
+        self._task, self._wants_index = task, wants_index(task)
         with nullcontext() if self._mesh is None else paging.building():
             state = task.init(self._rng(0, 0))
         self._entries = set(state)
         if model_only:
             return {"model": state["model"]}
+        _put_in_training_mode(state)
         note_as_built(state, self._model_may_differ)
         if self._skips_bad_steps:
             watching.check_can_skip(state)
@@ -104,26 +106,50 @@ class TorchRuntime(Runtime):
         self._may_be_infinite = self.non_finite(state)  # a mask, or the lowest loss so far
         return state
 
-    def train_step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
-        return self._step(state, self._send(batch), step)
+    def train_step(
+        self, state: State, batch: Batch, step: int, index: Any = None
+    ) -> tuple[State, Stats]:
+        return self._step(state, self._send(batch), step, self._send_index(index))
 
-    def hold(self, state: State, arrays: Batch, mask: np.ndarray) -> bool:
-        self._resident = Resident(arrays, mask, self._device)
+    def cache_dataset(
+        self, state: State, arrays: Batch, mask: np.ndarray
+    ) -> tuple[TrainSteps, bool]:
+        data = Resident(arrays, mask, self._device)
         if self._recorder:
-            self._graphs = GraphedSteps(self._task, state, self._resident, self._recorder)
-        return self._graphs is not None
+            self._graphs = GraphedSteps(self._task, state, data, self._recorder)
+        return partial(self._train_steps, data), self._graphs is not None
 
-    def train_steps(
-        self, state: State, rows: np.ndarray, step: int
+    def had_independent_rows(self, state: State) -> bool:
+        used = torch.cuda.default_generators[self._device.index] if self._on_cuda else None
+        for generator in filter(None, [torch.default_generator, used]):
+            fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+            if not torch.equal(fresh.get_state(), generator.get_state()):
+                return False
+        layers = [layer for module in _modules(state) for layer in module.modules()]
+        has_buffers = any(True for module in _modules(state) for _ in module.buffers())
+        is_known = self._on_cuda or self._on_cpu
+        return (
+            is_known
+            and not has_buffers
+            and not any("BatchNorm" in type(each).__name__ for each in layers)
+        )
+
+    def _train_steps(
+        self, data: Resident, state: State, rows: np.ndarray, step: int
     ) -> tuple[State, Stats | Stacked]:
         indices = self._send({"rows": rows})["rows"]
         if self._graphs:
-            return self._graphs.steps(state, indices, lambda index: self.reseed(step + index, 0))
-        return self._step(state, self._resident.batch(indices[0]), step)
+            return self._graphs.steps(state, indices, step, lambda step: self._rng(step, 0))
+        index = data.index(indices[0]) if self._wants_index else None
+        return self._step(state, data.batch(indices[0]), step, index)
 
-    def _step(self, state: State, batch: Batch, step: int) -> tuple[State, Stats]:
-        make = partial(self._task.train_step, state, batch, self._rng(step, self.peers.data.rank))
-        state, stats = watching.step_unless_bad(state, make) if self._skips_bad_steps else make()
+    def _step(self, state: State, batch: Batch, step: int, index: Any) -> tuple[State, Stats]:
+        rng = self._rng(step, self.peers.data.rank)
+        make = partial(call_with_info, self._task.train_step, state, batch, rng)
+        with in_step(StepInfo(rng, step, index)):
+            state, stats = (
+                watching.step_unless_bad(state, make) if self._skips_bad_steps else make()
+            )
         if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
             raise RunError(
                 f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
@@ -149,7 +175,7 @@ class TorchRuntime(Runtime):
         return sums
 
     @contextmanager
-    def evaluating(self, state: State) -> Iterator[Callable[[Batch], Stats]]:
+    def evaluating(self, state: State) -> Iterator[EvalStep]:
         model, modules = state["model"], _modules(state)
         trained = Snapshot(modules)
         ready: Layout
@@ -158,12 +184,12 @@ class TorchRuntime(Runtime):
             model.eval()
             return Layout(modules)
 
-        def eval_step(batch: Batch) -> Stats:
+        def eval_step(batch: Batch, index: Any = None, step: int = 0, position: Any = ()) -> Stats:
             """Each batch sees the same model, so no result depends on those before it."""
             nonlocal ready
-            self.reseed(0, self.peers.data.rank)
-            with torch.no_grad():
-                stats = self._task.eval_step(model, self._send(batch))
+            rng = self._rng("evaluation", step, position, self.peers.data.rank)
+            with torch.no_grad(), in_step(StepInfo(rng, step, self._send_index(index), False)):
+                stats = call_with_info(self._task.eval_step, model, self._send(batch))
             stats = {name: _snapshot(value, summaries=True) for name, value in stats.items()}
             ready.restore()
             if ready.values_changed():
@@ -205,7 +231,7 @@ class TorchRuntime(Runtime):
         named.load(state["model"], weights)
         return state
 
-    def lend(self, state: State) -> Callable[[State], State]:
+    def expose_state(self, state: State) -> Callable[[State], State]:
         self._forget_graph()
         return self._watch
 
@@ -228,7 +254,7 @@ class TorchRuntime(Runtime):
             "as_parameter": parameter is not None
             and (parameter.shape, sync.is_sharded(parameter)) == (array.shape, sharded),
         }
-        small = not sharded and array.nbytes <= LARGEST_PACKED_BYTES
+        small = not sharded and array.nbytes <= SMALL_ARRAY_BYTES
         return packed | {"values": to_numpy(array)} if small else packed
 
     def unpack_array(self, packed: dict[str, Any], parameter: Any) -> torch.Tensor:
@@ -268,6 +294,11 @@ class TorchRuntime(Runtime):
             return AnyDeviceGenerator(torch.cuda.default_generators[self._device.index])
         own = torch.default_generator
         return own if self._on_cpu else AnyDeviceGenerator(own)
+
+    def _send_index(self, index: np.ndarray | None) -> torch.Tensor | None:
+        return (
+            self._send({INDEX: index})[INDEX] if self._wants_index and index is not None else None
+        )
 
     def _forget_graph(self) -> None:
         if self._graphs:
@@ -315,6 +346,16 @@ def _snapshot(value: Any, summaries: bool = False) -> Any:
         # Of training's, only the latest is read. Copies of the others would just fill the device.
         value.value = value.value.detach().clone() if summaries else value.value.detach()
     return value
+
+
+def _put_in_training_mode(state: State) -> None:
+    """from_pretrained gives a model that is wholly in evaluation mode, and so has no dropout."""
+    groups = [group for optimizer in optimizers(state).values() for group in optimizer.param_groups]
+    updated = {id(param) for group in groups for param in group["params"]}
+    for module in _modules(state):
+        is_trained = any(id(param) in updated for param in module.parameters())
+        if is_trained and not any(layer.training for layer in module.modules()):
+            module.train()
 
 
 def _modules(state: State) -> list[nn.Module]:

@@ -1,8 +1,5 @@
 """`train.data_on_device`: the steps from one event of the loop to the next, as one call."""
 
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,54 +11,59 @@ from trainkeel.cluster import merging
 from trainkeel.cluster.stacked import Stacked
 from trainkeel.data.batches import Item
 from trainkeel.data.resident import ResidentFeed
-from trainkeel.data.source import Batch
 from trainkeel.engine.progress import LOSSES_KEPT
-from trainkeel.engine.stepper import Stepper
+from trainkeel.engine.trainer import Trainer
 from trainkeel.stats import SKIPPED, Mean, Stat, Summary, Work
 from trainkeel.task import State
 
 
-@dataclass
-class JoiningStepper(Stepper):
+class MultiStepTrainer(Trainer):
     feed: ResidentFeed
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.runtime.peers.size * self.runtime.devices > 1:
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if self.peers.size * self.runtime.devices > 1:
             raise UsageError("train.data_on_device is for a job on one device. Set it to false.")
-        self._joins = self.runtime.hold(self.state, *self.feed.read_whole())
+        self._train_steps, self._can_join = self.runtime.cache_dataset(
+            self.state, *self.feed.read_whole()
+        )
 
-    def batches(
-        self, until: int | None = None, periods: Callable[[], Iterable[int | None]] = tuple
-    ) -> Generator[Item, None, None]:
-        with closing(super().batches(until)) as items:
-            for item in items:
-                while item.steps:
-                    head, item = self.feed.split(item, min(item.steps, self._room(periods())))
-                    yield head
+    def next_batch(self, until: int | None = None) -> Item | None:
+        if not (item := super().next_batch(until)):
+            return None
+        head, rest = self.feed.split(item, min(item.steps, self._steps_to_next_event()))
+        self.put_back += [rest] if rest.steps else []
+        return head
 
-    def _room(self, periods: Iterable[int | None]) -> int:
-        """How many steps may pass before the loop has something to do."""
-        done = self.progress.step
-        if not self._joins or trace.is_on():
+    def _steps_to_next_event(self) -> int:
+        config, done = self.config, self.progress.step
+        if not self._can_join or trace.is_on() or self.witness.is_open:
             return 1
+        periods = [
+            config.train.log_every,
+            config.checkpointer.every,
+            config.checkpointer.keep_every,
+        ]
+        periods += [config.evaluator.every if self.evaluation else None]
+        periods += [getattr(hook.object, "every", 1) for hook in self._stepping]
         before_skips = (max(step - done - 1, 1) for step in self.skip_steps if step > done)
         return min([*(every - done % every for every in periods if every), *before_skips])
 
-    def _update(self, batch: Batch, step: int) -> tuple[State, Any]:
-        return self.runtime.train_steps(self.state, batch["rows"], step)
+    def _update(self, item: Item, step: int) -> tuple[State, Any]:
+        return self._train_steps(self.state, item.batch["rows"], step)
 
-    def _take_in(self, unread: list[Any], step: int) -> None:
+    def _merge_stats(self, unread: list[Any], first_step: int) -> None:
+        step = first_step
         for stats in unread:
             if not isinstance(stats, Stacked):
-                super()._take_in([stats], step)
-            elif _is_uneventful(stats := stats.on_host()):
-                self._take_in_at_once(stats, step)
+                super()._merge_stats([stats], step)
+            elif (stats := stats.on_host()).steps > 1 and _is_uneventful(stats):
+                self._merge_at_once(stats, step)
             else:
-                super()._take_in(list(stats.each()), step)
+                super()._merge_stats(list(stats.each()), step)
             step += stats.steps if isinstance(stats, Stacked) else 1
 
-    def _take_in_at_once(self, stacked: Stacked, step: int) -> None:
+    def _merge_at_once(self, stacked: Stacked, step: int) -> None:
         stacked.stats.pop(SKIPPED, None)
         progress, start = self.progress, max(stacked.steps - LOSSES_KEPT, 0)
         progress.window = stacked.merged_into(progress.window)
