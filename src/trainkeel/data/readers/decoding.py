@@ -47,6 +47,8 @@ def _detect(path: Path) -> tuple[str, str | None]:
     """Returns the encoding, and a piece of the text if that is gibberish."""
     with _refusing(path), opened(path) as file:
         content = file.read(MOST_BYTES_DETECTED + 1)
+    if content.isascii() and b"\0" not in content:  # there is nothing to detect, so save the time
+        return "utf-8", None
     found = chardet.detect(
         content, max_bytes=MOST_BYTES_DETECTED, include_encodings=_UNICODE_OR_WINDOWS
     )

@@ -41,7 +41,8 @@ Paths = str | list[str]
 
 def decisions(stored: dict[str, Any] | None) -> dict[str, Any]:
     """Starts a reader's `learnt` from its `derived` or `previous` argument."""
-    return {key: value for key, value in (stored or {}).items() if key in DECISIONS}
+    kept = {key: value for key, value in (stored or {}).items() if key in DECISIONS}
+    return {"by_name": True} | kept  # False for a run that trained on all its files
 
 
 def existing(key: str, path: str) -> Path:
