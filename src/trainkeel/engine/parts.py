@@ -1,6 +1,5 @@
 """Builds a job's parts from its config. A backend that has other parts subclasses `Parts`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 
 from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
-from trainkeel.cluster.collective import assert_same
+from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
 from trainkeel.config.groups import Groups
 from trainkeel.data.batches import Layout
-from trainkeel.data.feed import TrainFeed
+from trainkeel.data.feed import TrainFeed, count_steps
 from trainkeel.data.fingerprint import fingerprinted_files
 from trainkeel.data.inspection import inspect_data
 from trainkeel.data.opening import open_data
@@ -30,6 +29,7 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
 from trainkeel.run.checkpoints import Checkpoints
+from trainkeel.run.folder import read_setup
 from trainkeel.safety.evaluator import EvalContext
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.safety.readiness import NoReadiness
@@ -56,19 +56,24 @@ class Parts:
         self.session, self.config = session, session.config
         self.runtime, self.peers = session.runtime, session.peers
 
-    def data(self, derived: dict[str, Any] | None = None) -> Data:
+    def data(self, derived: dict[str, Any] | None = None, previous: Any = None) -> Data:
+        """`derived` is for evaluating a run, and `previous` for training it on: both are its own."""
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
         on_failure, seed = self.session.on_failure, self.config.seed
-        data = open_data(node, derived, self.peers, on_failure, seed, self.runtime.global_batches)
+        offered = {"previous": previous, "final_sets": list(self.config.evaluator.final_sets)}
+        data = open_data(
+            node, derived, self.peers, on_failure, seed, self.runtime.global_batches, **offered
+        )
         if data.train is None:
             raise UsageError("The data has no train set. Check what data._target_ returns.")
         if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
             self.readiness().require_agreement()
         return data
 
-    def inputs(self, microbatches: int) -> Inputs:
-        """Opens the data for training, and describes it."""
-        data = self.data()
+    def inputs(self, microbatches: int, run: Path) -> Inputs:
+        """Opens the data for training, as the run in that folder has read it so far, if any."""
+        setup = rank_zero_call(self.peers, "reading the run", lambda: read_setup(run))
+        data = self.data(previous=setup[1]["derived"] if setup else None)
         if self.config.train.overfit:
             batch = FirstExamples(data.train, self.config.train.batch_size)
             data = replace(data, train=batch, eval=batch, evals={})
@@ -88,9 +93,9 @@ class Parts:
         train = self.config.train
         if train.epochs is None:
             return train.steps or 0
-        if isinstance(data.train, Stream):
-            raise UsageError("A stream has no epochs. Set train.epochs=null, and train.steps.")
-        return math.ceil(round(train.epochs * len(data.train) / train.batch_size, 9))
+        return count_steps(
+            data.train, train.epochs, train.batch_size, progress.step, progress.position
+        )
 
     def setup(self, spec: DataSpec, steps: int, microbatches: int = 1) -> Setup:
         config, schedule, now = self.config, self.schedule(steps), self.session.activity
@@ -153,7 +158,7 @@ class Parts:
             self.config.train.batch_size, peers.data.rank, peers.data.size, multiple, microbatches
         )
         kind = ResidentFeed if self.config.train.data_on_device else TrainFeed
-        return kind(data, layout, self.config.seed, peers, position)
+        return kind(data, layout, self.config.seed, peers, position, self.config.train.epochs)
 
     def writer(self) -> PlainMetricWriter:
         node, path = self.config.metric_writer, self.session.path / "metrics.jsonl"

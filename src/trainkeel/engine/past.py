@@ -17,7 +17,6 @@ from trainkeel.cluster.peers import CollectiveError
 from trainkeel.config import paths
 from trainkeel.config.schema import Config
 from trainkeel.config.secrets import remember_saved
-from trainkeel.data.stream import Stream
 from trainkeel.engine.parts import Inputs, Parts
 from trainkeel.engine.records import Records
 from trainkeel.engine.resume import find_start
@@ -86,8 +85,8 @@ def follow(session: Session, route: Route, scratch: Path) -> Revisit:
     """Takes all but the last leg, and gives the loop that is about to take that one."""
     warn_of_changed_code(session, route.legs)
     for leg in route.legs[:-1]:
-        take_and_save(_resume(session, leg, scratch), leg.end)
-    return _resume(session, route.legs[-1], scratch)
+        take_and_save(_resume(session, route, leg, scratch), leg.end)
+    return _resume(session, route, route.legs[-1], scratch)
 
 
 def warn_of_changed_code(session: Session, legs: list[Leg]) -> None:
@@ -134,11 +133,14 @@ def _changed_code(legs: list[Leg]) -> str | None:
     return f"The code has changed since the run: {', '.join(changed)}." if changed else None
 
 
-def _resume(session: Session, leg: Leg, scratch: Path) -> Revisit:
+def _resume(session: Session, route: Route, leg: Leg, scratch: Path) -> Revisit:
     parts = Parts(_as_it_was(session, leg, scratch))
     session.activity.enter("start-up", session.activity.long_grace)
     session.runtime.begin(parts.config)
-    inputs, checkpoints = parts.inputs(leg.microbatches), parts.checkpoints(scratch)
+    inputs, checkpoints = (
+        parts.inputs(leg.microbatches, Path(route.folder)),
+        parts.checkpoints(scratch),
+    )
     _check_data(inputs, leg)
     progress = find_start(checkpoints, {}, bool(parts.config.evaluator.target)).progress
     trainer = parts.trainer(inputs, checkpoints, progress)
@@ -179,9 +181,4 @@ def _check_data(inputs: Inputs, leg: Leg) -> None:
         raise UsageError(
             f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its "
             "steps can't be made again. Put the old data back."
-        )
-    if isinstance(stream := inputs.data.train, Stream) and not stream.can_go_back:
-        raise UsageError(
-            "The train stream gives other examples once its state is loaded, so the run's steps "
-            "can't be made again. Mend its state_dict, or branch from a step that has a checkpoint."
         )

@@ -38,6 +38,7 @@ class Runtime(ABC):
     compiles: bool
     safetensors_tag: str
     global_batches = False  # whether all ranks' rows form one array, and each shape is compiled
+    logs_latest_step = False  # whether a row has one step's stats, and not the window's
     seconds_waiting_for_ranks = 0.0  # inside steps; the rest of a step is the rank's own work
     # A backend with a loop of its own puts it here, under "train" or "eval". It gets the Session.
     jobs: Mapping[str, Callable[[Any], str]] = {}

@@ -48,16 +48,15 @@ def train(session: Session, parts: Parts | None = None) -> str:
         session.on_failure.close()
         return "preempted"
     inputs, changes = _check_inputs(parts, claim)
-    if _has_finished(parts, claim.result, inputs, changes):
-        log.info(f"{session.path} has already finished, at step {claim.result['step']}.")
-        log.info(summary(claim.result))
-        for change in changes if session.peers.rank == 0 else ():
-            log.warning(f"Its results are from before this change: {change}")
+    if _has_finished(parts, claim.result, parts.steps(inputs.data, Progress()), changes):
         return "finished"
     checkpoints = parts.checkpoints(session.path)
     if claim.mirror and checkpoints:
         checkpoints = claim.mirror.mirrored(checkpoints)
     start = find_start(checkpoints, claim.result, bool(session.config.evaluator.target))
+    # The number of steps in train.epochs depends on the batch sizes that the run has had.
+    if _has_finished(parts, claim.result, parts.steps(inputs.data, start.progress), changes):
+        return "finished"
     trainer = parts.trainer(inputs, checkpoints, copy.deepcopy(start.progress))
     if not getattr(trainer.task, "coupled_rows", False):
         session.activity.microbatches = inputs.microbatches
@@ -103,7 +102,7 @@ def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
     microbatches = config.train.microbatches
     if microbatches == "auto":
         microbatches = session.job.microbatches or result.get("microbatches", 1)
-    inputs = parts.inputs(microbatches)
+    inputs = parts.inputs(microbatches, session.path)
     decays = parts.schedule(parts.steps(inputs.data, Progress())).decays
 
     def compare() -> list[str]:
@@ -117,13 +116,18 @@ def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
     return inputs, rank_zero_call(session.peers, "comparing the config with the run's", compare)
 
 
-def _has_finished(parts: Parts, result: dict[str, Any], inputs: Inputs, changes: list[str]) -> bool:
-    """A run that stopped early goes on if what stopped it has been changed."""
+def _has_finished(parts: Parts, result: dict[str, Any], steps: int, changes: list[str]) -> bool:
+    """If so, it prints the results. A run that stopped early goes on if the cause is changed."""
     if result.get("status") != "finished":
         return False
-    steps = parts.steps(inputs.data, Progress())
     may_go_on = any(change.startswith(("train.patience", "hooks")) for change in changes)
-    return result["step"] == steps or (result.get("planned_steps") == steps and not may_go_on)
+    if result["step"] != steps and (result.get("planned_steps") != steps or may_go_on):
+        return False
+    log.info(f"{parts.session.path} has already finished, at step {result['step']}.")
+    log.info(summary(result))
+    for change in changes if parts.peers.rank == 0 else ():
+        log.warning(f"Its results are from before this change: {change}")
+    return True
 
 
 def _begin(

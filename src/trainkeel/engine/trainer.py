@@ -292,7 +292,10 @@ class Trainer:
         return {"skipped_steps": Sum(1)}
 
     def _add_to_window(self, stats: Stats) -> None:
-        self.progress.window = merging.merge(self.progress.window, stats)
+        window = self.progress.window
+        if self.runtime.logs_latest_step:
+            window = {name: stat for name, stat in window.items() if name == "skipped_steps"}
+        self.progress.window = merging.merge(window, stats)
 
     def _window_values(self) -> dict[str, Any]:
         rates = self.progress.rates if self.progress.rates is not None else self._learning_rates()

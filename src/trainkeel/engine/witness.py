@@ -89,6 +89,7 @@ class Witness:
         if checkpoints and step:
             self._record = Record(self._conditions)
             self._saved = (fields := checkpoints.read_witness(step)) and Record(**fields)
+        self._is_resuming = self._record is not None
         self.is_unchecked = bool(self._saved and self._saved.step)
 
     @property
@@ -146,12 +147,14 @@ class Witness:
     def check(self, seen: Record | None) -> None:
         """Refuses a resume that differs, or else begins the run. None means that the data ended."""
         trainer, seen = self._trainer, seen or self._record
-        if not (self.is_unchecked and self._saved and seen):
+        if not (self._is_resuming and seen):
             return
-        self.is_unchecked = False
+        self._is_resuming = self.is_unchecked = False
         trainer.activity.enter("start-up", trainer.activity.long_grace)  # so that it is a refusal
+        mine = getattr(trainer.feed, "mismatch", None)  # a stream checks its own position
+        mismatch = trainer.peers.fold("the stream's position", mine, lambda a, b: a or b)
         allowed, step = trainer.config.run.allow_changes, trainer.saved_step + 1
-        compare = partial(_compare, self._saved, seen, step, allowed)
+        compare = partial(_compare, self._saved or seen, seen, mismatch, step, allowed)
         accepted = rank_zero_call(trainer.peers, "checking the resume", compare)
         trainer.begin()
         if accepted and trainer.peers.rank == 0:
@@ -266,11 +269,14 @@ def _conditions(
     }
 
 
-def _compare(saved: Record, seen: Record, step: int, allowed: list[str] | str) -> str | None:
+def _compare(
+    saved: Record, seen: Record, mismatch: str | None, step: int, allowed: list[str] | str
+) -> str | None:
     """Refuses a difference that nothing explains. Returns one that is accepted, in words."""
-    if not (found := _difference(saved, seen)):
+    found = _difference(saved, seen) if saved.step else None
+    if not (found or mismatch):
         return None
-    part, what = found
+    part, what = found if found and not mismatch else ("data", "the data differs")
     key, settings = ("data.contents", "data") if part == "data" else ("step", "settings")
     what = f"Step {step} isn't the one that the run made after its checkpoint: {what}."
     other_evaluations = part == "step" and saved.evaluations.keys() != seen.evaluations.keys()
@@ -281,7 +287,7 @@ def _compare(saved: Record, seen: Record, step: int, allowed: list[str] | str) -
     if is_under(key, [allowed] if isinstance(allowed, str) else allowed):
         return f"{what} run.allow_changes accepts that."
     raise UsageError(
-        f"{what}\n{_CAUSES[part]}\nThe run is as it was. To continue with the difference, add "
+        f"{what}\n{mismatch or _CAUSES[part]}\nTo continue with the difference, add "
         f"'run.allow_changes=[{key}]'."
     )
 
