@@ -57,7 +57,7 @@ class Parts:
         self.runtime, self.peers = session.runtime, session.peers
 
     def data(self, derived: dict[str, Any] | None = None, previous: Any = None) -> Data:
-        """`derived` is for evaluating a run, and `previous` for training it on: both are its own."""
+        """What a run has derived from its data comes as `previous` if it is to train on."""
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
         on_failure, seed = self.session.on_failure, self.config.seed
         offered = {"previous": previous, "final_sets": list(self.config.evaluator.final_sets)}
