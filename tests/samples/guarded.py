@@ -13,9 +13,10 @@ class Guarded(Blobs):
         assert url is None or url.endswith(f"/{token}")
         logging.getLogger(__name__).warning("Signing in with %s", token)
         print("Using", token, flush=True)
-        self.token, self.fail = token, fail
+        self.token, self.fail, self.batches = token, fail, 0
 
-    def __getitem__(self, index):
-        if self.fail and self.reads > 5:
+    def __getitems__(self, indices):
+        self.batches += 1
+        if self.fail and self.batches > 8:  # past those of the start
             raise PermissionError(f"the server refused {self.token!r}")
-        return super().__getitem__(index)
+        return super().__getitems__(indices)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from trainkeel.base import chance
+from trainkeel.base import attributes, chance
 from trainkeel.run import user_code
 
 # The search for a source's generators takes the nearest objects first, and stops at these counts.
@@ -26,15 +26,15 @@ States = dict[str | int, Any]  # plain data, by a global generator's library or 
 class Generators:
     def __init__(self, source: Any, label: Any = None) -> None:
         """`label` goes into the seeds of the source's own, so that two sets get other numbers."""
-        self.own, self._label = dict(enumerate(_find_generators(source))), label
+        self.own, self._label = dict(enumerate(find_generators(source))), label
         self.drawn = False  # whether one has changed under `preserved`
 
     def seed(self, *labels: object) -> None:
         chance.seed_for_example(*labels)
         for number, generator in self.own.items():
             seed = xxhash.xxh3_64_intdigest(repr((self._label, number, labels)).encode())
-            if isinstance(generator, np.random.BitGenerator):
-                generator.state = type(generator)(seed).state
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
             elif isinstance(generator, np.random.RandomState | random.Random):
                 generator.seed(seed % 2**32)
             else:
@@ -46,7 +46,7 @@ class Generators:
     def restore(self, states: States) -> None:
         for key, generator in (global_generators() | self.own).items():
             if key in states:
-                _set_state(generator, states[key])
+                attributes.unpack(states[key], into=generator)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -67,28 +67,7 @@ def global_generators() -> dict[Any, Any]:
 
 
 def get_states(generators: dict[Any, Any]) -> States:
-    return {key: _get_state(generator) for key, generator in generators.items()}
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.BitGenerator):
-        return generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state().numpy()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(sys.modules["torch"].from_numpy(state))
+    return {key: attributes.generator_state(each) for key, each in generators.items()}
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -97,7 +76,7 @@ def _equal(a: Any, b: Any) -> bool:
     return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else a == b
 
 
-def _find_generators(source: Any) -> list[Any]:
+def find_generators(source: Any) -> list[Any]:
     """Returns those that the source holds, or that its code names, in a repeatable order."""
     kinds: Any = (np.random.BitGenerator, np.random.RandomState, random.Random)
     if torch := sys.modules.get("torch"):
@@ -114,6 +93,8 @@ def _find_generators(source: Any) -> list[Any]:
             seen[id(value)] = value
             if not issubclass(kind, kinds):
                 waiting.append(value)
+            elif issubclass(kind, np.random.BitGenerator):
+                found.append(np.random.Generator(value))
             elif kind is not random.SystemRandom:  # it has no state
                 found.append(value)
     return found

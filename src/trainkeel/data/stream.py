@@ -56,8 +56,6 @@ START = Position(0, None)
 
 
 class Stream:
-    can_go_back = True
-
     def __init__(
         self, source: Any, name: str, peers: Peers, keep_dtypes: Collection[str] = (), seed: int = 0
     ) -> None:
@@ -342,12 +340,13 @@ def _state_methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
 
 def _contents(value: Any) -> Any:
     """Returns plain data for a part of an example's digest, or None for an opaque object."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.kind in "OT" else value.tobytes()
     if isinstance(value, Mapping):
         return dict(value)
     if is_dataclass(value):
         return getattr(value, "__dict__", None)
     with suppress(TypeError, RuntimeError):  # such as a sparse tensor
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-            array = to_numpy(value)
-            return array.tolist() if array.dtype.kind in "OT" else array.tobytes()
+            return _contents(to_numpy(value))
     return None
