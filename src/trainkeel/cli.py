@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,6 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
 from trainkeel.base.secrecy import filter_output
 from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
-from trainkeel.launch.help import help_text
 from trainkeel.launch.jobs import arguments, check_single, make_job
 
 __all__ = ["evaluate", "main", "train"]
@@ -31,6 +31,40 @@ USAGE = """usage: trainkeel COMMAND [arguments]
   report DIR                    a table and plots for a run or a sweep
 
 Each command takes --help."""
+EXAMPLES = {
+    "train": """Trains a model, or continues the run in run.dir.
+
+  {run} backend=torch model=cnn optimizer.lr=0.001   choose options and set keys
+  {run} run.dir=runs/first                           start or continue this run
+  {run} cluster.processes=2                          train in two processes
+  {run} -m optimizer.lr=0.001,0.003 seed=0,1         sweep
+  {run} -m hydra/launcher=slurm                      submit to Slurm
+  {run} model=cnn --cfg job                          show every key, and stop""",
+    "eval": """Evaluates a checkpoint, with the run's own config plus any overrides.
+
+  {run} run.dir=DIR                                  the last checkpoint
+  {run} run.dir=DIR checkpoint=best output=out.json  the best, saved as JSON
+  {run} run.dir=DIR evaluator.batch_size=64          change any key of the run's
+  {run} run.remote=s3://bucket/run                   a run in object storage
+  {run} -m run.dir=DIR1,DIR2 checkpoint=last,best    sweep""",
+    "predict": """Predicts a table, JSONL, a folder of images or arrays that have no labels.
+
+  {run} run.dir=DIR input=new.csv output=out.csv     with the last checkpoint
+  {run} run.dir=DIR input=photos output=out.jsonl checkpoint=best""",
+}
+
+HELP = """usage: {run} [-m] [group=option ...] [key=value ...]
+
+{examples}
+
+Groups and their options, in {conf}:
+{groups}
+
+Keys, besides those of each group's option:
+{keys}
+
+Exit codes: 0 finished, 1 failed, 2 bad config or input, 75 stopped with a checkpoint.
+For Hydra's own flags: --hydra-help"""
 
 
 def main() -> int:
@@ -42,7 +76,9 @@ def main() -> int:
         return FINISHED if asked else BAD_INPUT
     sys.path.append(os.getcwd())  # so that a _target_ may name a module in the current folder
     if name in PACKAGES:
-        return _guarded(lambda: importlib.import_module(f"trainkeel.{name}.command").main(args))
+        return _exit_code_of(
+            lambda: importlib.import_module(f"trainkeel.{name}.command").main(args)
+        )
     return _run(name, args, [sys.executable, "-m", "trainkeel", name], None)
 
 
@@ -59,13 +95,13 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
     filter_output()
     conf = conf or default_conf()
     if args in (["-h"], ["--help"]):
-        print(help_text(kind, program, conf))
+        print(_help_text(kind, program, conf))
         return FINISHED
     program = [os.path.abspath(part) if part.endswith(".py") else part for part in program]
-    return _guarded(lambda: _run_or_sweep(kind, args, program, conf))
+    return _exit_code_of(lambda: _run_or_sweep(kind, args, program, conf))
 
 
-def _guarded(command: Callable[[], int]) -> int:
+def _exit_code_of(command: Callable[[], int]) -> int:
     try:
         return command()
     except UsageError as error:
@@ -95,9 +131,29 @@ def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
         nonlocal exit_code
         check_single(hydra := HydraConfig.get())
         job = make_job(kind, config, hydra, program)
-        from trainkeel.launch.start import start  # which loads NumPy
+        from trainkeel.launch.launcher import start  # which loads NumPy
 
         exit_code = start(job)
 
     run_hydra(conf, CONFIG_NAMES[kind], args, task)
     return exit_code
+
+
+def _help_text(kind: str, program: list[str], conf: Path) -> str:
+    """Shows conf/ as it is written, since its comments explain the keys."""
+    script = Path(program[-1]).name
+    run = f"python {script}" if script.endswith(".py") else f"trainkeel {kind}"
+    text = (conf / f"{CONFIG_NAMES[kind]}.yaml").read_text(encoding="utf-8")
+    groups = {
+        folder.name: ", ".join(sorted(option.stem for option in folder.glob("*.yaml")))
+        for folder in sorted(conf.iterdir())
+        if re.search(rf"^ *- (optional )?{re.escape(folder.name)}:", text, re.MULTILINE)
+    }
+    keys = re.sub(r"\A.*?^defaults:\n.*?\n(?=\w)", "", text, flags=re.DOTALL | re.MULTILINE)
+    return HELP.format(
+        run=run,
+        examples=EXAMPLES[kind].format(run=run),
+        conf=conf,
+        groups="\n".join(f"  {name}: {options}" for name, options in groups.items()),
+        keys="\n".join(f"  {line}".rstrip() for line in keys.splitlines()),
+    )

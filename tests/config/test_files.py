@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.harness import ROOT, Run
-from trainkeel.config.yaml_files import FileConfigSource
+from trainkeel.config.compose import FileConfigSource
 
 CLEAN = """# @package _global_
 defaults: [plain, _self_]

@@ -12,7 +12,7 @@ from trainkeel.base.errors import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import gpus
 from trainkeel.drill import run_drill
-from trainkeel.launch.device import check_device
+from trainkeel.launch.worker import check_device
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 no_real_plugin = pytest.mark.skipif(bool(find_spec("jax_plugins")), reason="JAX has a GPU build")

@@ -10,7 +10,7 @@ from tests.harness import TINY, Run, needs, python
 from tests.report.folders import Page, attempt, csv_rows, make_run, noisy_rows, write
 from trainkeel.base.faults import Fault
 from trainkeel.report.command import main
-from trainkeel.report.curves import Curve, read_curves
+from trainkeel.report.runs import Curve, read_curves
 
 pytestmark = needs("matplotlib")
 

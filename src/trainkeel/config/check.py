@@ -3,14 +3,15 @@
 import difflib
 import importlib.util
 import re
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.base.tree import children, dotted, leaves
-from trainkeel.config.keys import DIRECTIVES, flatten, is_under, nodes
-from trainkeel.config.schema import Config
+from trainkeel.config.keys import DIRECTIVES, flatten, has_role, is_under, lookup, nodes
+from trainkeel.config.schema import TRAINING, Config
 from trainkeel.config.secrets import holds_secret
 
 C = TypeVar("C", bound=Config)
@@ -25,7 +26,7 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
     try:
         checked = schema.model_validate(config)
     except ValidationError as error:
-        if _made_whole(error, config):
+        if _convert_to_int(error, config):
             return check(config, schema)
         raise UsageError(_explain(error, config, schema)) from None
     for key, node in nodes(config):
@@ -55,7 +56,7 @@ def refuse_credentials(url: str | None) -> None:
         )
 
 
-def _made_whole(error: ValidationError, config: dict[str, Any]) -> bool:
+def _convert_to_int(error: ValidationError, config: dict[str, Any]) -> bool:
     for problem in error.errors():
         value = problem["input"]
         if problem["type"] == "int_type" and isinstance(value, float) and value.is_integer():
@@ -124,3 +125,44 @@ def _explain(error: ValidationError, config: dict[str, Any], schema: type[BaseMo
     same_key = [p for p in problems if list(p["loc"][: len(path)]) == path]
     wanted = dict.fromkeys(p["msg"].removeprefix("Input should be ") for p in same_key)
     return f"{key}={node!r} isn't allowed: expected {', or '.join(wanted)}."
+
+
+def unused_key_warnings(
+    config: dict[str, Any], given: Collection[str], launched: bool
+) -> Iterator[str]:
+    """For keys that another key overrules. None is refused, as a sweep gives all jobs the same.
+
+    `launched` says that the job is one rank of several that torchrun, srun or mpirun started.
+    """
+    values = flatten(config)
+    evaluation = ["evaluator", "train.monitor", "train.monitor_mode"]
+    for applies, keys, why in (
+        (values["evaluator._target_"] is None, evaluation, "with evaluator=none"),
+        (config["checkpointer"]["store"] is None, ["checkpointer"], "with checkpointer=none"),
+        (values["train.epochs"], ["train.steps"], "unless you add train.epochs=null"),
+        (values.get("data.eval_path"), ["data.eval_fraction"], "with data.eval_path"),
+        (values.get("backend.config"), ["backend.steps_per_call"], "with backend.config"),
+        (not values["run.remote"], ["run.remote_timeout"], "without run.remote"),
+        (launched, ["cluster.restarts"], "under torchrun, srun or mpirun"),
+    ):
+        unused = [key for key in given if applies and is_under(key, keys) and values.get(key)]
+        if unused:
+            yield f"{', '.join(unused)} will have no effect {why}."
+
+
+def refuse_training_keys(
+    config: dict[str, Any], saved: dict[str, Any], given: dict[str, str]
+) -> None:
+    """For eval.py. Repeating what the run was trained with does no harm."""
+    uses_vars = any("{vars" in value for value in given.values())
+    for key in given:
+        if lookup(config, key) == lookup(saved, key):
+            continue
+        if has_role(key, TRAINING):
+            hint = " Did you mean evaluator.batch_size?" if key == "train.batch_size" else ""
+            raise UsageError(f"{key} has no effect on an evaluation. Leave it out.{hint}")
+        if is_under(key, ["vars"]) and lookup(saved, key) is not None and not uses_vars:
+            raise UsageError(
+                f"{key} has no effect here, since the run saved the values that it gave. "
+                "Set the keys that use it."
+            )

@@ -1,4 +1,4 @@
-"""Runs Hydra on the command line, and turns its complaints into short messages."""
+"""Composing a config with Hydra: its command line, its YAML files, and its errors made short."""
 
 import functools
 import os
@@ -12,15 +12,19 @@ from typing import Any
 
 import hydra
 import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.experimental.callback import Callback
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.base.tree import map_leaves
-from trainkeel.config import yaml_files
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import PATH
 from trainkeel.config.secrets import resolve_all_but_secrets, store_secrets
@@ -61,18 +65,20 @@ def default_conf() -> Path:
 
 def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig], Any]) -> None:
     @functools.wraps(task)
-    def quietly(config: DictConfig) -> Any:
+    def carrying_errors(config: DictConfig) -> Any:
         try:
             return task(config)
         except UsageError as error:
             raise _Refused(error) from None
 
-    yaml_files.register()
+    # Hydra's public registration can add a scheme, but --config-dir always uses `file`.
+    Plugins.instance()  # registers Hydra's own source first
+    SourcesRegistry.instance().types["file"] = FileConfigSource
     if "--resolve" in args:
         _find_secrets(conf, name, args)
     try:
         with _command_line(args):
-            hydra.main(str(conf), name, version_base="1.3")(quietly)()
+            hydra.main(str(conf), name, version_base="1.3")(carrying_errors)()
     except _Refused as refused:
         raise refused.args[0] from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -141,10 +147,10 @@ def store_typed_secrets(args: Sequence[str], origin: str = "") -> list[str]:
     return [store(arg) for arg in args]
 
 
-def keep_paths_whole(args: Sequence[str]) -> list[str]:
+def quote_paths(args: Sequence[str]) -> list[str]:
     """Quotes paths, so that Hydra reads `run.dir=007` or `data.path=Données (1)` as typed."""
 
-    def mend(arg: str) -> str:
+    def quoted(arg: str) -> str:
         match = OVERRIDE.fullmatch(arg)
         if not match or not (match["key"] in HYDRA_PATHS or has_role(match["key"], PATH)):
             return arg
@@ -154,7 +160,7 @@ def keep_paths_whole(args: Sequence[str]) -> list[str]:
             return arg
         return f"{match['prefix']}{match['key']}={quote(value)}"
 
-    return [mend(arg) for arg in args]
+    return [quoted(arg) for arg in args]
 
 
 def with_overrides(args: list[str], *more: str) -> list[str]:
@@ -218,3 +224,47 @@ def _known_keys(error: Exception, conf: Path) -> set[str]:
     node = getattr(error.__cause__, "parent_node", None)
     config: Any = {} if node is None else OmegaConf.to_container(node._get_root())
     return groups | set(flatten(config))
+
+
+class _Loader(get_yaml_loader()):  # type: ignore[misc]
+    """Reads numbers as YAML 1.2 does. In 1.1, `010` is 8, `1:30` is 90, and `-.5` is text."""
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0]:  # it has no quotes
+            if re.fullmatch(r"[-+]?[0-9][0-9_]*(:[0-9._]+)+", value):
+                return self.DEFAULT_SCALAR_TAG
+            if re.fullmatch(r"[-+]?([0-9][0-9_]*|0o[0-7]+)", value):
+                return "tag:yaml.org,2002:int"
+            if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
+                return "tag:yaml.org,2002:float"
+        return super().resolve(kind, value, implicit)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        digits = node.value.replace("_", "")
+        return int(digits, 10 if digits.lstrip("+-").isdecimal() else 0)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Also finds `# @package` after a byte order mark or `---`, and keeps secrets from Hydra.
+
+    A launcher's workers register Hydra's again, and leave ours in place only if it has that name.
+    """
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.is_file():
+            return super().load_config(config_path)
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                header = self._get_header_dict(re.sub(r"(?m)^---", "", file.read()))
+                file.seek(0)
+                content = yaml.load(file, _Loader) or {}
+        except UnicodeError:
+            raise UsageError(f"{path} isn't in UTF-8. Save it with that encoding.") from None
+        if not isinstance(content, dict | list):
+            raise UsageError(f"{path} has no keys. Write each as `key: value`.")
+        config = OmegaConf.create(store_secrets(content, config_path.removesuffix(".yaml")))
+        return ConfigResult(self.provider, self.full_path(), config, header)

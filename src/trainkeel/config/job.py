@@ -3,12 +3,16 @@
 import json
 import os
 import sys
+import threading
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainkeel.base.errors import FAILED
+
 VARIABLE = "TRAINKEEL_JOB"
+WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,26 @@ class Job:
     launcher_pid: int | None = None
 
     def environment(self) -> dict[str, str]:
-        """What a worker needs to take this job over, with this very copy of the package."""
-        path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(path)}
+        """What a worker needs to take this job over."""
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": python_path()}
 
     @classmethod
     def from_environment(cls) -> "Job":
         return cls(**json.loads(os.environ.pop(VARIABLE)))
+
+
+def python_path() -> str:
+    """The PYTHONPATH with which another process imports this very copy of the package."""
+    path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(filter(None, path))
+
+
+def exit_with_parent(parent: int) -> None:
+    """Ends this process once the one that started it has gone."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(FAILED)
+
+    threading.Thread(target=watch, name="parent", daemon=True).start()

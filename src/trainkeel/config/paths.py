@@ -21,7 +21,7 @@ _READ = re.compile(
 )
 
 
-def anchor(
+def make_absolute(
     config: dict[str, Any], starts: Callable[[str, str], list[str]]
 ) -> tuple[dict[str, Any], set[str]]:
     """`starts(key, path)` gives the folders to try, in order. Also returns those that served."""
@@ -52,7 +52,7 @@ def anchor_for_training(config: dict[str, Any], saved: dict[str, Any]) -> dict[s
             return [here]
         return [before, here] if given or (key, joined(before, value)) in known else [here, before]
 
-    config, used = anchor(config, starts)
+    config, used = make_absolute(config, starts)
     if start := (here if used == {here} else before):
         config["run"]["paths_from"] = start
     return config
@@ -73,7 +73,7 @@ def after_a_move(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def same_as_typed(key: str, old: Any, new: Any, before: str | None, after: str | None) -> bool:
-    """Each value has its own start, since a project may move. Older runs saved neither."""
+    """Whether both are the same relative to their own base folders, since a project may move."""
     was, now = dict(leaves(old)), dict(leaves(new))
     return was.keys() == now.keys() and all(
         was[item] == now[item]

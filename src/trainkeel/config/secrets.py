@@ -135,10 +135,6 @@ def same_but_for_secrets(old: Any, new: Any) -> bool:
     return all(a == b or matches(a, b) or matches(b, a) for a, b in pairs)
 
 
-def remember_saved(config: dict[str, Any]) -> None:
-    store_secrets(config, "saved")
-
-
 def _key(path: KeyPath) -> str:
     return dotted(tuple(part for part in path if isinstance(part, str)))
 

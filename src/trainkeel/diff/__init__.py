@@ -1,1 +1,1 @@
-"""`trainkeel diff`: how two runs were set up differently, and the step at which they part."""
+"""`trainkeel diff`: how two runs were set up, and the first step at which they differ."""

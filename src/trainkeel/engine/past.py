@@ -16,7 +16,6 @@ from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import CollectiveError
 from trainkeel.config import paths
 from trainkeel.config.schema import Config
-from trainkeel.config.secrets import remember_saved
 from trainkeel.engine.parts import Inputs, Parts
 from trainkeel.engine.records import Records
 from trainkeel.engine.resume import find_start
@@ -159,7 +158,6 @@ def _resume(session: Session, route: Route, leg: Leg, scratch: Path) -> Revisit:
 
 def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
     """With no logger, and in this job's processes."""
-    remember_saved(leg.config)
     config: dict = paths.after_a_move(leg.config) | {"logger": {}}
     now = session.job.config
     config["run"] = config["run"] | {

@@ -1,4 +1,4 @@
-"""From what Hydra composed to a checked `Job`."""
+"""From what Hydra composed to a checked `Job`, with the command that would start it again."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import re
 import secrets
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,23 @@ from omegaconf.errors import OmegaConfBaseException
 from trainkeel.base.errors import UsageError
 from trainkeel.config import paths
 from trainkeel.config.build import escape
-from trainkeel.config.check import check, refuse_credentials
-from trainkeel.config.compose import OVERRIDE, keep_paths_whole, resolve, store_typed_secrets
+from trainkeel.config.check import (
+    check,
+    refuse_credentials,
+    refuse_training_keys,
+    unused_key_warnings,
+)
+from trainkeel.config.compose import (
+    OVERRIDE,
+    quote_paths,
+    resolve,
+    store_typed_secrets,
+    write_value,
+)
 from trainkeel.config.job import Job
 from trainkeel.config.keys import flatten, lookup
 from trainkeel.config.schema import BY_KIND, Config
-from trainkeel.config.secrets import names_a_secret
-from trainkeel.config.unused import overruled, refuse_training_keys
-from trainkeel.launch.overrides import by_key, identifying, repeating, typed, without
+from trainkeel.config.secrets import holds_secret, names_a_secret
 from trainkeel.run import migrate
 
 
@@ -36,8 +46,8 @@ def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) ->
     if kind != "train":
         job = eval_job(kind, composed, hydra, program)
     else:
-        job, given = train_job(composed, hydra, program), by_key(typed(hydra.overrides.task))
-        for note in overruled(job.config, given, launched=_placement().size > 1):
+        job, given = train_job(composed, hydra, program), by_key(as_typed(hydra.overrides.task))
+        for note in unused_key_warnings(job.config, given, launched=_placement().size > 1):
             _warn(note)
     _check_processes(job.config)
     return job
@@ -47,13 +57,13 @@ def check_single(hydra: Any) -> None:
     """Refuses to run here, as one job, what was meant for a sweep."""
     if hydra.mode.name == "MULTIRUN":
         raise UsageError(f"To sweep, add hydra_settings to {hydra.job.config_name}'s defaults.")
-    for arg in typed(hydra.overrides.hydra):
+    for arg in as_typed(hydra.overrides.hydra):
         if arg.startswith("hydra/launcher=") and arg != "hydra/launcher=basic":
             raise UsageError(f"Hydra uses {arg} only with -m. Add -m, even for one job.")
 
 
 def train_arguments(args: list[str]) -> list[str]:
-    return store_typed_secrets(keep_paths_whole(_with_one_run_dir(args)))
+    return store_typed_secrets(quote_paths(_with_one_run_dir(args)))
 
 
 def eval_arguments(args: list[str], conf: Path) -> list[str]:
@@ -74,11 +84,11 @@ def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     refuse_secret_folder(hydra.run, "hydra.run.dir")
     check(given, Config)
     named = given["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
-    overrides = without(identifying(hydra.overrides.task, composed), "run.dir")
+    overrides = without_key(resolved_overrides(hydra.overrides.task, composed), "run.dir")
     given["run"]["dir"] = local_path(named or f"runs/{default_name(overrides)}")
     config = paths.anchor_for_training(given, saved_config(Path(given["run"]["dir"])))
-    _warn_of_namesakes(given, config)
-    command = [*program, *_config_flags(hydra), *_overrides_again(hydra, given, config)]
+    _warn_of_ambiguous_paths(given, config)
+    command = [*program, *_config_flags(hydra), *_command_overrides(hydra, given, config)]
     return Job("train", config, command, _choices(hydra), named_dir=bool(named))
 
 
@@ -110,14 +120,14 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     if check(given, BY_KIND[kind]).evaluator.target is None:
         raise UsageError("evaluator=none evaluates nothing. Choose standard or checkpointed.")
     starts = [os.getcwd(), *filter(None, [trained["run"].get("paths_from")])]
-    config, _ = paths.anchor(given, lambda key, _: starts if lookup(new, key) else [])
-    refuse_training_keys(config, trained, by_key(typed(hydra.overrides.task)))
-    command = [*program, *_config_flags(hydra, "eval"), *_overrides_again(hydra, given, config)]
+    config, _ = paths.make_absolute(given, lambda key, _: starts if lookup(new, key) else [])
+    refuse_training_keys(config, trained, by_key(as_typed(hydra.overrides.task)))
+    command = [*program, *_config_flags(hydra, "eval"), *_command_overrides(hydra, given, config)]
     return Job(kind, config, command, _choices(hydra))
 
 
 def saved_config(folder: Path) -> dict[str, Any]:
-    """Empty if there is none, or it is damaged, which the job itself reports."""
+    """The run's config. It is empty if missing or damaged, which the job itself reports."""
     with suppress(OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
         saved: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
         if isinstance(saved, dict) and isinstance(saved.get("run"), dict):
@@ -149,10 +159,10 @@ def _check_processes(config: dict[str, Any]) -> None:
         )
 
 
-def _warn_of_namesakes(given: dict[str, Any], anchored: dict[str, Any]) -> None:
-    from_here, _ = paths.anchor(given, lambda *_: [os.getcwd()])
+def _warn_of_ambiguous_paths(given: dict[str, Any], absolute: dict[str, Any]) -> None:
+    from_here, _ = paths.make_absolute(given, lambda *_: [os.getcwd()])
     for key, value in flatten(from_here).items():
-        if value not in (lookup(given, key), taken := lookup(anchored, key)):
+        if value not in (lookup(given, key), taken := lookup(absolute, key)):
             _warn(f"{key} means {taken}, as when the run began, and not {value}.")
 
 
@@ -168,9 +178,23 @@ def _placement() -> Any:
     return find_placement()
 
 
-def _overrides_again(hydra: Any, given: dict[str, Any], anchored: dict[str, Any]) -> list[str]:
-    moved = [key for key, value in flatten(anchored).items() if value != lookup(given, key)]
-    return repeating(without(typed(hydra.overrides.task), "run.dir"), anchored, moved)
+def _command_overrides(hydra: Any, given: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    """Overrides that give the same config at another time and from another folder."""
+    moved = [key for key, value in flatten(config).items() if value != lookup(given, key)]
+
+    def restate(override: str) -> str:
+        match = OVERRIDE.fullmatch(override)
+        if not match or "~" in match["prefix"]:
+            return override
+        value = lookup(config, match["key"], ...)
+        may_differ = "$" in match["value"] or match["key"] in moved  # a sweep escapes the brace
+        if not may_differ or value is ... or holds_secret(value):
+            return override
+        return f"{match['prefix']}{match['key']}={write_value(value)}"
+
+    return [
+        restate(override) for override in without_key(as_typed(hydra.overrides.task), "run.dir")
+    ]
 
 
 def _run_to_evaluate(named: object, url: str | None) -> Path:
@@ -183,7 +207,9 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
     from trainkeel.remote.records import fetch_records
 
     refuse_credentials(url)
-    url = paths.anchor({"run": {"remote": url}}, lambda *_: [os.getcwd()])[0]["run"]["remote"]
+    url = paths.make_absolute({"run": {"remote": url}}, lambda *_: [os.getcwd()])[0]["run"][
+        "remote"
+    ]
     cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
     folder = Path(local_path(str(named or cached)))
     if not named or not any(folder.glob("[!.]*")):
@@ -228,7 +254,7 @@ def _config_flags(hydra: Any, usual_name: str = "train") -> list[str]:
 
 
 def default_name(overrides: list[str]) -> str:
-    """New each time, except when Slurm or torchrun starts the same command again."""
+    """A folder name that is new each time, except when Slurm or torchrun repeats a command."""
     if job := os.environ.get("SLURM_JOB_ID"):
         return f"slurm-{job}-{short_hash(overrides)}"
     if rendezvous := os.environ.get("TORCHELASTIC_RUN_ID"):
@@ -240,3 +266,33 @@ def default_name(overrides: list[str]) -> str:
 
 def short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
+
+
+def as_typed(overrides: Sequence[str]) -> list[str]:
+    """The overrides, unresolved. Indexing Hydra's list could fail or give away a secret."""
+    return OmegaConf.to_container(overrides)  # type: ignore[return-value]
+
+
+def by_key(overrides: Iterable[str]) -> dict[str, str]:
+    return {match["key"]: match["value"] for match in map(OVERRIDE.fullmatch, overrides) if match}
+
+
+def without_key(args: Iterable[str], key: str) -> list[str]:
+    return [arg for arg in args if not arg.lstrip("+").startswith(f"{key}=")]
+
+
+def resolved_overrides(overrides: Sequence[str], composed: DictConfig) -> list[str]:
+    """The overrides, resolved unless they hold a secret. A bad config is reported later."""
+    typed = as_typed(overrides)
+    if not any("${" in override for override in typed):
+        return typed
+    try:
+        config = resolve(OmegaConf.masked_copy(composed, [k for k in composed if k != "hydra"]))  # type: ignore[misc]
+    except UsageError:
+        return typed
+    resolved = list(typed)
+    for number, override in enumerate(typed):
+        if not any(holds_secret(lookup(config, key)) for key in by_key([override])):
+            with suppress(OmegaConfBaseException):
+                resolved[number] = overrides[number]
+    return resolved

@@ -1,4 +1,4 @@
-"""Runs a job in fresh local processes, and sees that none outlives it."""
+"""Runs a job in this process, or in fresh local ones, and sees that none outlives it."""
 
 import json
 import os
@@ -8,21 +8,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, PREEMPTED
+from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.activity import read_note
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.placement import Placement, find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.config.job import Job
+from trainkeel.config.job import WORKER, Job
 from trainkeel.run.folder import record_failure
 
-WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
-LAUNCH = [sys.executable, "-P", "-m", "trainkeel.launch.attempt"]
+LAUNCH = [sys.executable, "-P", "-m", "trainkeel.launch.launcher"]
 GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed
 
 
@@ -30,6 +30,15 @@ GRACE_SECONDS = 3.0  # for the other ranks to follow one that has failed
 class Outcome:
     exit_code: int
     failure: Failure | None = None
+
+
+def start(job: Job) -> int:
+    cluster = job.config["cluster"]
+    if find_placement().size == 1 and (cluster["processes"] > 1 or cluster["restarts"]):
+        return launch(job).exit_code
+    from trainkeel.launch.worker import Worker  # a launcher has no need of the engine
+
+    return Worker(job).run()  # in this process, so that debuggers work
 
 
 def launch(job: Job, requests: list[int] | None = None) -> Outcome:
@@ -40,7 +49,8 @@ def launch(job: Job, requests: list[int] | None = None) -> Outcome:
     """
     outside = find_placement()
     restarts = job.config["cluster"]["restarts"] if outside.size == 1 else 0
-    with noting(STOP_SIGNALS) if requests is None else nullcontext(requests) as received:
+    received = [] if requests is None else requests
+    with handling_signals(STOP_SIGNALS if requests is None else (), received.append):
         while True:
             outcome = _attempt(job, outside, received)
             if outcome.failure:
@@ -60,7 +70,7 @@ def _attempt(job: Job, outside: Placement, received: list[int]) -> Outcome:
         job = replace(job, scratch=name, launcher_pid=os.getpid())
         try:
             for placement in [outside] if outside.size > 1 else local:
-                workers[placement.rank] = _start(job, placement)
+                workers[placement.rank] = _start_worker(job, placement)
             outcome = _supervise(workers, scratch, received)
         finally:
             for worker in workers.values():
@@ -73,7 +83,7 @@ def _attempt(job: Job, outside: Placement, received: list[int]) -> Outcome:
     return outcome
 
 
-def _start(job: Job, placement: Placement) -> subprocess.Popen:
+def _start_worker(job: Job, placement: Placement) -> subprocess.Popen:
     # The worker inherits the mask, so a signal waits until it can be handled. SIGUSR2 stays
     # blocked: it is submitit's, but Slurm sends it to every process of the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGUSR2})
@@ -98,12 +108,12 @@ def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: li
         bad = {rank: code for rank, code in ended.items() if code not in (FINISHED, PREEMPTED)}
         # JAX aborts the others when rank 0 dies, so an abort may be only a consequence.
         if killed := [r for r, code in bad.items() if code < 0 and code != -signal.SIGABRT]:
-            return _died(killed[0], bad[killed[0]], scratch)
+            return _crash_outcome(killed[0], bad[killed[0]], scratch)
         if bad:
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         elif len(ended) == len(workers):
             return Outcome(max(ended.values()))
-        failure = _reported(scratch) if bad else None
+        failure = _reported_failure(scratch) if bad else None
         frozen = {failure.rank} if failure and failure.frozen else set()  # it will never follow
         if workers.keys() <= ended.keys() | frozen or time.monotonic() > deadline:
             if failure:
@@ -111,16 +121,16 @@ def _supervise(workers: dict[int, subprocess.Popen], scratch: Path, received: li
             rank, code = next(iter(bad.items()))
             if 0 not in workers and code in (FAILED, BAD_INPUT, -signal.SIGABRT):
                 return Outcome(max(code, FAILED))  # rank 0's launcher has the cause
-            return _died(rank, code, scratch)
+            return _crash_outcome(rank, code, scratch)
         time.sleep(0.02)
 
 
-def _reported(scratch: Path) -> Failure | None:
+def _reported_failure(scratch: Path) -> Failure | None:
     path = scratch / "failure.json"
     return Failure(**json.loads(path.read_text())) if path.exists() else None
 
 
-def _died(rank: int, code: int, scratch: Path) -> Outcome:
+def _crash_outcome(rank: int, code: int, scratch: Path) -> Outcome:
     phase, step = read_note(scratch / f"rank{rank}")
     message = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     if code == -signal.SIGKILL:
@@ -129,12 +139,10 @@ def _died(rank: int, code: int, scratch: Path) -> Outcome:
 
 
 @contextmanager
-def noting(signals: Sequence[int]) -> Iterator[list[int]]:
-    """Appends these signals to a list as they arrive, in place of their usual handling."""
-    received: list[int] = []
-    before = {number: signal.signal(number, lambda n, _: received.append(n)) for number in signals}
+def handling_signals(signals: Sequence[int], handle: Callable[[int], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda n, _: handle(n)) for number in signals}
     try:
-        yield received
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -143,3 +151,8 @@ def noting(signals: Sequence[int]) -> Iterator[list[int]]:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+if __name__ == "__main__":  # for the drill and diff, where even one rank gets a launcher
+    filter_output()
+    sys.exit(launch(Job.from_environment()).exit_code)

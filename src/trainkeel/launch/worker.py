@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import json
 import logging
+import multiprocessing
 import os
 import shlex
 import signal
@@ -18,24 +19,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, NoReturn
 
-from trainkeel.base.errors import FAILED, FINISHED, PREEMPTED, RunError, UsageError
+from trainkeel.base.errors import FINISHED, PREEMPTED, RunError, UsageError
 from trainkeel.base.files import write_atomically
 from trainkeel.base.secrecy import filter_output, printable
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
+from trainkeel.cluster.gpus import driver_cuda_version, visible_gpus
 from trainkeel.cluster.peers import CollectiveError
 from trainkeel.cluster.placement import Placement, find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS, catch_signals
-from trainkeel.cluster.watchdog import Watchdog, in_debugger
+from trainkeel.cluster.watchdog import Watchdog, in_debugger, main_thread_modules
 from trainkeel.config.build import build
 from trainkeel.config.compose import quote
-from trainkeel.config.job import Job
+from trainkeel.config.job import WORKER, Job, exit_with_parent
 from trainkeel.config.schema import BY_KIND, Config
 from trainkeel.engine import eval_job, predict_job, replay_job, train_job
 from trainkeel.engine.session import Session
-from trainkeel.launch.device import check_device
-from trainkeel.launch.launcher import WORKER
-from trainkeel.launch.leaving import exit_now, kill_children, leftovers, limit_exit
 from trainkeel.run.folder import read_result, record_failure
 from trainkeel.run.logs import RankLog
 
@@ -47,9 +46,11 @@ JOBS = {
     "predict": predict_job.predict,
     "replay": replay_job.replay,
 }
-SECONDS_TO_SALVAGE = 35.0
-SECONDS_FOR_THE_CULPRIT = 1.0  # to report the cause itself, before another rank does
-SECONDS_FOR_THE_OTHERS = 1.0  # to read a refusal from rank 0's store, and leave before it
+CLEANUP_SECONDS = 35.0
+FAILED_RANK_SECONDS = 1.0  # for it to report the cause itself, before another rank does
+OTHER_RANKS_SECONDS = 1.0  # for them to read a refusal from rank 0's store, and leave before it
+EXIT_SECONDS = 3.0  # for leftover threads and children, once the program has ended
+PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -70,7 +71,7 @@ class Worker:
         self._traceback = self._attempt_id = ""
 
     def run(self) -> int:
-        before = leftovers()
+        before = blocking_exit()
         try:
             session = self.session = self._join()
             check_device(self.config, session.on_gpu, session.peers.rank)
@@ -93,7 +94,7 @@ class Worker:
         code = FINISHED if status == "finished" else PREEMPTED
         if session.peers.size > 1:
             exit_now(code)  # frameworks' own exit handlers can wait for ranks that have left
-        limit_exit(code, before)
+        exit_despite_leftovers(code, before)
         gc.freeze()  # spares the interpreter's exit a long, useless collection
         return code
 
@@ -111,7 +112,7 @@ class Worker:
                 runtime = build("backend", node, settings=config, placement=self.placement)
         except UsageError:
             if self.placement.rank == 0 and self.placement.size > 1:
-                time.sleep(SECONDS_FOR_THE_OTHERS)
+                time.sleep(OTHER_RANKS_SECONDS)
             raise
         peers = runtime.peers
         if (peers.rank, peers.size) != (self.placement.rank, self.placement.size):
@@ -145,7 +146,7 @@ class Worker:
         if not isinstance(error, UsageError | RunError):
             self._traceback = printable("".join(traceback.format_exception(error)))
         if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
-            time.sleep(SECONDS_FOR_THE_CULPRIT)
+            time.sleep(FAILED_RANK_SECONDS)
         self.watchdog.fail(Failure.of(error, rank, self.activity))
 
     def _end(self, failure: Failure, report: bool) -> NoReturn:
@@ -155,9 +156,9 @@ class Worker:
             if self._log_file and not self._traceback:
                 faulthandler.dump_traceback(self._log_file)
             if self.session:
-                salvage = threading.Thread(target=self.session.on_failure.close, daemon=True)
-                salvage.start()
-                salvage.join(SECONDS_TO_SALVAGE if self.session.peers.size == 1 else 1.0)
+                cleanup = threading.Thread(target=self.session.on_failure.close, daemon=True)
+                cleanup.start()
+                cleanup.join(CLEANUP_SECONDS if self.session.peers.size == 1 else 1.0)
             if failure.out_of_memory and failure.phase in ("step", "compile"):
                 self._retry_with_more_microbatches()
             elif failure.rank == self.placement.rank:
@@ -193,7 +194,7 @@ class Worker:
             )
         config = self.job.config | {"run": self.job.config["run"] | {"dir": str(session.path)}}
         job = replace(self.job, config=config, named_dir=True, microbatches=microbatches)
-        kill_children()
+        _kill_children()
         for descriptor in map(int, os.listdir("/dev/fd")):
             with suppress(OSError):
                 os.set_inheritable(descriptor, descriptor <= 2)
@@ -206,7 +207,7 @@ class Worker:
 
 
 def _prepare_environment(config: Config, placement: Placement) -> None:
-    """What frameworks read as they are imported. The user's own settings win."""
+    """Sets the variables that frameworks read on import. The user's own settings win."""
     os.environ.update(placement.environment() if placement.size > 1 else {})
     if config.cluster.device == "cpu":  # for the user's code too, which may ask for a GPU itself
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -237,23 +238,92 @@ def _no_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
-def _die_with(launcher: int) -> None:
-    if sys.platform == "linux":  # works on a frozen process too
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+def check_device(config: Config, on_gpu: bool, rank: int) -> None:
+    """Refuses or warns if the job doesn't run where cluster.device asks."""
+    wanted, framework = config.cluster.device, config.backend.framework
+    if on_gpu or wanted == "cpu" or (wanted == "auto" and rank > 0):
+        return
+    hidden_by = _hiding_variable(framework)
+    if hidden_by or not (gpus := visible_gpus()):
+        if wanted == "gpu":
+            why = f"{hidden_by} hides any GPU" if hidden_by else f"{framework} finds no GPU here"
+            raise UsageError(f"cluster.device=gpu, but {why}. To run without one, set it to auto.")
+        return
+    problem = f"{framework} can't use this machine's {gpus[0].name}"
+    if wanted == "gpu":
+        raise UsageError(f"cluster.device=gpu, but {problem}. {_cuda_fix(framework)}")
+    log.warning(
+        f"{problem}, so this job runs on the CPU. {_cuda_fix(framework)} "
+        "If you want the CPU, add cluster.device=cpu."
+    )
+
+
+def _hiding_variable(framework: str) -> str | None:
+    """The variable with which the user has hidden the GPU, if there is one."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES={visible!r}"
+    if framework == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu":
+        return "JAX_PLATFORMS=cpu"
+    return None
+
+
+def _cuda_fix(framework: str) -> str:
+    cuda = driver_cuda_version()
+    if cuda is None:
+        return "Fix NVIDIA's driver first: nvidia-smi doesn't answer."
+    if cuda < 12:
+        return f"The driver supports only CUDA {cuda}. Update it to one for CUDA 12 or later."
+    if framework == "jax":
+        extra = "cuda" if cuda >= 13 else "cuda12"
+        return (
+            f"Install its CUDA build: pip install -e '.[{extra}]'. If you have, "
+            "python -c 'import jax; jax.devices()' shows what is wrong."
+        )
+    return f"Install a build of {framework} for CUDA {cuda} or earlier."
+
+
+def exit_now(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    _kill_children()
+    os._exit(code)
+
+
+def _kill_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
+def blocking_exit() -> set[object]:
+    """The threads and child processes that Python would wait for at its exit."""
+    threads = [thread for thread in threading.enumerate() if not thread.daemon]
+    return {*threads, *multiprocessing.active_children()}
+
+
+def exit_despite_leftovers(code: int, before: set[object]) -> None:
+    """For a job in the caller's own process. `before` is what `blocking_exit` gave as it began."""
+    ours = blocking_exit() - before
 
     def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.5)
-        os._exit(FAILED)
+        while "__main__" in main_thread_modules():  # the program hasn't run its last line
+            time.sleep(0.1)
+        time.sleep(EXIT_SECONDS)
+        while blocking_exit() & before - {threading.main_thread()}:  # the caller's own work
+            time.sleep(0.1)
+        if blocking_exit() & ours:
+            exit_now(code)
 
-    threading.Thread(target=watch, name="launcher", daemon=True).start()
+    if ours:
+        threading.Thread(target=watch, name="exit", daemon=True).start()
 
 
 if __name__ == "__main__":
     filter_output()
-    handed_over = Job.from_environment()
-    sys.path[:] = handed_over.import_path
-    if handed_over.launcher_pid:
-        _die_with(handed_over.launcher_pid)
-    exit_now(Worker(handed_over).run())
+    received = Job.from_environment()
+    sys.path[:] = received.import_path
+    if received.launcher_pid:
+        if sys.platform == "linux":  # works on a frozen process too
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        exit_with_parent(received.launcher_pid)
+    exit_now(Worker(received).run())

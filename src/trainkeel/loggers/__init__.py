@@ -1,5 +1,7 @@
 """Where metrics go besides metrics.jsonl. Subclass `Logger` for a tracker of your own."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,25 @@ class RunInfo:
     step: int = 0  # where this attempt starts; later steps may have been logged before
     config: dict[str, Any] = field(default_factory=dict)
     sweep: str | None = None  # the folder of the sweep that the run belongs to
+
+    def earlier_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The rows of metrics.jsonl up to `step`, from which a logger can catch up.
+
+        Training goes on meanwhile, so the evaluation of `step` may come both here and in a write.
+        """
+        path = self.folder / "metrics.jsonl"
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                    step = row.pop("step")
+                except (ValueError, KeyError):  # being written, or damaged
+                    continue
+                if step > self.step:
+                    return
+                yield step, {key: value for key, value in row.items() if value is not None}
 
 
 class Logger:

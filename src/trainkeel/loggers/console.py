@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -46,5 +46,10 @@ def number(value: Any) -> str:
 
 
 def table(rows: Mapping[str, Any]) -> str:
-    width = max(map(len, rows), default=0)
-    return "\n".join(f"  {key:<{width}}  {number(value)}" for key, value in rows.items())
+    return aligned([("", key, number(value)) for key, value in rows.items()])
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    """Rows of cells as text, in columns."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

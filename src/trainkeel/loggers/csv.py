@@ -10,7 +10,6 @@ from typing import Any
 
 from trainkeel.base.files import replacing, write_atomically
 from trainkeel.loggers import Logger, RunInfo
-from trainkeel.loggers.history import earlier_rows
 from trainkeel.stats import Summary
 
 __all__ = ["CsvLogger"]
@@ -27,7 +26,7 @@ class CsvLogger(Logger):
         self._row: dict[str, Any] = {}  # the last one, to which an evaluation may still add
         self._row_bytes = 0
         write_atomically(self._path, csv_line(self._columns))
-        for step, values in earlier_rows(run):
+        for step, values in run.earlier_rows():
             self.write(step, values)
 
     def write(self, step: int, values: dict[str, Any]) -> None:

@@ -43,9 +43,7 @@ class Isolated(Logger):
         self._calls.put((partial(self._logger.close, status), 0))
         self._calls.put(None)
         seconds = CLOSE_SECONDS_ON_FAILURE if status == "failed" else self._close_timeout
-        if (
-            status == "finished"
-        ):  # a stopped job may soon be killed, and its next attempt catches up
+        if status == "finished":  # a stopped job's next attempt catches up
             seconds += getattr(self._logger, "seconds_to_finish", 0.0)
         self._thread.join(seconds)
         if self._thread.is_alive():

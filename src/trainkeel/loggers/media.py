@@ -15,7 +15,7 @@ BINS = 64
 
 
 class Converter:
-    """Puts a row into a tracker's terms. A value that won't go costs one warning, not the row."""
+    """Converts a row for a tracker. A value that can't be converted is left out with a warning."""
 
     def __init__(self, convert: Callable[[Any], Any]) -> None:
         self._convert = convert
@@ -34,7 +34,7 @@ class Converter:
 
 
 def pixels(image: Any) -> np.ndarray:
-    """(height, width, 3 or 4) in uint8. A batch becomes a grid."""
+    """The image as (height, width, 3 or 4) in uint8. A batch becomes a grid."""
     array = np.asarray(image)
     shape = array.shape
     if array.ndim == 2 or (array.ndim == 3 and shape[-1] not in (1, 3, 4)):

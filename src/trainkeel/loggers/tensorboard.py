@@ -16,7 +16,6 @@ from typing import Any
 import yaml
 
 from trainkeel.loggers import Logger, RunInfo
-from trainkeel.loggers.history import earlier_rows
 from trainkeel.loggers.media import Converter, bins, pixels
 from trainkeel.stats import Histogram, Image, Text
 
@@ -37,16 +36,16 @@ class TensorBoardLogger(Logger):
         self._convert = Converter(_as_summary)
         self._step = -1  # the last that the files hold
         self._tags: set[str] = set()  # and what they hold of it
-        kept = {key for step, row in earlier_rows(run) if step == run.step for key in row}
+        kept = {key for step, row in run.earlier_rows() if step == run.step for key in row}
         for path in sorted(folder.glob("events.out.tfevents.*.trainkeel")):
-            self._cut_back(path, run.step, kept)
+            self._truncate(path, run.step, kept)
 
         path = folder / f"events.out.tfevents.{time.time():.6f}.trainkeel"  # read in name order
         self._records = RecordWriter(path.open("wb"))
         self._add(file_version="brain.Event:2")
         # This tells a TensorBoard that is already open to forget the later steps.
         self._add(step=run.step + 1, session_log={"status": "START"})
-        for step, values in earlier_rows(run):
+        for step, values in run.earlier_rows():
             if step >= self._step:
                 self.write(step, values)
         self.write(run.step, {"config": Text(yaml.safe_dump(run.config, sort_keys=False))})
@@ -56,7 +55,7 @@ class TensorBoardLogger(Logger):
         new = self._convert({key: value for key, value in values.items() if key not in written})
         if new:
             self._add(step=step, summary={"value": [{"tag": k, **v} for k, v in new.items()]})
-            self._note(step, set(new))
+            self._mark_written(step, set(new))
 
     def close(self, status: str) -> None:
         self._records.close()
@@ -67,18 +66,18 @@ class TensorBoardLogger(Logger):
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._records.flush()
 
-    def _note(self, step: int, tags: set[str]) -> None:
+    def _mark_written(self, step: int, tags: set[str]) -> None:
         self._tags = tags | self._tags if step == self._step else tags
         self._step = step
 
-    def _cut_back(self, path: Path, step: int, kept: set[str]) -> None:
+    def _truncate(self, path: Path, step: int, kept: set[str]) -> None:
         """Keeps the events before `step`, and those of it that have a metric in `kept`."""
         size = 0
         for event, end in _events(path):
             if tags := {value.tag for value in event.summary.value}:
                 if event.step > step or (event.step == step and not tags & kept):
                     break
-                self._note(event.step, tags)
+                self._mark_written(event.step, tags)
                 size = end
         os.truncate(path, size) if size else path.unlink()
 

@@ -15,7 +15,6 @@ from typing import Any, Literal
 
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.loggers import Logger, RunInfo
-from trainkeel.loggers.history import earlier_rows
 from trainkeel.loggers.media import Converter, bins, pixels
 from trainkeel.run.folder import read_result
 from trainkeel.stats import Histogram, Image, Text
@@ -54,8 +53,8 @@ class WandbLogger(Logger):
         """
         tags = [tags] if isinstance(tags, str) else tags or []
         self._tags = [str(tag) for tag in tags]
-        if odd := [tag for tag in self._tags if not 1 <= len(tag) <= 64]:
-            raise UsageError(f"wandb takes tags of 1 to 64 characters. Change {odd[0]!r}.")
+        if invalid := [tag for tag in self._tags if not 1 <= len(tag) <= 64]:
+            raise UsageError(f"wandb takes tags of 1 to 64 characters. Change {invalid[0]!r}.")
         if project and (len(project) > 128 or set(project) & set("/\\#?%:")):
             raise UsageError(
                 "wandb takes a project of up to 128 characters, and none of /\\#?%:. "
@@ -80,7 +79,7 @@ class WandbLogger(Logger):
             log.info(f"wandb is offline. To upload this run: wandb sync {folder}")
         elif not self._run.disabled:
             log.info(f"wandb: {self._run.url}")
-        for step, values in earlier_rows(run):
+        for step, values in run.earlier_rows():
             self.write(step, values)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
@@ -131,7 +130,7 @@ class WandbLogger(Logger):
     def _open(self, run: RunInfo) -> Any:
         import wandb
 
-        defaults = self._start_helper()
+        defaults = self._start_service()
         sweep = Path(run.sweep).name if run.sweep else None
         arguments: dict[str, Any] = {
             "id": run.id,
@@ -152,16 +151,16 @@ class WandbLogger(Logger):
         except (wandb.Error, TimeoutError) as error:
             log.warning(f"wandb can't open the run on its server: {describe(error)}")
             self._go_offline()
-            self._start_helper()
+            self._start_service()
         return wandb.init(**arguments, mode="offline")
 
     def _go_offline(self) -> None:
         import wandb
 
-        wandb.teardown()  # its helper would hold on to the run's id
+        wandb.teardown()  # its service would hold on to the run's id
         self._mode = "offline"
 
-    def _start_helper(self) -> Any:
+    def _start_service(self) -> Any:
         """Starts the process that does wandb's work, which ends however this one does.
 
         Returns the settings, with those from the environment and wandb's own files.
@@ -173,7 +172,7 @@ class WandbLogger(Logger):
         chosen = {"mode": self._mode} if self._mode else {}
         settings = wandb.Settings(**SETTINGS, **limits, **chosen, finish_timeout_raises=True)
         session = wandb.setup(settings)
-        # A process that replaces this one, as after running out of memory, needs its own helper.
+        # A process that replaces this one, as after running out of memory, needs its own service.
         os.environ.pop("WANDB_SERVICE", None)
         return session.settings
 

@@ -16,8 +16,7 @@ from trainkeel.base.files import check_guards, to_json, write_atomically
 from trainkeel.remote.location import Location
 from trainkeel.run import exports, frozen, manifest
 from trainkeel.run.attempts import parse_attempt, read_attempts
-from trainkeel.run.folder import SETUP, RunFolder, read_result
-from trainkeel.run.home import mark_home
+from trainkeel.run.folder import SETUP, RunFolder, mark_home, read_result
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trainkeel.base.errors import UsageError
 from trainkeel.base.files import check_output
+from trainkeel.launch.launcher import start
 from trainkeel.launch.replays import replay_job
-from trainkeel.launch.start import start
 from trainkeel.run.compare import read_curves
 from trainkeel.run.folder import read_result
 from trainkeel.run.route import find_route

@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from trainkeel.report.curves import Curve
+from trainkeel.report.runs import Curve
 
 COLORS = ("#2a6fdb", "#e8710a", "#1a9e6c", "#c2379b", "#7a4fd6", "#12a5c2", "#8a5a2b", "#b3a100")
 GREY, RED = "#b8bec7", "#d62f2f"

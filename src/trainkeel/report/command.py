@@ -75,8 +75,8 @@ def _read(folder: Path) -> Sweep:
         below = next(
             (p.parents[1] for p in folder.glob("*/*/result.json") if is_run(p.parent)), None
         )
-        mend = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
-        raise UsageError(f"{folder} isn't a run, and holds none. {mend}")
+        fix = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
+        raise UsageError(f"{folder} isn't a run, and holds none. {fix}")
     return Sweep(runs)
 
 

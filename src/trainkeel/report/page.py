@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainkeel.loggers.console import number
-from trainkeel.report import charts, goodput, tables
+from trainkeel.report import charts, tables
 from trainkeel.report.runs import POINTS_IN_A_SWEEP, Run, confusions, parent_curves
 from trainkeel.report.sweep import Sweep
 
@@ -21,7 +21,7 @@ MOST_MISTAKES = 10
 
 _TIME_COLORS = dict(
     zip(
-        goodput.KINDS,
+        tables.KINDS,
         ("#8a93a3", "#7a4fd6", "#e8710a", "#1a9e6c", "#2a6fdb", "#12a5c2", charts.RED, charts.GREY),
         strict=True,
     )
@@ -98,7 +98,7 @@ def _page(title: str, *parts: Html) -> str:
 
 
 def _time(run: Run) -> list[Html]:
-    seconds = goodput.total(goodput.seconds_by_attempt(run))
+    seconds = tables.total_seconds(run)
     if not (whole := sum(seconds.values())):
         return []
     bar, legend = [], []
@@ -108,7 +108,7 @@ def _time(run: Run) -> list[Html]:
         legend.append(tag("span", _swatch(color), f" {kind} {share:.1%}"))
     text = "In seconds. Goodput is the share of the time that went into steps that were kept."
     if len(run.attempts) > 1:
-        text += f" The {goodput.seconds_between_attempts(run):.0f} s between attempts don't count."
+        text += f" The {tables.seconds_between_attempts(run):.0f} s between attempts don't count."
     return [
         tag("h2", "Where the time went"),
         _note(text),
@@ -119,7 +119,7 @@ def _time(run: Run) -> list[Html]:
 
 
 def _charted(keys: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Those that get a chart, losses first and perf/ last, and those for which there is no room."""
+    """The keys that get a chart, losses first and perf/ last, and the keys that don't fit."""
     wanted = [key for key in keys if not key.endswith("/examples")]
     wanted.sort(key=lambda k: (k.startswith("perf/"), "loss" not in k, not k.startswith("eval/")))
     return wanted[:MOST_CHARTS], wanted[MOST_CHARTS:]

@@ -2,28 +2,45 @@
 
 import errno
 import json
+import math
 import os
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import yaml
+from pydantic_core import from_json  # several times as fast as json, for millions of rows
 
 from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
 from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import OVERRIDE
 from trainkeel.config.keys import flatten
-from trainkeel.report.curves import Curve, read_curves
 from trainkeel.run import migrate
 from trainkeel.run.folder import read_result
 
+CHUNK_BYTES = 2**17  # small enough that its rows stay in the cache
 POINTS_IN_A_SWEEP = 300  # a curve
 
 _YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: np.ndarray
+    values: np.ndarray
+
+    def averaged(self, points: int) -> "Curve":
+        """The curve with at most `points`, each the mean of neighbouring ones."""
+        if len(self.steps) <= points:
+            return self
+        starts = np.arange(0, len(self.steps), math.ceil(len(self.steps) / points))
+        counts = np.diff(starts, append=len(self.steps))
+        return Curve(*(np.add.reduceat(a, starts) / counts for a in (self.steps, self.values)))
 
 
 @dataclass
@@ -42,7 +59,7 @@ class Run:
 
     @property
     def best(self) -> dict[str, Any]:
-        """Its metric, mode, step and value. Empty before the first evaluation."""
+        """The best metric's name, mode, step and value. Empty before the first evaluation."""
         return self.result.get("best") or {}
 
     @property
@@ -55,7 +72,7 @@ class Run:
         return self.attempts[-1].get("choices", {}) if self.attempts else {}
 
     def read(self, path: Path, parse: Callable[[bytes], Any] = json.loads) -> dict[str, Any]:
-        """Empty for a file that is missing, or damaged, which is noted."""
+        """The parsed file. It is empty if missing, or if damaged, which is added to `problems`."""
         try:
             if isinstance(content := parse(path.read_bytes()), dict):
                 return content
@@ -120,7 +137,7 @@ def read_sweep(path: Path) -> list[Run]:
 
 
 def parent_curves(run: Run) -> dict[str, Curve]:
-    """Empty unless the run is a branch or a copy, and its parent is still where it was."""
+    """The curves of the run that this one was branched or copied from, if it is still there."""
     parent = run.result.get("parent")
     if not parent or read_result(Path(parent["dir"])).get("id") != parent["id"]:
         return {}
@@ -163,7 +180,7 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 
 def _is_locked(path: Path) -> bool | None:
-    """None where that can't be told. Taking the lock, even briefly, could turn a job away."""
+    """Whether a job holds it, or None if unknown. Taking the lock could turn a job away."""
     try:
         file = path.open("rb")
     except OSError:
@@ -174,3 +191,47 @@ def _is_locked(path: Path) -> bool | None:
         except OSError as error:
             return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
     return False
+
+
+def read_curves(path: Path) -> tuple[dict[str, Curve], int]:
+    """Each metric's finite values, and how many lines were damaged.
+
+    A last line with no newline isn't damage: a live run may be writing it.
+    """
+    if not path.exists():
+        return {}, 0
+    parts: dict[str, list[np.ndarray]] = {}
+    damaged = 0
+    with path.open("rb") as file:
+        while lines := file.readlines(CHUNK_BYTES):
+            if not lines[-1].endswith(b"\n") and _parse(lines[-1]) is None:
+                lines.pop()
+            rows = _rows(lines)
+            damaged += len(lines) - len(rows)
+            steps = _column(rows, "step")
+            for key in sorted(set().union(*rows)):
+                if key != "step":
+                    pairs = np.stack([steps, _column(rows, key)])
+                    parts.setdefault(key, []).append(pairs[:, np.isfinite(pairs).all(0)])
+    whole = {key: np.concatenate(pieces, axis=1) for key, pieces in parts.items()}
+    return {key: Curve(*pairs) for key, pairs in whole.items() if pairs.size}, damaged
+
+
+def _rows(lines: list[bytes]) -> list[dict[str, Any]]:
+    rows = _parse(b"[%b]" % b",".join(lines)) or map(_parse, lines)
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return None
+
+
+def _column(rows: list[dict[str, Any]], key: str) -> np.ndarray:
+    try:
+        return np.fromiter(map(dict.get, rows, repeat(key), repeat(math.nan)), np.float64)
+    except (TypeError, ValueError):
+        values = [row.get(key) for row in rows]
+        return np.array([v if isinstance(v, int | float) else math.nan for v in values], np.float64)

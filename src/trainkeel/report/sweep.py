@@ -61,14 +61,14 @@ class Sweep:
         self.groups = sorted(groups.values(), key=lambda group: rank(self.best_of(group)[0]))
 
     def best(self, run: Run) -> float | None:
-        """None also for a run that monitors another metric than most do."""
+        """The run's best value, unless it monitors another metric than most do."""
         return run.best["value"] if run.best and run.best["metric"] == self.monitor else None
 
     def best_of(self, group: Group) -> tuple[float | None, float | None]:
-        return spread([self.best(run) for run in group.finished])
+        return mean_and_std([self.best(run) for run in group.finished])
 
 
-def spread(values: list[float | None]) -> tuple[float | None, float | None]:
+def mean_and_std(values: list[float | None]) -> tuple[float | None, float | None]:
     """The mean and the sample standard deviation, where there are enough values."""
     known = [value for value in values if value is not None]
     mean = statistics.fmean(known) if known else None
@@ -81,7 +81,7 @@ def is_seed(key: str) -> bool:
 
 
 def setting(run: Run, key: str) -> Any:
-    """Of a config key or a config group. A job that never began a run has only its overrides."""
+    """The value of a key or a group. A job that never began a run has only its overrides."""
     value = run.choices.get(key, run.config.get(key))
     if key not in run.choices and key not in run.config and key in run.overrides:
         try:  # so that 1e-3 is the 0.001 of the runs that did begin

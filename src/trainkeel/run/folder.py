@@ -8,6 +8,7 @@ import shutil
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,12 +19,20 @@ from trainkeel.base.files import guard, try_lock, write_atomically, write_json
 from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
 from trainkeel.run import migrate
-from trainkeel.run.home import Original, find_original, mark_home
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 SETUP = ("config.yaml", "data.json")
+HOME = ".home"  # records where the run last ran
+
+
+@dataclass(frozen=True)
+class Original:
+    """The folder that a run was copied from."""
+
+    path: Path
+    is_there: bool  # false after a move to another disk, too, which looks just the same
 
 
 class RunFolder:
@@ -73,7 +82,7 @@ class RunFolder:
 
     def adopt(self, made: Path, setup: tuple[dict, dict], **fields: Any) -> dict[str, Any]:
         """Becomes a stopped run with the checkpoints and curves in `made`. Returns its result."""
-        moved = ("metrics.jsonl", "checkpoints")
+        moved = ("metrics.jsonl", "checkpoints", "best.safetensors")
         if "attempt_id" not in self.result:
             self._adopted = [self.path / name for name in (*moved, *SETUP, "result.json")]
         self.update(format=FORMAT, status="preempted", **fields)
@@ -147,7 +156,7 @@ class RunFolder:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    """Empty if the folder has no result.json of ours."""
+    """The folder's result.json, or an empty dict if it has none of ours."""
     file = folder / "result.json"
     return parse_result(file.read_bytes(), folder) if file.is_file() else {}
 
@@ -160,7 +169,7 @@ def parse_result(content: bytes, folder: Path | str) -> dict[str, Any]:
     if not (isinstance(result, dict) and isinstance(result.get("format"), int)):
         return {}
     refuse_newer(folder, result["format"], FORMAT)
-    return result if "status" in result else {}
+    return migrate.result(result) if "status" in result else {}
 
 
 def read_setup(folder: Path) -> tuple[Any, Any] | None:
@@ -168,7 +177,7 @@ def read_setup(folder: Path) -> tuple[Any, Any] | None:
     if not all((folder / name).exists() for name in SETUP):
         return None
     try:
-        config = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
+        config: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
         record = json.loads((folder / "data.json").read_bytes())
         if not (isinstance(config, dict) and "backend" in config and "sets" in record):
             raise ValueError("it lacks keys that every run has")
@@ -205,3 +214,28 @@ def record_failure(folder: Path, attempt_id: str, failure: Failure) -> None:
         error = {"rank": failure.rank, "phase": failure.phase, "message": failure.message}
         fields = {"status": "failed", "step": failure.step or result.get("step", 0), "error": error}
         write_json(folder / "result.json", result | fields)
+
+
+def mark_home(folder: Path) -> None:
+    write_json(folder / HOME, {"path": str(folder), "inode": folder.stat().st_ino})
+
+
+def find_original(folder: Path, run_id: str | None) -> Original | None:
+    """Returns None where the run last ran, or after a rename. Anywhere else it is a copy."""
+    if not (run_id and (home := _home(folder))):
+        return None
+    path, inode = home
+    if os.path.realpath(path) == os.path.realpath(folder):
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        same_run = json.loads((path / "result.json").read_bytes())["id"] == run_id
+        if same_run and not path.samefile(folder):
+            return Original(path, is_there=True)
+    return None if inode in (None, folder.stat().st_ino) else Original(path, is_there=False)
+
+
+def _home(folder: Path) -> tuple[Path, int | None] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        home = json.loads((folder / HOME).read_bytes())
+        return Path(home["path"]), home["inode"]
+    return migrate.home(folder)

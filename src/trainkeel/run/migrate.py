@@ -7,11 +7,29 @@ import json
 import re
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from trainkeel.base.errors import UsageError
 from trainkeel.config.compose import store_typed_secrets
 from trainkeel.config.secrets import reveal, store_secrets
+
+
+def result(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no `metrics_step`. It is known if the last evaluation was the best one."""
+    best, metrics = saved.get("best"), saved.get("metrics") or {}
+    if "metrics_step" not in saved and best and metrics.get(best["metric"]) == best["value"]:
+        return saved | {"metrics_step": best["step"]}
+    return saved
+
+
+def home(folder: Path) -> tuple[Path, None] | None:
+    """Format 1 has no .home file, so config.yaml says where the run last ran."""
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        return Path(yaml.safe_load((folder / "config.yaml").read_bytes())["run"]["dir"]), None
+    return None
 
 
 def config(saved: dict[str, Any]) -> dict[str, Any]:

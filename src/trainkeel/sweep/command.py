@@ -5,8 +5,7 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -15,8 +14,9 @@ from trainkeel.base.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED, Usag
 from trainkeel.base.secrecy import printable
 from trainkeel.cluster.signals import STOP_SIGNALS
 from trainkeel.config.compose import quote, run_hydra, store_typed_secrets, with_overrides
-from trainkeel.launch.jobs import arguments
-from trainkeel.launch.overrides import without
+from trainkeel.config.job import python_path
+from trainkeel.launch.jobs import arguments, without_key
+from trainkeel.launch.launcher import handling_signals
 from trainkeel.sweep.job import Halt, Halted, run_job
 from trainkeel.sweep.plan import Sweep, hydra_overrides, plan
 from trainkeel.sweep.records import overall_exit_code, read_records, summary
@@ -27,10 +27,8 @@ def run_sweep(
 ) -> int:
     """`config` is what Hydra composed from `args`, without the keys that vary."""
     sweep = plan(kind, program, config)
-    created = _open(sweep)
-    # submitit's tasks must find this very copy of the package.
-    path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    created = _create_folder(sweep)
+    os.environ["PYTHONPATH"] = python_path()  # for submitit's tasks
     hydra_args = with_overrides(arguments(kind, args, conf), *hydra_overrides(sweep, config))
 
     def task(composed: DictConfig) -> float | Halt | None:
@@ -46,7 +44,7 @@ def run_sweep(
     if problem is None or isinstance(problem, UsageError):  # otherwise jobs may still be queued
         shutil.rmtree(sweep.mailbox, ignore_errors=True)
     if isinstance(problem, UsageError) and not records:
-        _remove(sweep, created)
+        _remove_folder(sweep, created)
         raise problem
 
     if records:
@@ -61,12 +59,12 @@ def run_sweep(
         code = code or PREEMPTED  # the search has trials left
     if code != FINISHED:
         folder = f"hydra.sweep.dir={quote(str(sweep.folder))}"
-        again = with_overrides(store_typed_secrets(without(args, "hydra.sweep.dir")), folder)
+        again = with_overrides(store_typed_secrets(without_key(args, "hydra.sweep.dir")), folder)
         print(f"To continue the sweep:\n  {shlex.join([*program, *again])}")
     return code
 
 
-def _open(sweep: Sweep) -> list[Path]:
+def _create_folder(sweep: Sweep) -> list[Path]:
     """Returns the folders that it had to create, innermost first."""
     created = [path for path in (sweep.folder, *sweep.folder.parents) if not os.path.exists(path)]
     try:
@@ -77,7 +75,7 @@ def _open(sweep: Sweep) -> list[Path]:
     return created
 
 
-def _remove(sweep: Sweep, created: list[Path]) -> None:
+def _remove_folder(sweep: Sweep, created: list[Path]) -> None:
     if created:
         (sweep.folder / "multirun.yaml").unlink(missing_ok=True)
     with suppress(OSError):
@@ -85,11 +83,10 @@ def _remove(sweep: Sweep, created: list[Path]) -> None:
             path.rmdir()
 
 
-@contextmanager
-def _stopping_on_signals(sweep: Sweep) -> Iterator[None]:
+def _stopping_on_signals(sweep: Sweep) -> AbstractContextManager[None]:
     interrupted = False
 
-    def handle(number: int, frame: object) -> None:
+    def handle(number: int) -> None:
         nonlocal interrupted
         if number == signal.SIGINT and interrupted:
             raise KeyboardInterrupt
@@ -99,9 +96,4 @@ def _stopping_on_signals(sweep: Sweep) -> Iterator[None]:
         with suppress(OSError):
             os.write(2, f"\nSaving the running jobs, and starting no more.{hint}\n".encode())
 
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    return handling_signals(STOP_SIGNALS, handle)

@@ -16,13 +16,12 @@ from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageE
 from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.job import Job
-from trainkeel.launch.jobs import make_job
-from trainkeel.launch.launcher import GRACE_SECONDS, launch, noting
-from trainkeel.launch.overrides import identifying
+from trainkeel.launch.jobs import make_job, resolved_overrides
+from trainkeel.launch.launcher import GRACE_SECONDS, handling_signals, launch
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_result
-from trainkeel.sweep import names, tasks
-from trainkeel.sweep.place import Place
+from trainkeel.sweep import launchers
+from trainkeel.sweep.folders import JobFolder, identity
 from trainkeel.sweep.plan import Sweep
 from trainkeel.sweep.records import Record
 
@@ -44,18 +43,19 @@ class Halt:
 def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
     """Returns the monitored metric to Hydra. Never raises, since that would end the sweep."""
     filter_output()  # the launcher may have started a process for it
-    if submitted := tasks.under_submitit():
-        tasks.join_tasks()
+    if submitted := launchers.under_submitit():
+        launchers.set_task_placement()
         sys.path[:] = sweep.import_path
     hydra, rank = HydraConfig.get(), find_placement().rank
-    values = names.identity(identifying(hydra.overrides.task, composed), sweep.varied, sweep.kind)
-    place = Place.of(sweep, composed, hydra, values)
-    record = Record(hydra.job.num, place.name, [f"{k}={v}" for k, v in values.items()])
+    values = identity(resolved_overrides(hydra.overrides.task, composed), sweep.varied, sweep.kind)
+    folder = JobFolder.of(sweep, composed, hydra, values)
+    record = Record(hydra.job.num, folder.name, [f"{k}={v}" for k, v in values.items()])
 
-    with noting(tasks.stop_signals() if submitted else ()) as received:
+    received: list[int] = []
+    with handling_signals(launchers.submitit_signals() if submitted else (), received.append):
         try:
             job = make_job(sweep.kind, composed, hydra, sweep.program)
-            _run(sweep, place.settle(job, composed, hydra), record, rank, received)
+            _run(sweep, folder.apply(job, composed, hydra), record, rank, received)
         except Exception as error:
             record.status, record.error = "failed", describe(error)
             record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
@@ -65,7 +65,7 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
         if rank == 0:
             record.end(sweep)
     if submitted:
-        tasks.leave(record.exit_code, [] if sweep.is_stopping() else received, rank)
+        launchers.requeue_or_exit(record.exit_code, [] if sweep.is_stopping() else received, rank)
     if sweep.is_stopping():
         return Halt()
     return record.value if record.exit_code == FINISHED else None
@@ -84,17 +84,17 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
     if record.exit_code == FINISHED and before and before == _attempts_if_finished(job):
         record.status = "skipped"
     if rank == 0 and record.exit_code in (FINISHED, PREEMPTED):
-        _note_metric(sweep, job, record)
+        _record_metric(sweep, job, record)
 
 
 def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
-    note = _note(sweep, number)
-    with _watching(sweep, note, received):
+    error_file = _error_file(sweep, number)
+    with _forwarding_stops(sweep, error_file, received):
         outcome = launch(job, received)
     if outcome.exit_code in (FINISHED, PREEMPTED):
         return outcome.exit_code, None
-    told = note.read_text() if note.exists() else ""
-    error = told or str(outcome.failure or "").removeprefix("Error: ")
+    reported = error_file.read_text() if error_file.exists() else ""
+    error = reported or str(outcome.failure or "").removeprefix("Error: ")
     if not error and find_placement().rank == 0:
         error = "Another task ended without saying why. See the logs in .submitit/."
     return BAD_INPUT if outcome.exit_code == BAD_INPUT else FAILED, error
@@ -102,16 +102,16 @@ def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[i
 
 def _tell_other_tasks(sweep: Sweep, record: Record) -> None:
     """A rank that ends before it has joined the others would leave them waiting."""
-    with suppress(OSError), _note(sweep, record.number).open("a") as note:
-        note.write("" if note.tell() else record.error or "")
+    with suppress(OSError), _error_file(sweep, record.number).open("a") as error_file:
+        error_file.write("" if error_file.tell() else record.error or "")
 
 
-def _note(sweep: Sweep, number: int) -> Path:
+def _error_file(sweep: Sweep, number: int) -> Path:
     return sweep.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.ended"
 
 
 @contextmanager
-def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
+def _forwarding_stops(sweep: Sweep, error_file: Path, received: list[int]) -> Iterator[None]:
     done = threading.Event()
     seconds = POLL_SECONDS_ON_SLURM if "SLURM_JOB_ID" in os.environ else POLL_SECONDS
 
@@ -119,7 +119,7 @@ def _watching(sweep: Sweep, note: Path, received: list[int]) -> Iterator[None]:
         while not done.wait(seconds):
             if not received and sweep.is_stopping():
                 received.append(signal.SIGTERM)
-            if note.exists() and not done.wait(GRACE_SECONDS):
+            if error_file.exists() and not done.wait(GRACE_SECONDS):
                 received.append(signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -135,7 +135,7 @@ def _attempts_if_finished(job: Job) -> int | None:
     return len(read_attempts(folder)) if finished else None
 
 
-def _note_metric(sweep: Sweep, job: Job, record: Record) -> None:
+def _record_metric(sweep: Sweep, job: Job, record: Record) -> None:
     metric = job.config["train"]["monitor"]
     if job.kind == "eval":
         if record.exit_code == FINISHED:

@@ -1,4 +1,4 @@
-"""What one start of a sweep settles before its first job, and hands to all of them."""
+"""What a sweep decides before its first job, and passes to all of them."""
 
 import secrets
 import sys
@@ -15,10 +15,17 @@ from trainkeel.config.check import refuse_credentials
 from trainkeel.config.compose import quote
 from trainkeel.config.keys import lookup
 from trainkeel.config.paths import START
-from trainkeel.launch.jobs import default_name, local_path, refuse_secret_folder, saved_config
-from trainkeel.launch.overrides import by_key, identifying, typed
+from trainkeel.launch.jobs import (
+    as_typed,
+    by_key,
+    default_name,
+    local_path,
+    refuse_secret_folder,
+    resolved_overrides,
+    saved_config,
+)
 from trainkeel.run.folder import read_result
-from trainkeel.sweep import pool
+from trainkeel.sweep.launchers import joblib_override
 
 DEFAULT_FOLDER = "sweeps"  # as hydra.sweep.dir, it stands for a new folder inside it
 
@@ -53,7 +60,7 @@ def plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
         )
     sweeper: Any = OmegaConf.to_container(config.hydra.sweeper)
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
-    overrides = [*params, *typed(config.hydra.overrides.task)]
+    overrides = [*params, *as_typed(config.hydra.overrides.task)]
     _check_remotes(config, overrides)
     last = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
     varied = frozenset(key for key, override in last.items() if override.is_sweep_override())
@@ -61,13 +68,13 @@ def plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
 
 
 def hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
-    """What makes Hydra carry out the plan."""
+    """The overrides that make Hydra carry out the plan."""
     overrides = ["~hydra.callbacks.detect_sweep", f"hydra.sweep.dir={quote(str(sweep.folder))}"]
     if sweep.direction:
         overrides.append(f"hydra.sweeper.direction={sweep.direction}")
     if "joblib" in config.hydra.launcher._target_:
-        overrides.append(pool.override())
-    if sweep.kind == "train" and START not in by_key(typed(config.hydra.overrides.task)):
+        overrides.append(joblib_override())
+    if sweep.kind == "train" and START not in by_key(as_typed(config.hydra.overrides.task)):
         # So that a job which is yet to begin reads relative paths as the earlier ones did.
         earlier = next(sweep.folder.glob("*/config.yaml"), None)
         if earlier and (start := lookup(saved_config(earlier.parent), START)):
@@ -86,12 +93,14 @@ def _check_remotes(config: DictConfig, overrides: list[str]) -> None:
 def _folder(kind: str, config: DictConfig) -> Path:
     refuse_secret_folder(config.hydra.sweep, "hydra.sweep.dir")
     named = str(config.hydra.sweep.dir)
-    on_command_line = any("hydra.sweep.dir=" in arg for arg in typed(config.hydra.overrides.hydra))
+    on_command_line = any(
+        "hydra.sweep.dir=" in arg for arg in as_typed(config.hydra.overrides.hydra)
+    )
     if named == DEFAULT_FOLDER and not on_command_line:
         if kind == "train" and not OmegaConf.is_interpolation(config.run, "dir") and config.run.dir:
             named = str(config.run.dir)
         else:
-            overrides = identifying(config.hydra.overrides.task, config)
+            overrides = resolved_overrides(config.hydra.overrides.task, config)
             named = f"{DEFAULT_FOLDER}/{default_name(overrides)}"
     folder = Path(local_path(named))
     if folder.is_dir() and read_result(folder):

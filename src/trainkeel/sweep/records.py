@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED
 from trainkeel.base.files import write_json
-from trainkeel.loggers.console import number
+from trainkeel.loggers.console import aligned, number
 from trainkeel.run.folder import read_result
 from trainkeel.sweep.plan import Sweep
 
@@ -41,7 +41,7 @@ class Record:
 
 
 def read_records(sweep: Sweep) -> list[Record]:
-    """Those of this start of the sweep, in order."""
+    """The records of this start of the sweep, in order."""
     records = [Record(**json.loads(path.read_bytes())) for path in sweep.mailbox.glob("*.json")]
     return sorted(records, key=lambda record: record.number)
 
@@ -63,15 +63,13 @@ def summary(sweep: Sweep, records: list[Record]) -> str:
         varied = [_cell(values.get(key, "-")) for key in keys]
         scores = [number(record.value if metric == record.metric else None) for metric in metrics]
         rows.append([str(record.number), *varied, record.status, *scores, record.name])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     causes = [f"\nJob {r.number} ({r.name}):\n  {r.error}" for r in records if r.error]
     folds = _across_folds(sweep, records)
-    return "\n".join(["", *lines, *folds, *causes, "", f"Sweep folder: {sweep.folder}"])
+    return "\n".join(["", aligned(rows), *folds, *causes, "", f"Sweep folder: {sweep.folder}"])
 
 
 def _across_folds(sweep: Sweep, records: list[Record]) -> Iterator[str]:
-    """Of the last evaluation, since the best one was chosen by the very fold that it scores."""
+    """Averages the last evaluation, since the best one was chosen by the fold that it scores."""
     groups = defaultdict(list)
     for record in records if FOLD in sweep.varied and sweep.kind == "train" else ():
         rest = [o for o in record.overrides if o.partition("=")[0] in {*sweep.varied} - {FOLD}]
