@@ -16,8 +16,8 @@ def replay_job(run: Path, scratch: Path, since: int, until: int, **request: Any)
     and `output`, a JSON file for the findings.
     """
     config = find_route(run, until, since).legs[-1].config
-    if "kauldron" in config["backend"]["_target_"]:
-        raise UsageError("A Kauldron run's steps can't be made again. Only jax's and torch's can.")
+    if config["backend"].get("config"):
+        raise UsageError("A Kauldron config file's steps can't be made again. Only a task's can.")
     config = paths.after_a_move(config)
     config["run"] |= {"dir": str(scratch), "remote": None}
     config["train"]["time_limit"] = None
