@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS
-from trainkeel.data.order import Shuffled
+from trainkeel.data.batches import Shuffled
 
 IDX_FILES = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 BATCHES_IN_ORDER = 4096  # after which a peer starts on them again

@@ -5,14 +5,11 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data, fingerprint_files
 from trainkeel.data import fingerprint as fingerprinting
-from trainkeel.data.batches import Layout, eval_batches, train_batches
-from trainkeel.data.feed import EvalFeed, TrainFeed, count_steps
-from trainkeel.data.inspection import inspect_data
-from trainkeel.data.order import Shuffled
-from trainkeel.data.probing import probed
+from trainkeel.data.batches import Layout, Shuffled, eval_batches, train_batches
+from trainkeel.data.feed import EvalFeed, ResidentFeed, TrainFeed, count_steps
+from trainkeel.data.inspection import inspect_data, probed
+from trainkeel.data.opening import FirstExamples
 from trainkeel.data.record import data_record
-from trainkeel.data.resident import ResidentFeed
-from trainkeel.data.subset import FirstExamples
 
 
 def real_rows(ranks_items):

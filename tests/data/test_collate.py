@@ -13,13 +13,10 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data
-from trainkeel.data.batches import Layout, eval_batches
+from trainkeel.data.batches import Layout, Shuffled, eval_batches
 from trainkeel.data.feed import EvalFeed, TrainFeed
-from trainkeel.data.inspection import inspect_data
-from trainkeel.data.opening import open_source
-from trainkeel.data.order import Shuffled
-from trainkeel.data.probing import probed
-from trainkeel.data.subset import FirstExamples
+from trainkeel.data.inspection import inspect_data, probed
+from trainkeel.data.opening import FirstExamples, open_source
 from trainkeel.drill import run_drill
 
 exhaustive = pytest.mark.exhaustive

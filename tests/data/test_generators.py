@@ -16,9 +16,9 @@ from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import EvalFeed, TrainFeed
-from trainkeel.data.probing import probed
+from trainkeel.data.inspection import probed
+from trainkeel.data.opening import FirstExamples
 from trainkeel.data.stream import Stream
-from trainkeel.data.subset import FirstExamples
 from trainkeel.safety.readiness import DataReadiness, NoReadiness
 
 SHARED = np.random.default_rng()

@@ -37,7 +37,7 @@ def rows(**arguments):
 
 
 def indices_of(step, size=160, batch_size=8):
-    from trainkeel.data.order import Shuffled
+    from trainkeel.data.batches import Shuffled
 
     return Shuffled(size, 0).indices((step - 1) * batch_size, step * batch_size).tolist()
 

@@ -14,9 +14,9 @@ from trainkeel import UsageError
 from trainkeel.base import wire
 from trainkeel.config.build import build
 from trainkeel.data import Data
+from trainkeel.data.batches import identify_weights, training_order
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt, is_stream
-from trainkeel.data.order import identify_weights, training_order
 from trainkeel.data.readers.sets import DECISIONS
 from trainkeel.data.reading import augments
 from trainkeel.data.source import may_draw

@@ -1,4 +1,8 @@
-"""This rank's slice of each global batch, padded and masked to one number of rows."""
+"""The order of an indexed source's examples, and this rank's slice of each global batch of them.
+
+The order is a pure function of the seed and the position, so a resume seeks. A slice is padded and
+masked to one number of rows.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,17 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel.base import faults
-from trainkeel.data.fields import Fields, Texts, Whole, map_arrays
-from trainkeel.data.narrowing import narrow
-from trainkeel.data.order import training_order
-from trainkeel.data.reading import Request, augments, check_labels, collates, read_fields
-from trainkeel.data.source import Batch, Source
-from trainkeel.data.traits import traits_of
+from trainkeel.base import faults, wire
+from trainkeel.base.arrays import to_numpy
+from trainkeel.base.errors import UsageError
+from trainkeel.data.fields import Fields, Texts, Whole, downcast, map_arrays
+from trainkeel.data.reading import Request, augments, check_labels, collates, read_fields, traits_of
+from trainkeel.data.source import Batch, Source, Wrapper
 
 log = logging.getLogger(__name__)
 
 MANY_SHAPES = 20
+_ROUNDS = 6
+_BLOCK = 16384  # positions worked out at a time
 
 
 class Item(NamedTuple):
@@ -27,9 +32,19 @@ class Item(NamedTuple):
     texts: Texts | None = None  # of this rank's real rows
     own_shapes: bool = False  # this rank collated it alone, so the others' shapes may differ
     new_shape: bool = False  # the step will compile for it, on all ranks
-    steps: int = 1  # more only where the data is on the device: see resident.py
+    steps: int = 1  # more only where the data is on the device: see ResidentFeed
     # Each row's place in its set, as long as the mask. With the data on the device, a line a step.
     index: Any = None  # type: ignore[assignment]
+
+
+class OnDemand(Iterator[Item]):
+    """Items that mustn't be read beside the steps, since both may use one random generator."""
+
+    def __init__(self, items: Iterator[Item]) -> None:
+        self._items = items
+
+    def __next__(self) -> Item:
+        return next(self._items)
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Batcher:
         self._shapes: set[str] = set()
 
     def choose(self, start: int, stop: int) -> tuple[Sequence[int], int]:
-        """The positions to read, and how many of this rank's rows are real."""
+        """Returns the positions to read, and how many of this rank's rows are real."""
         first, last = self._layout.share(start, stop)
         # A rank with no share still needs one example, as the pattern for its padding.
         chosen, rows = range(first, last) or range(start, start + 1), self._layout.rows
@@ -87,36 +102,31 @@ class Batcher:
         return [chosen[row % len(chosen)] for row in range(rows)], last - first
 
     def item(self, fields: Fields, indices: Sequence[int], real: int, position: Any) -> Item:
-        batch, first = narrow(fields[0], self._source), 0
-        if self._global:
-            first = self._layout.rank * self._layout.rows
+        batch, layout = downcast(fields[0], self._source), self._layout
+        first = layout.rank * layout.rows if self._global else 0
         texts = {name: text[first : first + real] for name, text in fields[1].items()}
-        index = np.array(indices[first : first + self._layout.rows], np.int64)
+        index = np.array(indices[first : first + layout.rows], np.int64)
         if not self._collates:
             check_labels(batch, indices, self._num_classes)
-            if real < self._layout.rows:
-                index = np.resize(index, self._layout.rows)
-            return Item(self._layout.pad(batch, real), position, texts, index=index)
+            index = np.resize(index, layout.rows) if real < layout.rows else index
+            return Item(layout.pad(batch, real), position, texts, index=index)
 
         def has_rows(name: str, array: Any) -> bool:
             rowless = name in self._traits.padding.rowless or not isinstance(array, np.ndarray)
             return not rowless and array.shape[:1] == (len(indices),)
 
         def own(name: str, array: np.ndarray) -> np.ndarray:
-            rows = slice(first, first + self._layout.rows)
-            return array[rows] if has_rows(name, array) else array.view(Whole)
+            return array[first:][: layout.rows] if has_rows(name, array) else array.view(Whole)
 
         # Negative labels within a row, such as -100, are padding.
         labels = {k: batch[k] for k in ("label", "targets") if has_rows(k, batch.get(k))}
         labels = {k: v if v.ndim == 1 else np.maximum(v, 0) for k, v in labels.items()}
         check_labels(labels, indices, self._num_classes)
         if not self._global:
-            batch = self._layout.masked(batch, real)
-            return Item(batch, position, texts, own_shapes=True, index=index)
+            return Item(layout.masked(batch, real), position, texts, own_shapes=True, index=index)
         batch = map_arrays(own, self._traits.padding.extend(batch, self._traits.buckets or ()))
         is_new = self._is_new(batch)
-        batch = self._layout.masked(batch, real)
-        return Item(batch, position, texts, new_shape=is_new, index=index)
+        return Item(layout.masked(batch, real), position, texts, new_shape=is_new, index=index)
 
     def _is_new(self, batch: Batch) -> bool:
         if (shapes := str(map_arrays(lambda _, array: array.shape, batch))) in self._shapes:
@@ -140,9 +150,8 @@ def train_batches(
     total: int | None = None,
 ) -> Iterator[Item]:
     """`position` counts the examples already used, and `total` is as in `batch_ranges`."""
-    batcher = Batcher(source, layout, num_classes)
     ranges = islice(batch_ranges(position, layout.batch_size, len(source), total), len(steps))
-    items = _items(source, _shuffled(source, batcher, ranges, seed), batcher)
+    items = _read_items(source, Batcher(source, layout, num_classes), ranges, seed)
     for step in steps:
         faults.trip("read", step)
         yield next(items)
@@ -155,10 +164,10 @@ def eval_batches(
     max_examples: int | None = None,
     num_classes: int | None = None,
 ) -> Iterator[Item]:
-    """Each example once, in order."""
+    """Yields each example once, in order."""
     total = min(len(source), max_examples or len(source))
-    batcher = Batcher(source, layout, num_classes)
-    return _items(source, _in_order(batcher, range(position, total, layout.batch_size)), batcher)
+    ranges = batch_ranges(position, layout.batch_size, total, total)
+    return _read_items(source, Batcher(source, layout, num_classes), ranges, None)
 
 
 def batch_ranges(start: int, size: int, length: int, total: int | None) -> Iterator[range]:
@@ -175,35 +184,122 @@ def batch_ranges(start: int, size: int, length: int, total: int | None) -> Itera
         start = stop
 
 
-def _shuffled(
-    source: Source, batcher: Batcher, ranges: Iterable[range], seed: int
-) -> Iterator[Request]:
-    order = training_order(source, seed)
-    seeded = augments(source) or traits_of(source).generators
-    for batch in ranges:
+def _read_items(
+    source: Source, batcher: Batcher, ranges: Iterable[range], seed: int | None
+) -> Iterator[Item]:
+    """With a `seed`, the positions are those of the training order, and otherwise indices."""
+    order = None if seed is None else training_order(source, seed)
+    needs_seeds = augments(source) or traits_of(source).generators
+
+    def request(batch: range) -> Request:
         positions, real = batcher.choose(batch.start, batch.stop)
+        if order is None or seed is None:
+            return Request(list(positions), None, real, batch.stop)
         if isinstance(positions, range):
             indices = order.indices(positions.start, positions.stop).tolist()
         else:
             rows = np.subtract(positions, batch.start)
             indices = order.indices(batch.start, batch.stop)[rows].tolist()
-        seeds = None
-        if seeded:
-            seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
-        yield Request(indices, seeds, real, batch.stop)
+        seeds = ((seed, p // order.length, i) for p, i in zip(positions, indices, strict=True))
+        return Request(indices, list(seeds) if needs_seeds else None, real, batch.stop)
 
-
-def _in_order(batcher: Batcher, starts: range) -> Iterator[Request]:
-    for start in starts:
-        end = min(start + starts.step, starts.stop)
-        positions, real = batcher.choose(start, end)
-        yield Request(list(positions), None, real, end)
-
-
-def _items(source: Source, requests: Iterator[Request], batcher: Batcher) -> Iterator[Item]:
-    if in_workers := getattr(type(source), "read_in_workers", None):
-        answers = in_workers(source, requests)
+    if isinstance(source, Wrapper) and hasattr(source, "read_in_workers"):
+        results = source.read_in_workers(map(request, ranges))
     else:
-        answers = ((r, read_fields(source, r.indices, r.seeds)) for r in requests)
-    for request, fields in answers:
-        yield batcher.item(fields, request.indices, request.real, request.position)
+        results = ((r, read_fields(source, r.indices, r.seeds)) for r in map(request, ranges))
+    for each, fields in results:
+        yield batcher.item(fields, each.indices, each.real, each.position)
+
+
+def training_order(source: Any, seed: int) -> Any:
+    """Returns an object with `indices(start, stop)`, and `length`, the positions in one epoch."""
+    if callable(own := getattr(source, "training_order", None)):
+        return own(seed)
+    weights = _sample_weights(source)
+    return Shuffled(len(source), seed) if weights is None else Sampled(weights, seed)
+
+
+def identify_weights(source: Any) -> dict[str, str]:
+    """Returns what a train set's `sample_weights` add to its identity."""
+    weights = _sample_weights(source)
+    return {} if weights is None else {"sample_weights": wire.digest(weights)}
+
+
+def _sample_weights(source: Any) -> np.ndarray | None:
+    if (given := getattr(source, "sample_weights", None)) is None:
+        return None
+    try:
+        weights = to_numpy(given).astype(np.float64)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"sample_weights must be an array of numbers, not this {type(given).__name__}."
+        ) from None
+    if weights.shape != (len(source),):
+        raise UsageError(
+            f"sample_weights has shape {weights.shape}, but must have one weight for each of the "
+            f"{len(source):,} examples. For weights by class, use class_weights[labels]."
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise UsageError(
+            f"sample_weights[{bad[0]}] is {weights[bad[0]]}. Weights must be finite, and 0 or more."
+        )
+    if not weights.any():
+        raise UsageError("All of sample_weights are 0. Give some examples a weight above 0.")
+    return weights
+
+
+class Sampled:
+    """Draws with replacement, in proportion to the weights."""
+
+    length = 1  # an example may come again at any time, so each position has its own random numbers
+
+    def __init__(self, weights: np.ndarray, seed: int) -> None:
+        sums = np.cumsum(weights / weights.max())
+        self._bounds, self._key = sums / sums[-1], _mix(np.array([seed], np.uint64))
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        bits = _mix(_mix(np.arange(start, stop, dtype=np.uint64)) + self._key)
+        return np.searchsorted(self._bounds, (bits >> np.uint64(11)) * 2.0**-53, side="right")
+
+
+class Shuffled:
+    """Epoch after epoch, each in an order of its own, in memory that doesn't grow with the data."""
+
+    def __init__(self, length: int, seed: int) -> None:
+        self.length = length
+        self._seed = np.uint64(seed)
+        self._half = np.uint64(max(2, -(-(length - 1).bit_length() // 2)))
+        self._start = 0
+        self._block = np.empty(0, np.int64)
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        if not self._start <= start <= stop <= self._start + len(self._block):
+            positions = np.arange(start, max(stop, start + _BLOCK), dtype=np.uint64)
+            self._start, self._block = start, self._permute(positions)
+        return self._block[start - self._start : stop - self._start]
+
+    def _permute(self, positions: np.ndarray) -> np.ndarray:
+        epochs, values = np.divmod(positions, np.uint64(self.length))
+        keys = _mix(_mix(epochs) + self._seed)
+        # The cipher permutes a power of four. Applying it until a value falls in range permutes
+        # the range.
+        todo = np.arange(len(values))
+        while len(todo):
+            values[todo] = self._feistel(values[todo], keys[todo])
+            todo = todo[values[todo] >= self.length]
+        return values.astype(np.int64)
+
+    def _feistel(self, values: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        low = (np.uint64(1) << self._half) - np.uint64(1)
+        left, right = values >> self._half, values & low
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (_mix(right + keys + np.uint64(turn << 32)) & low)
+        return (left << self._half) | right
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """Applies the output function of SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

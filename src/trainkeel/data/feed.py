@@ -6,20 +6,32 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from trainkeel.base import faults
+import numpy as np
+
+from trainkeel.base import faults, wire
 from trainkeel.base.errors import UsageError
+from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.batches import Item, Layout, batch_ranges, eval_batches, train_batches
+from trainkeel.data.batches import (
+    Item,
+    Layout,
+    OnDemand,
+    batch_ranges,
+    eval_batches,
+    train_batches,
+    training_order,
+)
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import version_of
-from trainkeel.data.prefetch import OnDemand
-from trainkeel.data.reading import warn_if_sorted
-from trainkeel.data.source import Data
+from trainkeel.data.reading import augments, check_labels, collates, read, traits_of, warn_if_sorted
+from trainkeel.data.source import Batch, Data
 from trainkeel.data.stream import Stream
-from trainkeel.data.traits import traits_of
 from trainkeel.data.workers import InWorkers
 
 log = logging.getLogger(__name__)
+MOST_JOINED_STEPS = 500
+LARGEST_SET_BYTES = 8 * 2**30
+EXAMPLES_A_READ, EXAMPLES_READ_TWICE = 4096, 256
 
 
 def count_steps(source: Any, epochs: float, batch_size: int, step: int, saved: Any) -> int:
@@ -83,7 +95,7 @@ class TrainFeed:
         self._overruns_epochs = epochs is not None and self._total is None
 
     def items(self, steps: range) -> Iterator[Item]:
-        return _kept_from_steps(self._data.train, self._items(steps, self.position))
+        return _on_demand_if_random(self._data.train, self._items(steps, self.position))
 
     @property
     def mismatch(self) -> str | None:
@@ -95,7 +107,7 @@ class TrainFeed:
         return self._stream is None
 
     def look_at(self, step: int, ahead: int) -> tuple[Item, list[int]]:
-        """The item that is `ahead` batches past the next, and the indices of its real rows."""
+        """Returns the item that is `ahead` batches past the next, and its real rows' indices."""
         position = self.position
         for batch in islice(self._ranges(), ahead) if self.can_seek else ():
             position = batch.stop
@@ -107,7 +119,7 @@ class TrainFeed:
         return str(origin(index)) if callable(origin) else None
 
     def position_to_save(self) -> Any:
-        """Plain data, for rank 0 to save. All ranks must call this."""
+        """Returns plain data for rank 0 to save. All ranks must call this."""
         if self._stream:
             return self._stream.position_to_save(self.position)
         return self.position if self._overruns_epochs else {"examples": self.position}
@@ -137,7 +149,7 @@ class TrainFeed:
 
 
 class EvalFeed:
-    """Each example once. A position counts examples, or is a stream's own."""
+    """Gives each example once. A position counts examples, or is a stream's own."""
 
     def __init__(
         self, source: Any, layout: Layout, max_examples: int | None, num_classes: int | None
@@ -159,7 +171,7 @@ class EvalFeed:
             items = self._stream.batches(self._layout, position, *self._settings)
         else:
             items = eval_batches(self._source, self._layout, position, *self._settings)
-        return _kept_from_steps(self._source, items)
+        return _on_demand_if_random(self._source, items)
 
     def position_to_save(self, position: Any) -> Any:
         """All ranks must call this."""
@@ -169,6 +181,87 @@ class EvalFeed:
         return self._stream.position_from(saved) if self._stream else saved
 
 
-def _kept_from_steps(source: Any, items: Iterator[Item]) -> Iterator[Item]:
+def _on_demand_if_random(source: Any, items: Iterator[Item]) -> Iterator[Item]:
     draws_here = traits_of(source).generators and not isinstance(source, InWorkers)
     return OnDemand(items) if draws_here else items
+
+
+class ResidentFeed(TrainFeed):
+    """For a train set that stays on the device. An item's batch is `{"rows": indices}`.
+
+    It has one line of indices for each of the item's steps. In a short batch, those that pad it
+    count from the end of the set, and so are negative.
+    """
+
+    def read_whole(self) -> tuple[Batch, np.ndarray]:
+        """Returns every example, stacked, and the mask that every batch has."""
+        source = self._data.train
+        if self._stream:
+            raise _not_on_device("can't hold a stream")
+        if collates(source):
+            raise _not_on_device("can't call a source's collate")
+        if len(source) >= 2**31:
+            raise _not_on_device(f"can't hold {len(source):,} examples")
+        first = read(source, [0])
+        size = len(source) * sum(array.nbytes for _, array in leaves(first))
+        if size > LARGEST_SET_BYTES:
+            limit = f"{LARGEST_SET_BYTES >> 30} GiB"
+            raise _not_on_device(f"takes up to {limit}, and this train set has {size / 2**30:,.1f}")
+        whole = map_leaves(lambda _, a: np.empty((len(source), *a.shape[1:]), a.dtype), first)
+        for start in range(0, len(source), EXAMPLES_A_READ):
+            indices = list(range(start, min(start + EXAMPLES_A_READ, len(source))))
+            check_labels(part := read(source, indices), indices, self._data.num_classes)
+            if _dtypes_and_shapes(part) != _dtypes_and_shapes(first):
+                raise _not_on_device(
+                    f"needs examples of one shape and type, but example {start} has "
+                    f"{_dtypes_and_shapes(part)}, and the first {_dtypes_and_shapes(first)}"
+                )
+            for (_, array), (_, rows) in zip(leaves(whole), leaves(part), strict=True):
+                array[start : start + len(rows)] = rows
+        if _is_random(source):
+            raise _not_on_device(
+                "reads each example once, but this source augments them or draws random numbers"
+            )
+        return whole, self._layout.masked(first, self._layout.batch_size)["mask"]
+
+    def items(self, steps: range) -> Iterator[Item]:
+        """Items end at round steps, where a logging window is likely to end too."""
+        order, ranges = training_order(self._data.train, self._seed), self._ranges()
+        step, columns = steps.start, np.arange(self._layout.rows)
+        while step < steps.stop:
+            count = min(-step % MOST_JOINED_STEPS + 1, steps.stop - step)
+            for each in range(step, step + count):
+                faults.trip("read", each)
+            starts, stops = np.array([(r.start, r.stop) for r in islice(ranges, count)]).T
+            first, last, sizes = int(starts[0]), int(stops[-1]), (stops - starts)[:, None]
+            index = order.indices(first, last)[starts[:, None] - first + columns % sizes]
+            short = (columns >= sizes) & (sizes < self._layout.batch_size)
+            rows = np.where(short, index - len(self._data.train), index).astype(np.int32)
+            yield Item({"rows": rows}, last, steps=count, index=index)
+            step += count
+
+    def split(self, item: Item, steps: int) -> tuple[Item, Item]:
+        """Returns the first `steps` of the item, and the rest."""
+        rows, index = item.batch["rows"], item.index
+        later = int(np.count_nonzero(rows[steps:, : self._layout.batch_size] >= 0))
+        head = Item({"rows": rows[:steps]}, item.position - later, steps=steps, index=index[:steps])
+        rest = Item(
+            {"rows": rows[steps:]}, item.position, steps=item.steps - steps, index=index[steps:]
+        )
+        return head, rest
+
+
+def _not_on_device(problem: str) -> UsageError:
+    return UsageError(f"train.data_on_device {problem}. Set it to false.")
+
+
+def _is_random(source: Any) -> bool:
+    """For a source that has been read whole. A generator made at each read shows in a second."""
+    if augments(source) or ((generators := traits_of(source).generators) and generators.drawn):
+        return True
+    indices = list(range(min(len(source), EXAMPLES_READ_TWICE)))
+    return wire.digest(read(source, indices)) != wire.digest(read(source, indices))
+
+
+def _dtypes_and_shapes(batch: Batch) -> Any:
+    return map_leaves(lambda _, array: f"{array.dtype}{list(array.shape[1:])}", batch)

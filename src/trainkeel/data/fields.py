@@ -1,5 +1,7 @@
 """The fields of a batch: arrays, which may be nested, and text, which stays on the host."""
 
+import functools
+import logging
 from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any
@@ -14,6 +16,9 @@ from trainkeel.data.source import Batch
 
 Texts = dict[str, Any]  # by dotted name. In a batch, each is a list with one entry an example
 Fields = tuple[Batch, Texts]
+log = logging.getLogger(__name__)
+
+LARGEST_EXACT = 2**24  # above it, float32 can't tell whole numbers apart
 
 
 class Whole(np.ndarray):
@@ -21,7 +26,7 @@ class Whole(np.ndarray):
 
 
 def map_arrays(function: Callable[[str, np.ndarray], Any], batch: Batch) -> Batch:
-    """`function(dotted name, array)` in place of each array. A flat batch needs no tree walk."""
+    """Replaces each array by `function(dotted name, array)`. A flat batch needs no tree walk."""
     return {
         key: function(key, value)
         if isinstance(value, np.ndarray)
@@ -68,3 +73,32 @@ def _convert(value: Any, path: KeyPath, texts: Texts, collated: bool) -> Any:
 def _as_text(_: KeyPath, value: Any) -> str | None:
     """A file's name can hold bytes that aren't UTF-8."""
     return None if value is None else str(value).encode(errors="backslashreplace").decode()
+
+
+def downcast(batch: Batch, source: Any) -> Batch:
+    """Converts float64 fields to float32, unless `data.keep_dtypes` names them."""
+    kept = getattr(source, "keep_dtypes", ())
+
+    def convert(name: str, array: np.ndarray) -> np.ndarray:
+        return _to_float32(name, array) if array.dtype == np.float64 and name not in kept else array
+
+    return map_arrays(convert, batch)
+
+
+@functools.cache  # so that each is logged once
+def log_downcast(key: str, is_lossy: bool = False) -> None:
+    loss = f", which can't hold its values above {LARGEST_EXACT:,} exactly" if is_lossy else ""
+    log.log(
+        logging.WARNING if is_lossy else logging.INFO,
+        f"The data's {key} is float64, and reaches the task as float32{loss}. "
+        f"To keep it, add '+data.keep_dtypes=[{key}]'.",
+    )
+
+
+def _to_float32(key: str, array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        converted = array.astype(np.float32)
+    changed = array[(converted != array) & ~np.isnan(array)]
+    if changed.size:
+        log_downcast(key, bool(np.abs(changed).max() > LARGEST_EXACT))
+    return converted

@@ -1,4 +1,4 @@
-"""Letting other libraries' data sets fit as they are, with none of them imported."""
+"""Adapts other libraries' data sets, without importing any of them."""
 
 import logging
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from trainkeel.base.errors import UsageError
-from trainkeel.data.narrowing import say_narrowed
+from trainkeel.data.fields import log_downcast
 from trainkeel.data.source import Data
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def adapt(data: Data, keep_dtypes: Collection[str] = ()) -> Data:
 
 
 def version_of(source: Any) -> dict[str, str]:
-    """Hugging Face's own hash. It can change though the data doesn't, so no resume rests on it."""
+    """Returns Hugging Face's hash. It can change though the data doesn't, so no resume uses it."""
     version = getattr(source, "_fingerprint", None) if _features(source) else None
     return {"version": version} if version else {}
 
@@ -73,7 +73,7 @@ def _hugging_face(keep_dtypes: Collection[str], name: str, source: Any) -> Any:
         source = source.with_format("numpy", dtype=None)
     elif not formatted:
         for column in (c for c, kind in source.features.items() if "float64" in repr(kind)):
-            say_narrowed(column)
+            log_downcast(column)
         source = source.with_format("numpy")
     if type(source).__module__.startswith("datasets."):  # with no transform, it only reads
         source.uses_rng = False

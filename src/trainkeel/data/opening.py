@@ -5,15 +5,12 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
 
-from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
-from trainkeel.config.build import build
-from trainkeel.config.keys import flatten
-from trainkeel.data.libraries import adapt, is_stream
-from trainkeel.data.narrowing import Keeping
-from trainkeel.data.probing import probed
-from trainkeel.data.source import Data
+from trainkeel.data.inspection import probed
+from trainkeel.data.libraries import is_stream
+from trainkeel.data.reading import traits_of, warn_if_sorted
+from trainkeel.data.source import Data, Wrapper
 from trainkeel.data.stream import Stream
 from trainkeel.data.workers import InWorkers, Recipe, Workers
 
@@ -31,27 +28,23 @@ def open_data(
 
     The builder gets `derived`, and each of the plain data in `offered`, if it has such an argument.
     """
-    offered["derived"] = derived
     node = dict(node)
     count, kept = node.pop("workers", 0), node.pop("keep_dtypes", [])
-    chance.seed_for_building(seed, "data")
-    before = chance.states()
-    data = adapt(build("data", node, **offered), kept)
-    drawn = chance.drawn_since(before)
-    if "torch" in drawn and "torch" not in before:  # the builder imported it, too late for the seed
-        chance.seed_for_building(seed, "data")
-        data = adapt(build("data", node, **offered), kept)
+    recipe = Recipe(node, offered | {"derived": derived}, kept, seed)
+    had_torch = "torch" in sys.modules
+    data, drawn = recipe.build()
+    recipe = recipe._replace(draws_from_torch="torch" in drawn)
+    if recipe.draws_from_torch and not had_torch:  # the builder imported it, too late for the seed
+        data, _ = recipe.build()
     if is_stream(data.train) and any(s is data.train for s in data.eval_sets.values()):
         raise UsageError("Training and evaluation each need a stream object of their own.")
     data = data.map(lambda name, source: open_source(source, name, peers, kept, seed))
-    # A source's own generators are seeded anew, and the seeds that it was given must still count.
-    label = sorted((k, v) for k, v in flatten(node).items() if "seed" in k.rpartition(".")[2])
-    data = data.map(lambda name, source: probed(source, global_batches, name, label))
+    data = data.map(lambda name, source: probed(source, global_batches, name, recipe.seeds))
     if not count:
         return data
     if all(isinstance(source, Stream) for source in data.sets.values()):
         raise UsageError("data.workers can't read a stream, which has one order. Set it to 0.")
-    workers = Workers(count, Recipe(node, offered, kept, seed, "torch" in drawn, label))
+    workers = Workers(count, recipe)
     on_failure.callback(workers.kill)
     return data.map(lambda name, s: s if isinstance(s, Stream) else InWorkers(s, name, workers))
 
@@ -71,4 +64,26 @@ def open_source(
         raise UsageError(f"The {name} set is empty. Check the data config.")
     if len(source) == sys.maxsize:  # how Grain says "for ever"
         raise UsageError(f"The {name} set is endless. Leave repeat() out: epochs follow anyway.")
-    return Keeping(source, keep_dtypes) if keep_dtypes else source
+    return Wrapper(source, keep_dtypes=keep_dtypes) if keep_dtypes else source
+
+
+class FirstExamples:
+    """For train.overfit: the source's first `count` examples, never augmented."""
+
+    def __init__(self, source: Any, count: int) -> None:
+        self.keep_dtypes = getattr(source, "keep_dtypes", ())
+        self.collate, self.probed_traits = getattr(source, "collate", None), traits_of(source)
+        if isinstance(source, Stream):
+            if source.divided:
+                raise UsageError("The ranks' streams have no one first batch. Use one process.")
+            source = source.first(count)
+        warn_if_sorted(source, count, "train.overfit")
+        self._source, self._count = source, min(count, len(source))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        if (generators := self.probed_traits.generators) and generators.drawn:
+            generators.seed(index)  # the same numbers in every epoch
+        return self._source[index]

@@ -1,7 +1,7 @@
 """How a source's `collate` pads, and padding its batches further, to one of a few lengths.
 
 Only `collate` knows the side to pad and each field's filler, such as a pad token or -100. They are
-learnt by comparing some examples that were collated together with each one collated alone.
+learned by comparing some examples that were collated together with each one collated alone.
 """
 
 from collections import defaultdict
@@ -24,7 +24,7 @@ class Padding:
     rowless: frozenset[str] = frozenset()  # fields whose first axis isn't the examples
     # The axes that vary. Those of one group grow together, as tokens and their weights do.
     groups: Sequence[Sequence[Axis]] = ()
-    fillers: dict[str, Any] = field(default_factory=dict)  # empty if they couldn't be learnt
+    fillers: dict[str, Any] = field(default_factory=dict)  # empty if they couldn't be learned
     left: bool = False
 
     def extend(self, batch: Batch, buckets: Sequence[int]) -> Batch:
@@ -68,7 +68,7 @@ def learn_padding(together: Batch, apart: list[Batch]) -> Padding:
 
 
 def _filler(rows: np.ndarray, examples: list[np.ndarray], left: bool) -> Any:
-    """The one value that follows every example in its row, or else None."""
+    """Returns the one value that follows every example in its row, or else None."""
     # A language model's inputs and targets are shifted after padding, which leaves one more token.
     for slack in (0, 1):
         padding = []

@@ -8,16 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkeel.base.errors import RunError, UsageError, describe
-from trainkeel.data.fields import Fields, map_arrays, to_fields
-from trainkeel.data.narrowing import narrow
+from trainkeel.data.fields import Fields, downcast, map_arrays, to_fields
+from trainkeel.data.generators import Generators
+from trainkeel.data.padding import Padding
 from trainkeel.data.source import Batch
-from trainkeel.data.traits import traits_of
 
 log = logging.getLogger(__name__)
 
 _SAMPLED = 16
 
 Seeds = Sequence[Sequence[int]] | None  # one for each example, in training
+
+
+class Traits(NamedTuple):
+    """What inspection.py has found out about a source."""
+
+    generators: Generators | None = None  # None if reading it is known to use none
+    padding: Padding = Padding()
+    max_length: int | None = None
+    # Where ranks share one global batch: the lengths to pad it to. None where each has its own.
+    buckets: Sequence[int] | None = None
+
+
+def traits_of(source: Any) -> Traits:
+    return getattr(source, "probed_traits", None) or Traits()
 
 
 class Request(NamedTuple):
@@ -50,7 +64,7 @@ def collates(source: Any) -> bool:
 
 def read(source: Any, indices: list[int], seeds: Seeds = None) -> Batch:
     """With `seeds`, the source's `augment` is applied."""
-    return narrow(read_fields(source, indices, seeds)[0], source)
+    return downcast(read_fields(source, indices, seeds)[0], source)
 
 
 def read_fields(source: Any, indices: list[int], seeds: Seeds) -> Fields:
@@ -70,22 +84,22 @@ def read_fields(source: Any, indices: list[int], seeds: Seeds) -> Fields:
     with generators.preserved():
         for row, index in enumerate(indices):
             generators.seed(*(seeds[row] if seeds else [index]))
-            examples += _listed(fetch(source, [index], seeds and [seeds[row]]), 1)
+            examples += _as_list(fetch(source, [index], seeds and [seeds[row]]), 1)
         return assemble(source, examples, indices)
 
 
 def fetch(source: Any, indices: list[int], seeds: Seeds) -> Any:
-    """A list of examples, or a dict that the source has stacked itself."""
+    """Returns a list of examples, or a dict that the source has stacked itself."""
     if hasattr(source, "__getitems__"):
         examples = source.__getitems__(indices)
     else:
-        examples = [_attributed(index, source.__getitem__, index) for index in indices]
+        examples = [_call_for_example(index, source.__getitem__, index) for index in indices]
     if seeds is None or not augments(source):
-        return _listed(examples, len(indices)) if collates(source) else examples
+        return _as_list(examples, len(indices)) if collates(source) else examples
     return [
-        _attributed(index, source.augment, example, np.random.default_rng(seed))
+        _call_for_example(index, source.augment, example, np.random.default_rng(seed))
         for index, example, seed in zip(
-            indices, _listed(examples, len(indices)), seeds, strict=True
+            indices, _as_list(examples, len(indices)), seeds, strict=True
         )
     ]
 
@@ -106,7 +120,7 @@ def assemble(source: Any, examples: Any, indices: Sequence[int]) -> Fields:
 
 
 def _stack(examples: Sequence[Any], indices: Sequence[int]) -> Fields:
-    rows = [_attributed(i, example_fields, e) for i, e in zip(indices, examples, strict=True)]
+    rows = [_call_for_example(i, example_fields, e) for i, e in zip(indices, examples, strict=True)]
     shapes = [map_arrays(lambda _, array: array.shape, arrays) for arrays, _ in rows]
     for index, own in zip(indices, shapes, strict=True):
         if own != shapes[0]:
@@ -122,7 +136,7 @@ def _stacked(rows: list[Any]) -> Any:
     return np.stack(rows)
 
 
-def _listed(examples: Any, count: int) -> list[Any]:
+def _as_list(examples: Any, count: int) -> list[Any]:
     if not isinstance(examples, Mapping):
         return list(examples)
     return [{key: rows[i] for key, rows in examples.items()} for i in range(count)]
@@ -169,7 +183,7 @@ def warn_if_sorted(source: Any, count: int, key: str) -> None:
         )
 
 
-def _attributed(index: int, function: Any, *args: Any) -> Any:
+def _call_for_example(index: int, function: Any, *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:

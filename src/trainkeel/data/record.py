@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from trainkeel.data.batches import identify_weights
 from trainkeel.data.fingerprint import identify
-from trainkeel.data.order import identify_weights
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
 

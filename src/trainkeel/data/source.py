@@ -1,4 +1,4 @@
-"""What the machinery asks of a data set."""
+"""The interface of a data set."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ class Source(Protocol):
 
     It may also have `__getitems__(indices)`, which gives a list of examples or a dict of stacked
     arrays; `fingerprint()`, a string that changes with the contents; `augment(example, rng)`, for
-    training; `collate(examples)`, which makes the batch; and `host_stats()`.
+    training; `collate(examples)`, which makes the batch; `sample_weights`; and `host_stats()`.
     """
 
     def __len__(self) -> int: ...
@@ -34,7 +34,7 @@ class Data:
     num_classes: int | None = None  # for text, the size of the vocabulary
     evals: dict[str, Any] = field(default_factory=dict)  # logged as eval/<name>/...
     class_names: list[str] | None = None
-    # Plain data learnt from the training set. It is stored with the run, and eval.py passes it
+    # Plain data learned from the training set. It is stored with the run, and eval.py passes it
     # back to a builder that has a `derived` argument.
     derived: dict[str, Any] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class Data:
         return ({} if self.train is None else {"train": self.train}) | self.eval_sets
 
     def map(self, change: Callable[[str, Any], Any]) -> "Data":
-        """A copy with `change(name, source)` for each set."""
+        """Returns a copy with `change(name, source)` for each set."""
         sets = {name: change(name, source) for name, source in self.sets.items()}
         return replace(self, train=sets.pop("train", None), eval=sets.pop("eval", None), evals=sets)
 
@@ -83,9 +83,11 @@ class DataSpec:
 
 
 class Wrapper:
-    """Stands in for a source, in all that a subclass doesn't define."""
+    """Stands in for a source, and adds `attributes` to it."""
 
-    _source: Any
+    def __init__(self, source: Any, **attributes: Any) -> None:
+        self._source = source
+        vars(self).update(attributes)
 
     def __len__(self) -> int:
         return len(self._source)

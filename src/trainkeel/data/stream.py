@@ -28,12 +28,10 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Batcher, Item, Layout
-from trainkeel.data.fields import Fields, map_arrays
+from trainkeel.data.fields import Fields, downcast, map_arrays
 from trainkeel.data.generators import Generators, States, get_states, global_generators
-from trainkeel.data.narrowing import narrow
-from trainkeel.data.reading import ExampleError, assemble, collates, example_fields
+from trainkeel.data.reading import ExampleError, Traits, assemble, collates, example_fields
 from trainkeel.data.source import Batch, may_draw
-from trainkeel.data.traits import Traits
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +64,7 @@ class Stream:
         for shared in ("collate", "max_length", "length_buckets", "host_stats"):
             if hasattr(source, shared):
                 setattr(self, shared, getattr(source, shared))
-        self.generators = Generators(source, name)
-        self.keep_dtypes = keep_dtypes
+        self.generators, self.keep_dtypes = Generators(source, name), keep_dtypes
         self.probed_traits = Traits(self.generators if may_draw(source) else None)
         self.mismatch: str | None = None  # why a resume didn't get the examples that the run had
         self._labels: list[Any] = [seed] if name == "train" else []  # for the generators' seeds
@@ -78,7 +75,7 @@ class Stream:
         own = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
         found = peers.collect_by_data_rank("comparing streams", (head, own))
         differ, self.beginning, fingerprint, self.first_empty_rank = rank_zero_call(
-            peers, "comparing streams", lambda: _compared(found)
+            peers, "comparing streams", lambda: _compare_ranks(found)
         )
         if head is None and not differ:
             raise UsageError(f"The {name} set is empty. Check the data config.")
@@ -88,7 +85,9 @@ class Stream:
         self._check_beginning(differ, peers.fold("streams that change", again != head, max))
         if self.divided:
             self._labels.append(peers.data.rank)
-        self.example = narrow(peers.fold("a stream's example", example, lambda a, b: a or b), self)
+        self.example = downcast(
+            peers.fold("a stream's example", example, lambda a, b: a or b), self
+        )
         self.identity = {"examples": "streamed", "fingerprint": fingerprint}
         if peers.data.size > 1:
             how = "has its own part of" if self.divided else "reads, and keeps its slice of,"
@@ -129,13 +128,13 @@ class Stream:
                     break
 
     def filler(self, layout: Layout) -> Item | None:
-        """What a rank evaluates while the others still have examples."""
+        """Returns the masked item that a rank evaluates while the others still have examples."""
         if not self.divided:
             return None
         index = np.zeros(layout.rows, np.int64)
         if collates(self) and (first := self.first(1)):
             batch, _ = self._assemble(first * layout.rows, [0])
-            return Item(layout.masked(narrow(batch, self), 0), ENDED, index=index)
+            return Item(layout.masked(downcast(batch, self), 0), ENDED, index=index)
         return Item(layout.pad(self.example, 0), ENDED, index=index)
 
     def position_to_save(self, position: Any) -> list[Any]:
@@ -223,13 +222,13 @@ class Stream:
             saved = wire.decode(position.generators) if position.generators else self._own_start
             self.generators.restore(saved)  # first, since the stream's state may have its own say
             if methods := _state_methods(self._source):
-                self._start = self._start or self._encoded(methods[0]())
+                self._start = self._start or self._encode_state(methods[0]())
                 methods[1](wire.decode(state := state or self._start))
                 examples = iter(self._source)
             elif methods := _state_methods(examples := iter(self._source)):
                 if state:
                     methods[1](wire.decode(state))
-                state = state or self._encoded(methods[0]())
+                state = state or self._encode_state(methods[0]())
             else:
                 raise UsageError(
                     f"The {self._name} set, a {type(self._source).__name__}, needs __len__ and "
@@ -237,7 +236,7 @@ class Stream:
                     "iterator."
                 )
             first = Position(position.examples - position.behind, state)
-            return _Reader(self, examples, lambda: self._encoded(methods[0]()), first)
+            return _Reader(self, examples, lambda: self._encode_state(methods[0]()), first)
 
     @contextmanager
     def _one_pass(self) -> Iterator[None]:
@@ -252,7 +251,7 @@ class Stream:
             methods[1](wire.decode(self._start))
         self.generators.restore(before)
 
-    def _encoded(self, state: Any) -> bytes:
+    def _encode_state(self, state: Any) -> bytes:
         try:
             return wire.encode(state)
         except TypeError as error:
@@ -266,7 +265,7 @@ class _Reader:
         self, stream: Stream, examples: Iterator[Any], state: Callable[[], bytes], first: Position
     ) -> None:
         self._examples, self._state, self._collates = examples, state, collates(stream)
-        self._generators, self._draws = stream.generators, bool(stream.probed_traits.generators)
+        self._generators, self._may_draw = stream.generators, bool(stream.probed_traits.generators)
         self._global: States = get_states(global_generators())
         self.count, self._digest = first.examples, 0  # of all that this pass has read
         self._marks = [self._mark(first.state)]  # the last two points whose state was taken
@@ -284,7 +283,7 @@ class _Reader:
         return (self.count, self._digest ^ before) == (position.examples, position.digest)
 
     def take(self, count: int) -> list[Any]:
-        if not self._draws:
+        if not self._may_draw:
             return self._take(count)
         with chance.kept():
             self._generators.restore(self._global)
@@ -318,12 +317,12 @@ class _Reader:
                 return
 
     def _mark(self, state: bytes | None) -> Position:
-        generators = wire.encode(self._generators.states()) if self._draws else None
+        generators = wire.encode(self._generators.states()) if self._may_draw else None
         return Position(self.count, state, 0, self._digest, generators)
 
 
-def _compared(found: list[tuple[str | None, str | None]]) -> list[Any]:
-    """Whether the ranks' heads differ, one digest of them, one fingerprint, and an empty rank."""
+def _compare_ranks(found: list[tuple[str | None, str | None]]) -> list[Any]:
+    """Returns whether the ranks' heads differ, their digest, a fingerprint and an empty rank."""
     heads, prints = zip(*found, strict=True)
     differ = len(set(heads)) > 1
     beginning = [wire.digest(heads) if differ else heads[0]]

@@ -24,17 +24,18 @@ from trainkeel.base import chance, wire
 from trainkeel.base.errors import RunError, describe
 from trainkeel.base.secrecy import filter_output
 from trainkeel.config.build import build
+from trainkeel.config.keys import flatten
 from trainkeel.data.fields import Fields
 from trainkeel.data.fingerprint import identify
+from trainkeel.data.inspection import probed
 from trainkeel.data.libraries import adapt
-from trainkeel.data.probing import probed
 from trainkeel.data.reading import Request, read_fields
-from trainkeel.data.source import Wrapper
+from trainkeel.data.source import Data, Wrapper
 
 log = logging.getLogger(__name__)
 
 # A terminal and Slurm send these to every process, and the rank may still need its batches.
-_LEFT_TO_THE_RANK = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_BLOCKED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -43,24 +44,32 @@ _PROGRAM = (
 
 
 class Recipe(NamedTuple):
-    """All that a worker needs to build the same data as its rank."""
+    """All that a rank and its workers need to build the same data."""
 
     node: dict[str, Any]
     offered: dict[str, Any]  # arguments for a builder that has them
     keep_dtypes: list[str]
     seed: int
-    draws_from_torch: bool
-    label: Any  # for the seeds of the sources' own generators
+    draws_from_torch: bool = False  # as random_split does
 
-    def build(self) -> dict[str, Any]:
-        if self.draws_from_torch:  # as random_split does. It must be imported to be seeded
+    @property
+    def seeds(self) -> list[Any]:
+        """The seeds in the config, which must still count when a source's generators are seeded."""
+        keys = sorted(flatten(self.node).items())
+        return [(key, value) for key, value in keys if "seed" in key.rpartition(".")[2]]
+
+    def build(self) -> tuple[Data, list[str]]:
+        """Returns the data, and the global generators that building it drew from."""
+        if self.draws_from_torch:  # it must be imported to be seeded
             importlib.import_module("torch")
         chance.seed_for_building(self.seed, "data")
-        return adapt(build("data", self.node, **self.offered), self.keep_dtypes).sets
+        before = chance.states()
+        data = adapt(build("data", self.node, **self.offered), self.keep_dtypes)
+        return data, chance.drawn_since(before)
 
 
 class Workers:
-    """They start at the first read, and end when this process does, however it ends."""
+    """The worker processes. They start at the first read, and exit when this one does."""
 
     def __init__(self, count: int, recipe: Recipe) -> None:
         self.count, self._recipe = count, wire.encode(recipe)
@@ -82,7 +91,7 @@ class Workers:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_RANK)  # the worker inherits it
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)  # the worker inherits it
         try:
             process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
@@ -95,9 +104,11 @@ class Workers:
             theirs.close()
         self._processes.append(process)
         args = (process, Connection(ours.detach()))
-        threading.Thread(target=self._attend, args=args, name="data worker", daemon=True).start()
+        threading.Thread(
+            target=self._send_requests, args=args, name="data worker", daemon=True
+        ).start()
 
-    def _attend(self, process: subprocess.Popen, line: Connection) -> None:
+    def _send_requests(self, process: subprocess.Popen, pipe: Connection) -> None:
         unsent = [self._recipe]
         while True:
             request, future = self._requests.get()
@@ -105,10 +116,10 @@ class Workers:
                 continue
             try:
                 while unsent:
-                    line.send_bytes(unsent.pop())
-                future.set_result(_ask(process, line, request))
+                    pipe.send_bytes(unsent.pop())
+                future.set_result(_send_and_receive(process, pipe, request))
             except (EOFError, OSError):
-                future.set_exception(_death(process))
+                future.set_exception(_exit_error(process))
             except Exception as error:
                 future.set_exception(error)
 
@@ -141,19 +152,19 @@ class InWorkers(Wrapper):
                 future.cancel()
 
 
-def _ask(process: subprocess.Popen, line: Connection, request: Any) -> Fields:
-    line.send_bytes(wire.encode(request))
-    while not line.poll(1.0):
-        if process.poll() is not None:  # a child of its own may hold the line open
+def _send_and_receive(process: subprocess.Popen, pipe: Connection, request: Any) -> Fields:
+    pipe.send_bytes(wire.encode(request))
+    while not pipe.poll(1.0):
+        if process.poll() is not None:  # a child of its own may hold the pipe open
             raise EOFError
-    fields, problem, trace = wire.decode(line.recv_bytes())
+    fields, problem, trace = wire.decode(pipe.recv_bytes())
     if problem:
         log.debug(f"In data worker {process.pid}:\n{trace}")
         raise RunError(problem)
     return fields
 
 
-def _death(process: subprocess.Popen) -> RunError:
+def _exit_error(process: subprocess.Popen) -> RunError:
     try:
         code = process.wait(5.0)
     except subprocess.TimeoutExpired:
@@ -163,14 +174,14 @@ def _death(process: subprocess.Popen) -> RunError:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's whole life."""
+    """Runs in a worker, and answers its rank's requests until the rank exits."""
     filter_output()
-    line, inbox = Connection(descriptor), queue.SimpleQueue[bytes]()
+    pipe, inbox = Connection(descriptor), queue.SimpleQueue[bytes]()
 
     def listen() -> None:
         try:
             while True:
-                inbox.put(line.recv_bytes())
+                inbox.put(pipe.recv_bytes())
         finally:
             os._exit(0)  # the rank has gone, perhaps in the middle of a read
 
@@ -182,15 +193,15 @@ def serve(descriptor: int) -> None:
     while True:
         name, identity, indices, seeds = wire.decode(inbox.get())
         try:
-            sets = sets or recipe.build()
+            sets = sets or recipe.build()[0].sets
             if name not in opened:
                 if identify(sets[name]) != identity:
                     raise RunError(
                         f"a data worker built another {name} set than its rank did. Either the "
                         "files changed, or the set is built at random: give it a fixed seed"
                     )
-                opened[name] = probed(sets[name], False, name, recipe.label)
+                opened[name] = probed(sets[name], False, name, recipe.seeds)
             answer = wire.encode([read_fields(opened[name], indices, seeds), None, None])
         except Exception as error:
             answer = wire.encode([None, describe(error), traceback.format_exc()])
-        line.send_bytes(answer)
+        pipe.send_bytes(answer)

@@ -10,7 +10,7 @@ from trainkeel.base.tree import leaves
 from trainkeel.cluster import merging
 from trainkeel.cluster.stacked import Stacked
 from trainkeel.data.batches import Item
-from trainkeel.data.resident import ResidentFeed
+from trainkeel.data.feed import ResidentFeed
 from trainkeel.engine.progress import LOSSES_KEPT
 from trainkeel.engine.trainer import Trainer
 from trainkeel.stats import SKIPPED, Mean, Stat, Summary, Work

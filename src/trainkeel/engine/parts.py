@@ -14,15 +14,13 @@ from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
 from trainkeel.config.groups import Groups
 from trainkeel.data.batches import Layout
-from trainkeel.data.feed import TrainFeed, count_steps
+from trainkeel.data.feed import ResidentFeed, TrainFeed, count_steps
 from trainkeel.data.fingerprint import fingerprinted_files
 from trainkeel.data.inspection import inspect_data
-from trainkeel.data.opening import open_data
+from trainkeel.data.opening import FirstExamples, open_data
 from trainkeel.data.record import data_record
-from trainkeel.data.resident import ResidentFeed
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.data.subset import FirstExamples
 from trainkeel.engine.evaluation import Evaluation, identity
 from trainkeel.engine.multi_step import MultiStepTrainer
 from trainkeel.engine.progress import Progress

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainkeel.backends.jax.chunks import Step
 from trainkeel.cluster.stacked import Stacked
-from trainkeel.data.resident import MOST_JOINED_STEPS
+from trainkeel.data.feed import MOST_JOINED_STEPS
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stats, Summary
 from trainkeel.task import State

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
-from trainkeel.data.narrowing import LARGEST_EXACT
+from trainkeel.data.fields import LARGEST_EXACT
 from trainkeel.data.readers import cells
 from trainkeel.data.readers.sets import FEW_CLASSES
 from trainkeel.data.readers.sheet import MOST_CELLS, Sheet
