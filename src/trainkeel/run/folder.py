@@ -184,7 +184,7 @@ def read_setup(folder: Path) -> tuple[Any, Any] | None:
     except Exception as error:
         problem = str(error).splitlines()[0]
         raise UsageError(f"config.yaml or data.json in {folder} is damaged: {problem}") from None
-    return migrate.config(config), record
+    return migrate.config(config), migrate.data_record(config, record)
 
 
 def setup_to_continue(folder: Path, result: dict[str, Any]) -> tuple[Any, Any] | None:

@@ -16,6 +16,14 @@ from trainkeel.base.errors import UsageError
 from trainkeel.config.compose import store_typed_secrets
 from trainkeel.config.secrets import reveal, store_secrets
 
+_READERS = (
+    *("readers.text.text", "readers.table.table", "readers.image_folder.image_folder"),
+    *("data.tokens.tokens", "data.chat.chat", "data.labelled_text.labelled_text"),
+)
+_SET_NAME = (  # format 2's
+    r"(?<![a-z])(train|eval|val|dev|test)(ing|uation|id|idation)?(set|data|images)?(?![a-z])"
+)
+
 
 def result(saved: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has no `metrics_step`. It is known if the last evaluation was the best one."""
@@ -62,3 +70,65 @@ def former_job_identity(overrides: dict[str, str]) -> dict[str, str]:
         }
         return {key: str(value) for key, value in reveal(written).items()}
     return overrides
+
+
+def data_record(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """Adds what formats 1 and 2 decided about the data without storing it."""
+
+    def complete(node: dict[str, Any], derived: dict[str, Any]) -> dict[str, Any]:
+        reader = str(node.get("_target_")).rpartition(".")[2]
+        if reader == "mixture":
+            parts = derived.get("sources", {}).items()
+            return derived | {"sources": {k: complete(node["sources"][k], v) for k, v in parts}}
+        if "by_name" in derived or not str(node.get("_target_")).endswith(_READERS):
+            return derived
+        # Whatever wasn't Unicode was read as Windows-1252.
+        decided = {"encoding": node.get("encoding") or "cp1252"}
+        decided["by_name"] = _was_divided_by_name(reader, node, derived, record.get("files"))
+        return _table_coding(node, derived) | decided
+
+    if not record.get("derived"):
+        return record
+    return record | {"derived": complete(saved["data"], record["derived"])}
+
+
+def _was_divided_by_name(
+    reader: str, node: dict[str, Any], derived: dict[str, Any], files: dict[str, str] | None
+) -> bool:
+    """Returns False if the run trained on all of data.path, whatever the names in it."""
+    if reader == "tokens":  # a name with both words, as in training_data_val.bin, was trained on
+        held = [name.lower() for name in files or () if re.search("val|dev|test", name.lower())]
+        return not held or not all("train" in name for name in held)
+    if reader == "image_folder":
+        return bool(node.get("folds") or not derived["split"]["eval"])
+    if files is None or not isinstance(path := node.get("path"), str):  # format 1, or a list
+        return False
+    if not (folder := Path(path).expanduser()).is_dir():  # it may have moved
+        return True
+    names = [entry.name.lower() for entry in folder.glob("[!.]*")]
+    found = (re.search(_SET_NAME, name) for name in names)
+    kinds = [match[1] for match in found if match]
+    return {"train"} < set(kinds) and 2 * len(kinds) >= len(names)
+
+
+def _table_coding(node: dict[str, Any], derived: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 stored only a part of a table's coding. `node` is the data's config."""
+    is_table = {"columns", "mean", "scale"} <= derived.keys()
+    if "gaps" in derived or not (is_table or node.get("_target_", "").endswith(".labelled_text")):
+        return derived
+    label = derived.get("label", str(node.get("label", "label")))
+    coding = {"label": label, "columns": [str(node.get("text", "text"))], "categories": {}}
+    coding |= {"dates": [], "fill": derived.get("mean"), "quoting": True, "keys": node} | derived
+    if is_table and not label.lstrip("-").isdigit():
+        coding["header"] = True
+
+    def gaps(name: str, words: list[str]) -> list[str]:
+        sure, likely = ["", "nan", "#n/a"], ["null", "na", "n/a", "?"]
+        if all(re.fullmatch("-?[0-9]+", word) for word in words):
+            return [*sure, *likely, "none", "-"]
+        return (
+            sure if name == label and node.get("missing", "refuse") == "refuse" else sure + likely
+        )
+
+    words = coding["categories"] | {label: derived.get("class_names", [])}
+    return coding | {"gaps": {name: gaps(name, found) for name, found in words.items()}}
