@@ -55,7 +55,7 @@ def test_two_processes_count_uneven_eval_sets_and_stop_together(tmp_path):
     ("override", "message"),
     [
         ("train.compile=false", "Kauldron always compiles"),
-        ("train.data_on_device=true", "can't honour train.data_on_device"),
+        (f"{EXAMPLE} train.data_on_device=true", "can't honour train.data_on_device"),
         (f"{EXAMPLE} cluster.sharding=hybrid", "Give cfg.sharding a mesh"),
         pytest.param(f"{EXAMPLE} train.remat=true", "Change cfg.model", marks=exhaustive),
         pytest.param("backend.config=nowhere.py", "isn't a file", marks=exhaustive),

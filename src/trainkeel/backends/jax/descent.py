@@ -46,7 +46,7 @@ class Descent:
         self._warned: set[str] = set()
 
     def init(self, weights: Weights) -> optax.OptState:
-        return self.optimizer.init(self._trained(weights))
+        return self.optimizer.init(self.trained(weights))
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """As `Network.bind`, with `train.precision`, `train.remat` and FSDP applied."""
@@ -62,16 +62,28 @@ class Descent:
     def step(
         self, loss: LossFunction, weights: Weights, opt_state: Any, batch: Batch, rng: jax.Array
     ) -> tuple[Weights, optax.OptState, Stats]:
+        batch = self.with_index(loss, batch)
+        value, grads, after, stats = self.gradients(loss, weights, batch, rng)
+        params, value_fn = self.trained(after), self.value_fn(loss, weights, batch, rng)
+        stats = {"grad_norm": grad_norm(grads)} | stats
+        updates, opt_state = self.updates(grads, opt_state, params, value, value_fn)
+        return after | optax.apply_updates(params, updates), opt_state, stats
+
+    def with_index(self, loss: LossFunction, batch: Batch) -> Batch:
+        """Adds the rows' index if `loss` names it, so that it is cut into microbatches too."""
         if "index" in named_arguments(loss, 2) and (info := current_step.get()):
-            batch = batch | {INDEX: info.index}  # so that it is cut into microbatches too
+            return batch | {INDEX: info.index}
+        return batch
 
-        def value_fn(params: Weights) -> jax.Array:  # for a line search
-            return self._gradients(loss, weights | params, batch, rng, differentiate=False)[0]
+    def value_fn(self, loss: LossFunction, weights: Weights, *args: Any) -> Callable[..., Any]:
+        """Returns the mean loss as a function of the parameters, for a line search."""
+        return lambda params: self.gradients(loss, weights | params, *args, differentiate=False)[0]
 
-        value, grads, after, stats = self._gradients(loss, weights, batch, rng)
-        params = self._trained(after)
+    def updates(
+        self, grads: Weights, opt_state: Any, params: Weights, value: jax.Array, value_fn: Any
+    ) -> tuple[Weights, optax.OptState]:
+        """Clips the gradients, and returns the optimizer's updates with `run.lr_scale` applied."""
         extras = _accepted(self.optimizer.update, value=value, grad=grads, value_fn=value_fn)
-        stats = {"grad_norm": LatestValue(optax.tree.norm(jax.tree.map(_widened, grads)))} | stats
         if probe.active:
             report_gradients(grads, probe.active)
         if self.setup.clip_norm:
@@ -81,20 +93,18 @@ class Descent:
             return self.optimizer.update(grads, opt_state, params, **extras)
 
         if isinstance(rates := self.setup.lr_scale, Rates):
-            updates, opt_state = rates.scale(update)
-        else:  # a Setup that was made by hand
-            updates, opt_state = update()
-            updates = times(updates, rates())
-        return after | optax.apply_updates(params, updates), opt_state, stats
+            return rates.scale(update)
+        updates, opt_state = update()  # with a Setup that was made by hand
+        return times(updates, rates()), opt_state
 
-    def _trained(self, weights: Weights) -> Weights:
+    def trained(self, weights: Weights) -> Weights:
         """A frozen parameter gets no gradient, and so has no part in clipping either."""
         params = self.network.split(weights)[0]
         if not isinstance(self._grouped, Grouped):
             return params
         return {name: a for name, a in params.items() if not self._grouped.is_frozen(name, a)}
 
-    def _gradients(
+    def gradients(
         self,
         loss: LossFunction,
         weights: Weights,
@@ -106,10 +116,9 @@ class Descent:
 
         def one(weights: Weights, batch: Batch, rng: jax.Array) -> tuple[Any, ...]:
             def mean(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
-                written, stats = self._forward(loss, weights | params, batch, rng)
-                return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
+                return self.mean_loss(loss, weights | params, batch, rng)
 
-            params = self._trained(weights) if differentiate else {}
+            params = self.trained(weights) if differentiate else {}
             (value, (written, stats)), grads = jax.value_and_grad(mean, has_aux=True)(params)
             if shardings := sharded_step():
                 grads = cut_into_shards(grads, shardings)
@@ -127,7 +136,7 @@ class Descent:
 
         # A microbatch takes every count-th row, so that each device keeps its own rows.
         parts = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), batch)
-        params = self._trained(weights) if differentiate else {}
+        params = self.trained(weights) if differentiate else {}
         zeros = {name: _widened(jnp.zeros_like(array)) for name, array in params.items()}
         (sums, weights), stacked = jax.lax.scan(
             accumulate, (zeros, weights), (parts, jax.random.split(rng, count))
@@ -137,10 +146,10 @@ class Descent:
         stats = {name: _unstack(stat, count) for name, stat in stacked.items()}
         return _widened(stacked["loss"].total).sum() / weight, grads, weights, stats
 
-    def _forward(
+    def mean_loss(
         self, loss: LossFunction, weights: Weights, batch: Batch, rng: jax.Array
-    ) -> tuple[Weights, Stats]:
-        """Also gives the arrays that the model wrote to, such as batch norm's averages."""
+    ) -> tuple[jax.Array, tuple[Weights, Stats]]:
+        """Also returns the arrays that the model wrote to, such as batch norm's, and the stats."""
         model = self.bind(weights, rng)
         before, read_as_fixed = self.network.weights(model), self.network.watch_streams(model)
         batch, written = dict(batch), {}
@@ -159,7 +168,7 @@ class Descent:
                 self._warn(f"{name} is made during a step, and isn't kept. Make it in __init__.")
             elif new is not before[name]:
                 written[name] = self._stored(name, new, before[name], weights[name])
-        return written, stats
+        return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
 
     def _stored(self, name: str, new: jax.Array, given: jax.Array, old: jax.Array) -> jax.Array:
         """`given` is `old` as the model got it."""
@@ -212,6 +221,10 @@ class LossTask:
 
     def eval_step(self, model: Weights, batch: Batch) -> Stats:
         return call_with_info(self.metrics, self.descent.bind(model), batch)
+
+
+def grad_norm(grads: Weights) -> LatestValue:
+    return LatestValue(optax.tree.norm(jax.tree.map(_widened, grads)))
 
 
 def _divisor(weight: Any) -> jax.Array:

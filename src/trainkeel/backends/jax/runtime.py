@@ -59,7 +59,6 @@ MOST_STEPS_IN_FLIGHT = 4
 class JaxRuntime(Runtime):
     safetensors_tag = "flax"
     global_batches = True
-    nests_steps = False  # in a jit of its own, and only the outermost may have compiler options
 
     def __init__(
         self,
@@ -146,9 +145,13 @@ class JaxRuntime(Runtime):
             state, stats = self._train_step(state, batch, *arguments)
             return state, self.throttle(stats)
 
+    def task_step(self, task: Task) -> Callable[..., tuple[State, Stats]]:
+        """Returns the function of the state, the batch and the key that makes the update."""
+        return partial(call_with_info, task.train_step)
+
     def _jit_train_step(self) -> None:
         on = self.shardings
-        own: Callable[..., Any] = partial(call_with_info, self._task.train_step)
+        own = self.task_step(self._task)
         own = audited(own, self._train) if self.compiles else own
 
         @on.stepping()
@@ -189,7 +192,7 @@ class JaxRuntime(Runtime):
 
     def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
         options = compiler_options(self._train.remat, self.shardings.shard_size > 1)
-        return jax.jit(step, compiler_options=None if self.nests_steps else options, **keys)
+        return jax.jit(step, compiler_options=options, **keys)
 
     def _retrace_if_stale(self, state: State) -> State:
         """An attribute of the task is a constant of the program that has read it."""

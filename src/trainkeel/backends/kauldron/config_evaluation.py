@@ -5,10 +5,10 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from kauldron import kd
 
-from trainkeel.backends.kauldron.config_adoption import ConfigFile
-from trainkeel.backends.kauldron.config_stepper import train_state
+from trainkeel.backends.kauldron.config_file import ConfigFile
 from trainkeel.backends.kauldron.evaluator import CheckpointedEvaluator
 from trainkeel.backends.kauldron.pipeline import inner_pipeline
 from trainkeel.backends.kauldron.writer import logged_name, memory_writer
@@ -23,23 +23,27 @@ from trainkeel.task import State
 
 
 class ConfigEvaluation(Evaluation):
+    keeps_earlier_metrics = True
+
     def __init__(self, file: ConfigFile, context: EvalContext) -> None:
         if not file.trainer.evals:
             raise UsageError("The Kauldron config has no evals. Add one to it.")
         self._file, self._session, self._context = file, file.session, context
         self.config, self._writer = file.session.config, memory_writer(file.session)
-        self._evaluators = {key_prefix(e.name): self._adopt(e) for e in file.trainer.evals.values()}
+        self._evaluators = {
+            key_prefix(e.name): self._convert(e) for e in file.trainer.evals.values()
+        }
 
     def is_due(self, progress: Progress) -> bool:
         return bool(self._due(progress.step))
 
     def run(self, state: State, step: int, variant: str = "") -> Scores:
         """Runs the evaluators that are due, or at the end of a run and in eval.py, all."""
-        session, scores, their_state = self._session, Scores(), train_state(state, step)
+        session, scores, kauldron_state = self._session, Scores(), train_state(state, step)
         midway = session.job.kind == "train" and step < (session.config.train.steps or 0)
         for prefix, evaluator in ((midway and self._due(step)) or self._evaluators).items():
             session.activity.enter("evaluation", session.activity.long_grace)
-            evaluator.evaluate(their_state, step)
+            evaluator.evaluate(kauldron_state, step)
             values = self._writer.take()
             found = self._share_scalars(values, evaluator.name, step)
             if not math.isfinite(found.get("loss", 0.0)):
@@ -47,20 +51,16 @@ class ConfigEvaluation(Evaluation):
             for name, value in found.items():
                 scores.metrics[prefix + name] = value if math.isfinite(value) else None
             scores.summaries |= {prefix + k: v for k, v in values.items() if isinstance(v, Summary)}
-        scores.better = {key: _better(key) for key in scores.metrics}
+        scores.better = {key: _direction(key) for key in scores.metrics}
         return scores
 
-    def note(self, scores: Scores, progress: Progress) -> bool:
-        """Evaluators keep their own times, so the monitored metric may not be among these."""
-        train, metrics = self.config.train, progress.metrics | scores.metrics
-        asked = progress.step == train.steps and "train.monitor" in self._file.given
-        if asked or train.monitor in scores.better:
-            return super().note(Scores(metrics, scores.better), progress)
-        progress.metrics, progress.evaluation_owed = metrics, False
-        return False
+    def refuse_missing_monitor(self, progress: Progress) -> None:
+        """Evaluators keep their own intervals, so only the last step must have train.monitor."""
+        if progress.step == self.config.train.steps and "train.monitor" in self._file.given:
+            super().refuse_missing_monitor(progress)
 
-    def check_monitor(self, state: State) -> None:
-        """By name, where the evaluator says what it measures."""
+    def check_monitor(self, state: State, hooks_may_log: bool) -> None:
+        """Checks the name, if all evaluators declare what they measure."""
         train, known = self.config.train, []
         for prefix, evaluator in self._evaluators.items():
             if not isinstance(evaluator, CheckpointedEvaluator):
@@ -71,7 +71,7 @@ class ConfigEvaluation(Evaluation):
         if not any(f"{train.monitor}/".startswith(f"{name}/") for name in known):
             hint = did_you_mean(train.monitor, known)
             raise UsageError(f"train.monitor={train.monitor} isn't a metric of this config. {hint}")
-        self.monitor_mode({train.monitor: _better(train.monitor)})
+        self.monitor_mode({train.monitor: _direction(train.monitor)})
 
     def _due(self, step: int) -> dict[str, kd.evals.EvaluatorBase]:
         return {k: e for k, e in self._evaluators.items() if e.run.should_eval_in_train(step)}
@@ -88,24 +88,26 @@ class ConfigEvaluation(Evaluation):
 
         return rank_zero_call(self._session.peers, f"the results of {name}", keep)
 
-    def _adopt(self, evaluator: kd.evals.EvaluatorBase) -> kd.evals.EvaluatorBase:
+    def _convert(self, evaluator: kd.evals.EvaluatorBase) -> kd.evals.EvaluatorBase:
         file, config, kind = self._file, self.config.evaluator, type(evaluator)
         name = f"evals.{evaluator.name}"
         changes: dict[str, Any] = {"writer": self._writer}
         if type(evaluator.writer) is not type(file.trainer.writer):
-            file.say(f"the writer of {name} gives way to the metric_writer and logger groups.")
+            file.announce(f"the writer of {name} gives way to the metric_writer and logger groups.")
         if "evaluator.every" in file.given:
             last = self.config.train.steps
             changes["run"] = kd.evals.EveryNSteps(config.every or last)
         elif not isinstance(evaluator.run, kd.evals.EveryNSteps | kd.evals.Once):
-            file.say(f"{name} gets no job of its own: it runs at the last step, and in eval.py.")
+            file.announce(
+                f"{name} gets no job of its own: it runs at the last step, and in eval.py."
+            )
         if "evaluator.batch_size" in file.given and isinstance(evaluator, kd.evals.Evaluator):
             changes["ds"] = dataclasses.replace(
                 inner_pipeline(evaluator.ds), batch_size=config.batch_size
             )
 
         if not (isinstance(evaluator, CheckpointedEvaluator) or _is_stock(kind)):
-            file.say(
+            file.announce(
                 f"{name} is a {kind.__name__}, and runs as it is: it starts again after a kill, "
                 "and counts examples in its own way."
             )
@@ -113,19 +115,30 @@ class ConfigEvaluation(Evaluation):
         changes |= {"save_every": config.save_every, "context": self._context}
         changes["timeout"] = self.config.data_readiness.timeout or 0.0
         if _is_stock(kind):
-            file.say(f"{name} runs in trainkeel's evaluator, which counts each example once.")
+            file.announce(f"{name} runs in trainkeel's evaluator, which counts each example once.")
             fields = dataclasses.fields(kd.evals.Evaluator)
-            adopted = CheckpointedEvaluator(
+            converted = CheckpointedEvaluator(
                 **{f.name: getattr(evaluator, f.name) for f in fields} | changes
             )
         else:
             if evaluator.save_every != config.save_every:
-                file.say(f"{name}.save_every gives way to evaluator.save_every.")
-            adopted = dataclasses.replace(evaluator, **changes)
-        adopted.check()
-        if adopted.keep_remainder:
-            _ = adopted.restores_remainder  # says so now
-        return adopted
+                file.announce(f"{name}.save_every gives way to evaluator.save_every.")
+            converted = dataclasses.replace(evaluator, **changes)
+        converted.check()
+        if converted.keep_remainder:
+            _ = converted.restores_remainder  # announces it at start-up
+        return converted
+
+
+def train_state(state: State, step: int) -> kd.train.TrainState:
+    """Returns the run's state in Kauldron's form."""
+    collections = {**state["model"], **state["collections"]}
+    return kd.train.TrainState(
+        step=np.asarray(step),
+        params=collections.pop("params"),
+        collections=collections,
+        opt_state=state["optimizer"],
+    )
 
 
 def _is_stock(kind: type) -> bool:
@@ -133,8 +146,8 @@ def _is_stock(kind: type) -> bool:
     return kind is kd.evals.Evaluator or kind.__module__ == contrib
 
 
-def _better(key: str) -> str | None:
-    """Kauldron's metrics don't say, so only these names are known."""
+def _direction(key: str) -> str | None:
+    """Kauldron's metrics don't announce, so only these names are known."""
     if key.endswith("/loss") or "/losses/" in key:
         return "min"
     return "max" if key.endswith("accuracy") else None

@@ -1,4 +1,4 @@
-"""`backend=kauldron`: JAX's runtime, with the loop handed to a Kauldron Trainer."""
+"""`backend=kauldron`: JAX's runtime, with each update made by a Kauldron `TrainStep`."""
 
 from pathlib import Path
 from typing import Any
@@ -29,33 +29,40 @@ def start(
     """
     if settings.train.compile is False:
         raise UsageError("Kauldron always compiles. For train.compile=false, use backend=jax.")
-    evaluates = isinstance(settings, EvalConfig)
-    for key, given in {
-        "run.branch_from": settings.run.branch_from,
-        "train.skip_steps": settings.train.skipped,
-        "train.data_on_device": settings.train.data_on_device and not evaluates,
-        "train.on_non_finite=skip": settings.train.on_non_finite == "skip",
-    }.items():
-        if given:
-            raise UsageError(f"Kauldron's loop can't honour {key}. Use backend=jax.")
-    if config and isinstance(settings, PredictConfig):
-        raise UsageError("A run of backend.config has no task to predict with. Use its evals.")
     if config:
-        path = Path(config.partition(".py:")[0].removesuffix(".py") + ".py").expanduser()
-        if not path.is_file():
-            raise UsageError(f"backend.config: {path} isn't a file. Name a Kauldron config.")
-        if settings.cluster.sharding == "hybrid" or settings.cluster.shard_size:
-            raise UsageError(
-                "cluster.sharding=hybrid and cluster.shard_size have no effect with "
-                "backend.config. Give cfg.sharding a mesh of your own in that file."
-            )
+        _check_config_job(settings, config)
+    elif cfg:
+        raise UsageError("backend.cfg overrides a Kauldron config file. Name it in backend.config.")
+    elif isinstance(settings, EvalConfig):  # it makes no update
+        return JaxRuntime(settings, placement, compile_cache, tpu_pod, x64=x64)
+    import tensorflow as tf
+
+    tf.config.set_visible_devices([], "GPU")  # or TensorFlow takes its memory
+    if config:
         from trainkeel.backends.kauldron.config_trainer import ConfigRuntime
 
         return ConfigRuntime(settings, placement, compile_cache, tpu_pod, x64=x64)
-    if cfg:
-        raise UsageError("backend.cfg overrides a Kauldron config file. Name it in backend.config.")
-    if evaluates:  # needs no Trainer
-        return JaxRuntime(settings, placement, compile_cache, tpu_pod, x64=x64)
-    from trainkeel.backends.kauldron.task_trainer import TaskRuntime
+    from trainkeel.backends.kauldron.train_step import TaskRuntime
 
     return TaskRuntime(settings, placement, compile_cache, tpu_pod, steps_per_call, x64)
+
+
+def _check_config_job(settings: Config, config: str) -> None:
+    if isinstance(settings, PredictConfig):
+        raise UsageError("A run of backend.config has no task to predict with. Use its evals.")
+    path = Path(config.partition(".py:")[0].removesuffix(".py") + ".py").expanduser()
+    if not path.is_file():
+        raise UsageError(f"backend.config: {path} isn't a file. Name a Kauldron config.")
+    if settings.cluster.sharding == "hybrid" or settings.cluster.shard_size:
+        raise UsageError(
+            "cluster.sharding=hybrid and cluster.shard_size have no effect with "
+            "backend.config. Give cfg.sharding a mesh of your own in that file."
+        )
+    for key, given in {
+        "run.branch_from": settings.run.branch_from,
+        "train.skip_steps": settings.train.skipped,
+        "train.data_on_device": settings.train.data_on_device,
+        "train.on_non_finite=skip": settings.train.on_non_finite == "skip",
+    }.items():
+        if given:
+            raise UsageError(f"backend.config can't honour {key}, which needs a template's task.")
