@@ -165,6 +165,10 @@ def test_sets_are_not_taken_for_classes_in_silence(tmp_path, caplog):
     assert "Are they sets?" in caplog.text
     with pytest.raises(UsageError, match=r"has the sets.*data\.eval_path"):
         image_folder(str(tmp_path / "b"))
+    pets(tmp_path / "d" / "cat", 1, ["train", "test"]), pets(tmp_path / "d", 1, ["dog"])
+    with pytest.raises(UsageError, match="inside a class"):
+        image_folder(str(tmp_path / "d"))
+    assert image_folder(pets(tmp_path / "e", 5, ["beaker", "blood_test"])).num_classes == 2
     with pytest.raises(UsageError, match="a folder of images for each class"):
         image_folder(pets(tmp_path / "c", 1, ["train", "test"]))
 

@@ -218,7 +218,8 @@ def _sets(
     """Returns the folder of the training classes, what to read in it, and the eval folders."""
     folders = _folders(root)
     named = {"train": folders}
-    if learnt.get("by_name", True):
+    # A folder of images is a class, even blood_test/, unless it is named just as a set is.
+    if learnt["by_name"] and any(_has_folders(f) or _is_eval(f) for f in folders):
         has_train = any(folder.name.lower() == "train" and _folders(folder) for folder in folders)
         named |= sets.name_sets(folders, given, labelled=_has_folders, free_names=not has_train)
     trained = named.pop("train")
@@ -231,10 +232,14 @@ def _sets(
     others = {name: some[0] for name, some in (named | {"eval": given} if given else named).items()}
     left_out = {folder.resolve() for folder in (*left_out, *given)}
     inside = [entry for entry in entries(root) if entry.resolve() not in left_out]
-    for folder in filter(Path.is_dir, inside if learnt.get("by_name", True) else ()):
-        if inner := sets.name_sets(_folders(folder), free_names=True).get("eval"):
-            raise UsageError(f"{inner[0]} is named for a set, inside a class. {_CHOOSE}")
+    inner = (found for folder in filter(Path.is_dir, inside) for found in _folders(folder))
+    if learnt["by_name"] and (stray := next(filter(_is_eval, inner), None)):
+        raise UsageError(f"{stray} is named for a set, but lies inside a class. {_CHOOSE}")
     return root, inside, others
+
+
+def _is_eval(folder: Path) -> bool:
+    return folder.name.lower() in sets.EVAL_NAMES
 
 
 def _has_folders(folder: Path) -> bool:

@@ -97,9 +97,8 @@ def file_sets(
     if given:
         sets["eval"] = given
     evaluated = {_identity(file) for name in sets if name != "train" for file in sets[name]}
-    if kept := [
-        file for file in sets["train"] if not evaluated or _identity(file) not in evaluated
-    ]:
+    kept = [file for file in sets["train"] if not (evaluated and _identity(file) in evaluated)]
+    if kept:
         return sets | {"train": kept}
     if not {*map(_identity, found)} <= {*map(_identity, given)}:
         raise UsageError(
@@ -165,8 +164,8 @@ def _set_names(
         found = words[first]
         if len(found) > 1 and not settled:
             raise UsageError(
-                f"{first}, as in {next(iter(group))}, is named for both {' and '.join(found)}. Set "
-                "data.eval_path to what is to be evaluated on, or rename it."
+                f"By its name, {first} may be for training or for evaluation. Set data.eval_path "
+                f"to what is to be evaluated on, or rename it. See {next(iter(group))}."
             )
         name = "train" if "train" in found else found[0] if found else None
         is_extra = not shards and name in exact and first.lower() not in (*EVAL_NAMES, "train")
@@ -174,7 +173,7 @@ def _set_names(
             names |= dict.fromkeys(group, "unused")
         elif name and name != "train":
             names |= dict.fromkeys(group, first.lower() if first.lower() in EVAL_NAMES else name)
-        elif all(group.values()) and not name:  # a folder, which may hold sets of its own
+        elif all(group.values()) and first.lower() != "train":  # a folder, which may hold sets
             names |= _set_names(group, free_names, shards, settled)
         else:
             names |= dict.fromkeys(group, "train")
@@ -193,15 +192,16 @@ def _set_words(names: list[str], free_names: bool) -> dict[str, list[str]]:
     shared = {word for word in ("train", *EVAL_NAMES) if all(word in found for found in speaking)}
     words = {name: [w for w in found if w not in shared] or found for name, found in words.items()}
     if free_names and not (["train"] in words.values() and 2 * len(speaking) >= len(names)):
-        # Here a name counts only if others have the rest of it too, as with a.txt and a_test.txt.
-        rests = {
-            name: {*re.findall("[a-z]+", _SET_WORD.sub(" ", _SUFFIXES.sub("", lower[name])))}
-            for name in names
-        }
+        # Here a name is sure only if others have the rest of it too, as with a.txt and a_test.txt.
+        stems = {name: _SET_WORD.sub("*", _SUFFIXES.sub("", lower[name])) for name in names}
+        rests = {name: {*re.findall("[a-z]+", stem)} - _FILLERS for name, stem in stems.items()}
         uses = Counter(word for rest in rests.values() for word in rest)
-        for name, rest in rests.items():
-            if words[name] == ["train"] or any(uses[w] == 1 for w in rest - _FILLERS):
+        for name, found in words.items():
+            if found in ([], ["train"]):
                 words[name] = []
+            elif any(uses[word] == 1 for word in rests[name]):
+                is_likely = stems[name].endswith("*") or 2 * len(speaking) >= len(names)
+                words[name] = [*found, "train"] if is_likely else []
     if all(found in ([], ["train"]) for found in words.values()):
         return {name: [] for name in names}
     return words
