@@ -58,8 +58,8 @@ def image_folder(
     whites = dict.fromkeys(_WHITES, white) if white else dict((derived or {}).get("white", {}))
     if predict_path:
         files = _images(root := existing("input", predict_path), list(files_under(root)))
-        inside = [_printable(str(f.relative_to(root)) if f != root else f.name) for f in files]
-        unlabelled = Images(files, inside, size, channels, whites, "file")
+        shown = [_printable(str(f.relative_to(root)) if f != root else f.name) for f in files]
+        unlabelled = Images(files, shown, size, channels, whites, "file")
         unlabelled.check()
         return Data(None, unlabelled)
 

@@ -284,7 +284,7 @@ def hold_out(
     stored = base64.b64decode((before or {}).get("keys", ""))
     never_trained = np.isin(keys, np.frombuffer(stored, "<u8"))
     if before and before.get("rule") == rule:
-        held, is_safe = never_trained, never_trained.any()
+        held, is_safe = never_trained, bool(never_trained.any())
     else:
         held = (
             _share(labels, fraction, name)
