@@ -49,6 +49,7 @@ def test_steps_that_arent_joined_gather_the_same_batches(backend, shared_run):
 @pytest.mark.parametrize("backend", backends())
 def test_joined_steps_train_as_single_ones_wherever_a_kill_cuts(backend, tmp_path):
     more = *LONG, "hooks=ema", "hooks.ema.every=50", "train.skip_steps=[45,46]", "train.clip_norm=1"
+    more += ("train.epochs=18.5",)  # as many steps, of which every seventh has a short batch
     plain, whole, cut = (Run(tmp_path / name, *tiny(backend), *more) for name in "abc")
     plain.train()
     whole.train(*JOINED[backend])
