@@ -45,7 +45,7 @@ def remembered(examine: Callable[[Path], Any], files: Sequence[Path]) -> list[An
         folders[file.absolute().parent].append(file)
     for folder, inside in folders.items():
         memo = cache_dir() / "files" / wire.digest([examine.__name__, os.fsencode(folder)])
-        known, is_stale = _read_note(memo), False
+        known, saved_at, is_stale = _read_note(memo), time.monotonic(), False
         for file in inside:
             status = file.stat()
             stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
@@ -56,9 +56,11 @@ def remembered(examine: Callable[[Path], Any], files: Sequence[Path]) -> list[An
                     time.sleep(tick - age)
                 known[file.name], is_stale = [stamp, examine(file)], True
             results[file] = known[file.name][1]
-        if is_stale:
-            with suppress(OSError):  # a read-only home costs only time
-                _write_note(memo, {name: known[name] for name in known.keys() & os.listdir(folder)})
+            # A start that is cut short, as on a large corpus, leaves its work to the next.
+            if is_stale and (file is inside[-1] or time.monotonic() > saved_at + 10):
+                with suppress(OSError):  # a read-only home costs only time
+                    _write_note(memo, {k: known[k] for k in known.keys() & os.listdir(folder)})
+                saved_at, is_stale = time.monotonic(), False
     return [results[file] for file in files]
 
 
