@@ -20,7 +20,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     share = 100 if bench.quick else 1
     shapes = {
         "long": (420_000 // share, 50),
-        "short": (105_000 // share, 50),
+        "short": (42_000 // share, 50),
         "wide": (250, 20_000 // share),
         "narrow": (250, 5_000 // share),
     }
@@ -37,7 +37,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     yield Result(f"{name}, against `pandas.read_csv`", "s", of("long"), of("pandas"), ("≤", 2))
     memory = of("long", "peak"), of("long", "arrays")
     yield Result(f"{name}: peak memory, against its arrays", "MB", *memory, ("≤", 3))
-    yield Result("Loading four times the rows", "s", of("long"), of("short"), ("≤", 4.4))
+    yield Result("Loading ten times the rows", "s", of("long"), of("short"), ("≤", 11))
     yield Result("Loading four times the columns", "s", of("wide"), of("narrow"), ("≤", 4.4))
 
 

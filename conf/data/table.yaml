@@ -6,6 +6,7 @@ label: label # the column's name, or its position: 0 is the first, and -1 the la
 regress: ${oc.select:task._regress_,false} # whether the label is a number, and not a class
 ignore: [] # columns to leave out, such as [id,name]
 categorical: null # columns of numbers that stand for categories; those of words always do
+numeric: null # columns that are real inputs, though they seem to number the rows
 missing: refuse # or drop the row, or fill the gap
 eval_path: null # a file to evaluate on; by default, part of each class is held out
 eval_fraction: 0.2 # how much of it
@@ -14,6 +15,7 @@ fold: 0 # the one to evaluate on
 normalize: true # to the mean and standard deviation of the training rows
 # These are needed only where a file can be read in two ways, and a message then says so.
 header: auto # or true or false
+quoting: auto # false if a quote is just a character; true if a cell's lines only look like rows
 decimal: null # point or comma
 ignore_case: null # whether Cat and cat are one class or category
 encoding: null # such as cp1251; UTF-8, UTF-16 and Windows-1252 are recognised

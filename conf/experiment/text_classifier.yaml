@@ -16,8 +16,8 @@ task:
 data:
   _target_: starter.data.labelled_text.labelled_text
   _needs_: { pyarrow: files }
-  path: ??? # a CSV, TSV, JSONL or Parquet file
-  text: text # the columns' names
+  path: ??? # a CSV, TSV, JSONL or Parquet file, or a folder of them
+  text: text # the columns' names, or their positions from 0
   label: label
   eval_path: null # by default, part of each class is held out to choose the best step
   eval_fraction: 0.1
@@ -25,6 +25,9 @@ data:
   test_fraction: 0.1
   tokenizer: ${model.name}
   max_length: 128 # tokens; a longer text loses its end
+  missing: refuse # or drop the rows that have no label
+  header: auto # or true or false
+  quoting: auto # false if a quote is just a character, as in many TSV files
   ignore_case: null # whether Spam and spam are one class; asked for if the file has both
   encoding: null # such as cp1252, for a file that isn't in UTF-8
 train:

@@ -122,7 +122,7 @@ ELSEWHERE = {
     "data.regress",
     "data/readers/test_image_folder.py": "data.size data.channels data.flip data.shift data.white",
     "data/readers/test_table.py": "data.label data.ignore data.decimal data.ignore_case "
-    "data.eval_path data.eval_fraction data.normalize data.header",
+    "data.eval_path data.eval_fraction data.normalize data.header data.numeric data.quoting",
     "data/readers/test_text.py": "data.seq_len data.tokenizer data.encoding",
     "data/test_workers.py": "data.workers data_readiness.timeout",
     "hooks/test_backends.py": "backend.steps_per_call hooks.ema.decay hooks.plateau.patience "

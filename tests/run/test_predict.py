@@ -2,14 +2,17 @@
 
 import csv
 import json
+import os
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import PLAIN
+from tests.harness import PLAIN, ROOT, Run, python
 from tests.samples.sources import Blobs
+from trainkeel import UsageError
 from trainkeel.base.faults import Fault
+from trainkeel.engine.predict_job import _check_replaceable, _write
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -64,14 +67,51 @@ def test_a_change_of_the_input_starts_again_and_nan_is_reported(new, shared_run,
     assert read_jsonl(out)[5] == {"row": 6, "prediction": [None] * 4}
 
 
+def test_a_nan_in_arrays_is_refused_and_changed_code_is_named(new, tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        "from tests.samples.predicting import blobs_or_file\ndef blobs(): return blobs_or_file()\n"
+    )
+    env = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    run = Run(tmp_path / "run", *OWN[:-1], "+data._target_=mine.blobs")
+    run.train(env=env)
+    code.write_text(code.read_text() + "EDITED = True\n")
+    np.save(new, np.where(np.arange(301)[:, None] == 5, np.nan, np.load(new)))
+    predict = "-m", "trainkeel", "predict", f"run.dir={run.dir}", f"input={new}"
+    predict += (f"output={tmp_path}/out.csv",)
+    assert "in row 5, is nan" in python(*predict, env=env, code=2).output
+    output = python(*predict, "++data.refuse_nan=false", env=env).output
+    assert "The code has changed since this run was trained: mine.py" in output
+
+
 def test_only_predictions_are_replaced(new, shared_run, tmp_path):
-    run, out = shared_run(*OWN), tmp_path / "out.jsonl"
-    out.write_text('{"row": 1, "prediction": 0, "checked": true}\n')
-    assert "holds more than predictions" in run.predict(new, out, code=2).output
-    assert "checked" in out.read_text()
+    out = tmp_path / "out.jsonl"
     out.write_text('{"row": 1, "prediction": 0}\n')
-    assert "Replacing the earlier predictions" in run.predict(new, out).output
+    assert "Replacing the earlier predictions" in shared_run(*OWN).predict(new, out).output
     assert len(read_jsonl(out)) == 301
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "row,checked,text,prediction\n1,ok,a,0\n"),
+        ("a.csv", "row,prediction,prediction_by_hand\n1,0,1\n"),
+        ("a.csv", "row,prediction\n1,0\n2,0,wrong\n"),
+        ("a.csv", "text\nnew\n"),
+        ("a.jsonl", '{"row": 1, "prediction": 0}\n{"row": 2, "ok": true, "prediction": 0}\n'),
+    ],
+)
+def test_a_column_that_a_person_added_is_noticed_anywhere(name, content, tmp_path):
+    (tmp_path / "ours.csv").write_text("row,text,prediction_0,prediction_1\n1,a,0,0\n")
+    _check_replaceable(tmp_path / "ours.csv", {"text", "prediction"})
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UsageError, match="holds more than predictions"):
+        _check_replaceable(tmp_path / name, {"text", "prediction"})
+
+
+def test_a_row_whose_probability_is_nan_gets_no_class(tmp_path):
+    (tmp_path / "predictions.jsonl").write_text('{"prediction": "cat", "probability": null}\n')
+    _write(tmp_path, tmp_path / "out.csv", set())
+    assert read_csv(tmp_path / "out.csv") == [{"row": "1", "prediction": "", "probability": ""}]
 
 
 @pytest.mark.parametrize(

@@ -97,10 +97,30 @@ def test_the_text_sets_divide_the_file_and_a_batch_is_as_long_as_its_longest(
     assert sum(example["label"] for example in data.evals["test"]) == 5
     assert "20 texts are cut" in caplog.text
 
-    data = labelled_text(path, str(bert), "body", predict_path=path)
+    data = labelled_text(path, str(bert), "body", derived=data.derived, predict_path=path)
     batch = data.eval.collate([data.eval[0], data.eval[2]])
     assert batch["inputs"].tolist() == [[1, 0, 3, 2, 2], [1, 8, 8, 0, 3]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1, 0, 0], [1] * 5] and "label" not in batch
+
+
+@needs_text
+@pytest.mark.parametrize(
+    ("content", "keys", "warning"),
+    [
+        ("a\t#1 food\nb\tgood, cheap\na\tcold\nb\tkind\n", {"text": 1, "label": 0}, ""),
+        ('text\tlabel\n"one\ta\ntwo\tb\n3"\ta\n4\tb\n', {"quoting": False}, ""),
+        ("label,text,,\na,one,,\nb,two, more,\na,3,,\nb,4,,\n", {}, "columns with no name"),
+        ("text,label\n1,a\n2,b\n3,a\n4,b\n5,\n", {"missing": "drop"}, "dropping 1 of 5"),
+    ],
+)
+def test_texts_are_read_as_a_table_is(content, keys, warning, bert, tmp_path, caplog):
+    from starter.data.labelled_text import labelled_text
+
+    (path := tmp_path / "a.txt").write_text(content)
+    data = labelled_text(str(path), str(bert), eval_fraction=0, test_fraction=0, **keys)
+    assert [example["label"] for example in data.train] == [0, 1, 0, 1] and warning in caplog.text
+    again = labelled_text("", str(bert), derived=data.derived, predict_path=str(path), **keys)
+    assert [e["text"] for e in again.eval][:4] == [e["text"] for e in data.train]
 
 
 @needs_text

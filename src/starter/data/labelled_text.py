@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 from trainkeel import UsageError
 from trainkeel.base.wire import digest
 from trainkeel.data import Batch, Data
-from trainkeel.data.readers import cells
-from trainkeel.data.readers.sets import example_keys, existing, hold_out, log_classes
-from trainkeel.data.readers.sheet import Sheet, read_table
+from trainkeel.data.readers import sets
+from trainkeel.data.readers.coding import Coding, stored_coding
+from trainkeel.data.readers.sheet import Sheet
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Texts:
 
     examples: list[dict[str, Any]]
     pad_id: int
+    uses_rng = False  # so it may be read beside the steps
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -46,11 +47,11 @@ class Texts:
 
 
 def labelled_text(
-    path: str,
+    path: str | list[str],
     tokenizer: str,
-    text: str = "text",
-    label: str = "label",
-    eval_path: str | None = None,
+    text: str | int = "text",
+    label: str | int = "label",
+    eval_path: str | list[str] | None = None,
     eval_fraction: float = 0.1,
     test_path: str | None = None,
     test_fraction: float = 0.1,
@@ -59,42 +60,52 @@ def labelled_text(
     encoding: str | None = None,
     derived: dict[str, Any] | None = None,
     predict_path: str | None = None,
+    header: Literal["auto"] | bool = "auto",
+    quoting: Literal["auto"] | bool = "auto",
+    missing: Literal["refuse", "drop", "fill"] = "refuse",
+    previous: dict[str, Any] | None = None,
 ) -> Data:
-    coder = _tokenizer(tokenizer, max_length)
-    names: list[str] = list((derived or {}).get("class_names", []))
+    keys: dict[str, Any] = dict(text=text, label=label, header=header, quoting=quoting)
+    keys |= dict(missing=missing, ignore_case=ignore_case)
+    learnt, coder = stored_coding(derived, previous, keys), _tokenizer(tokenizer, max_length)
+    coding = Coding(learnt, encoding=encoding, **keys)
 
-    def read(key: str, file: str) -> list[dict[str, Any]]:
-        """The first labelled file decides the classes, unless a run already has."""
-        sheet = read_table(existing(key, file), text, encoding)
-        examples = _tokenized(sheet, sheet.find(text, "data.text"), coder, max_length)
+    def examples(sheet: Sheet) -> list[dict[str, Any]]:
+        found = _tokenized(sheet, learnt["columns"][0], coder, max_length)
         if predict_path:
-            return examples
-        column = sheet.find(label, "data.label")
-        found, codes = cells.labels(sheet, column, ignore_case)
-        if not names:
-            names.extend(cells.in_order(found))
-            log_classes(names)
-        numbers = {name: number for number, name in enumerate(names)}
-        for row, (example, code) in enumerate(zip(examples, codes, strict=True)):
-            if found[code] not in numbers:
-                raise UsageError(f"{sheet.at(column, row)}: training has no label {found[code]!r}.")
-            example["label"] = numbers[found[code]]
-        return examples
+            return found
+        return [e | {"label": n} for e, n in zip(found, coding.labels(sheet).tolist(), strict=True)]
 
     if predict_path:
-        return Data(train=None, eval=Texts(read("input", predict_path), coder.pad_token_id))
+        return Data(None, Texts(examples(coding.read_input(predict_path)), coder.pad_token_id))
 
-    rest, sets, left = read("data.path", path), {}, 1.0
-    held = {"test": (test_path, test_fraction), "eval": (eval_path, eval_fraction)}
-    for name, (file, fraction) in held.items():
-        if file:
-            sets[name] = read(f"data.{name}_path", file)
-        elif fraction:
-            rest, sets[name] = _split(rest, fraction / left, name)
-            left -= fraction  # both fractions are of the whole file
-    sources = {name: Texts(examples, coder.pad_token_id) for name, examples in sets.items()}
-    train, evaluated = Texts(rest, coder.pad_token_id), sources.pop("eval", None)
-    return Data(train, evaluated, len(names), sources, names, {"class_names": names})
+    files = coding.file_sets(path, eval_path)
+    if test_path:
+        files["test"] = list(sets.files_under(sets.existing("data.test_path", test_path)))
+        tested = {file.resolve() for file in files["test"]}
+        files["train"] = [file for file in files["train"] if file.resolve() not in tested]
+        if not files["train"]:
+            raise UsageError("data.test_path is all of data.path, so it would be trained on.")
+    sheet = coding.read(files.pop("train"))
+    rest, rows = examples(sheet), sheet.rows
+    found, left = {name: examples(coding.read(some)) for name, some in files.items()}, 1.0
+    # eval.py may be given a test file, and the rows that the run held out then stay out.
+    keeps_test = "test" not in files or learnt.get("test_split", {}).get("eval")
+    fractions = {"test": test_fraction if keeps_test else 0}
+    fractions["eval"] = 0 if "eval" in files else eval_fraction
+    if sum(fractions.values()) >= 1:
+        raise UsageError("data.eval_fraction and data.test_fraction must add up to less than 1.")
+    for name, fraction in fractions.items():
+        labels = np.array([example["label"] for example in rest])
+        hashes = sets.example_keys([example["text"] for example in rest])
+        held = sets.hold_out(labels, hashes, rows, learnt, fraction / left, name=name)
+        if held.any():
+            found.setdefault(name, [rest[i] for i in np.flatnonzero(held)])
+        rest, rows = [rest[i] for i in np.flatnonzero(~held)], rows[~held]
+        left -= fraction  # both fractions are of the whole file
+    sources = {name: Texts(some, coder.pad_token_id) for name, some in found.items()}
+    train, names = Texts(rest, coder.pad_token_id), learnt["class_names"]
+    return Data(train, sources.pop("eval", None), len(names), sources, names, learnt)
 
 
 def _tokenizer(name: str, max_length: int) -> Any:
@@ -114,18 +125,11 @@ def _tokenizer(name: str, max_length: int) -> Any:
 
 def _tokenized(sheet: Sheet, column: str, coder: Any, max_length: int) -> list[dict[str, Any]]:
     texts = ["" if cell is None else str(cell) for cell in sheet.columns[column].to_pylist()]
+    if not any(texts):
+        raise UsageError(f"{sheet.path}: the column {column!r} (data.text) has no texts.")
     if "" in texts:
         log.warning(f"{sheet.at(column, texts.index(''))}, is empty. It is kept as an example.")
     tokens = coder(texts, truncation=True, max_length=max_length)
     if cut := sum(bool(encoded.overflowing) for encoded in tokens.encodings):
         log.info(f"{sheet.path}: {cut:,} texts are cut to data.max_length={max_length} tokens.")
     return [{"text": t, "inputs": ids} for t, ids in zip(texts, tokens["input_ids"], strict=True)]
-
-
-def _split(examples: list[dict[str, Any]], fraction: float, name: str) -> tuple[list, list]:
-    """What is left, and that fraction of each class."""
-    if not 0 < fraction < 1:
-        raise UsageError("data.eval_fraction and data.test_fraction must add up to less than 1.")
-    labels, texts = np.array([e["label"] for e in examples]), [e["text"] for e in examples]
-    held = hold_out(labels, example_keys(texts), range(len(texts)), {}, fraction, name=name)
-    return [examples[i] for i in np.flatnonzero(~held)], [examples[i] for i in np.flatnonzero(held)]

@@ -81,7 +81,7 @@ def data_record(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]
             parts = derived.get("sources", {}).items()
             return derived | {"sources": {k: complete(node["sources"][k], v) for k, v in parts}}
         if "by_name" in derived or not str(node.get("_target_")).endswith(_READERS):
-            return derived
+            return _table_coding(node, derived)  # a user's builder may have called the table's
         # Whatever wasn't Unicode was read as Windows-1252.
         decided = {"encoding": node.get("encoding") or "cp1252"}
         decided["by_name"] = _was_divided_by_name(reader, node, derived, record.get("files"))

@@ -1,5 +1,10 @@
 """Categories, gaps, dates, folds and numbers to predict, judged by pandas and scikit-learn."""
 
+import csv
+import io
+import json
+import random
+
 import numpy as np
 import pytest
 
@@ -146,3 +151,72 @@ def test_a_column_that_only_a_later_shard_has_is_refused(tmp_path):
     written(tmp_path, "x,label\n1,a\n2,b\n"), written(tmp_path, "x,y,label\n1,2,a\n", "b.csv")
     with pytest.raises(UsageError, match=r"no column 'y' \(in b.csv\)"):
         table(str(tmp_path))
+
+
+def test_na_is_a_category_unless_the_user_says_that_there_are_gaps(tmp_path):
+    path = written(tmp_path, "region,label\n" + "EU,a\nNA,b\nAS,a\n" * 4)
+    for keys in ({}, {"missing": "drop", "categorical": "region"}):
+        assert table(path, **keys).derived["categories"] == {"region": ["AS", "EU", "NA"]}
+    assert len(table(path, missing="drop", eval_fraction=0).train) == 8
+
+
+def test_a_label_with_a_large_offset_keeps_its_digits(tmp_path):
+    path = written(tmp_path, "x,label\n" + "".join(f"{i % 3},{1700000000 + i}\n" for i in range(9)))
+    data = table(path, regress=True, eval_fraction=0)
+    narrowed = data.train.arrays["label"].astype(np.float32)
+    assert (narrowed.astype(float) + data.derived["label_offset"] == 1.7e9 + np.arange(9)).all()
+
+
+def test_a_run_that_continues_keeps_its_coding_unless_a_key_changes_it(tmp_path):
+    rows = "x,kind,label\n" + "".join(f"{i * i},{'pq'[i % 3 > 0]},{i % 2}\n" for i in range(20))
+    first = table(written(tmp_path, rows))
+    previous = json.loads(json.dumps(first.derived))
+    grown = table(path := written(tmp_path, rows + "9000,new,1\n"), previous=previous)
+    assert grown.eval.fingerprint() == first.eval.fingerprint() and len(grown.train) == 17
+    assert table(path, previous=previous, normalize=False).derived["scale"] == [1, 1]
+
+
+NUMBERS = ["7", "1.250", "1,250", "2.5", "2,5", "1.250,5", "1,250.5", "NA", "", "-", "true"]
+WORDS = ["EU", "eu", "NA", "None", "-", "?", "", "1", "01", "1.0", "2024-01-31", "#1", 'a "b" , c']
+
+
+def saved(folder, rows, form, header):
+    if form == "jsonl":
+        lines = (json.dumps(dict(zip(header, row, strict=False))) + "\n" for row in rows)
+        return written(folder, "".join(lines), "a.jsonl")
+    csv.writer(text := io.StringIO(), delimiter=form).writerows([header, *rows] if header else rows)
+    return written(folder, text.getvalue())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_row_means_the_same_alone_as_within_any_file(seed, tmp_path):
+    """The model sees only these inputs, so its prediction is the same too."""
+    rng, form = random.Random(seed), [",", ";", "\t", "jsonl"][seed % 4]
+    header = ["x", "y", "kind", "label"] if seed % 5 or form == "jsonl" else []
+    keys = {"label": 3, "missing": "fill", "ignore_case": False, "categorical": [2]}
+    keys |= {"header": bool(header), "eval_fraction": 0}
+
+    def inputs(rows):
+        try:
+            path = saved(tmp_path, rows, form, header[:3])
+            return (
+                table("", **keys, derived=learnt, predict_path=path).eval.arrays["inputs"].tolist()
+            )
+        except UsageError:
+            return None
+
+    own = [["7", "3"], ["1.250", "2,5"], ["1,250", "2.5"]][seed % 3]
+    words = ["1", "2", "None"] if seed % 2 else ["EU", "NA", "None", "2024-01-31", 'a "b" , c']
+    trained = [[own[i % 2], str(i % 4), words[i % len(words)], "ab"[i % 2]] for i in range(10)]
+    data = table(saved(tmp_path, trained, form, header), **keys)
+    learnt = json.loads(json.dumps(data.derived))
+    for row, expected in zip(trained[:5], data.train.arrays["inputs"].tolist(), strict=False):
+        assert inputs([row[:3]]) == [expected]
+
+    compared = 0
+    for _ in range(12):
+        rows = [[rng.choice(NUMBERS), rng.choice("59"), rng.choice(WORDS)] for _ in range(3)]
+        if (together := inputs(rows)) is not None:
+            assert [inputs([row]) for row in rows] == [[row] for row in together], rows
+            compared += 1
+    assert compared

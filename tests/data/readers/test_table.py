@@ -1,9 +1,11 @@
 import gzip
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from tests.data.readers.released import CLEAN, GERMAN, SAVED, written
 from tests.harness import PLAIN, Run
@@ -184,22 +186,73 @@ def test_zeros_that_merge_no_classes_are_dropped(tmp_path):
 
 
 def test_doubtful_classes_and_inputs_are_used_with_a_warning(tmp_path, caplog):
-    caplog.set_level("INFO")
-    rows = "".join(f"{i % 3},{i * 7},{i},{i * i},{['null', 'weak'][i % 2]}\n" for i in range(8))
-    path = written(tmp_path, "Unnamed: 0.1,Id,no,x,label\n" + rows)
-    assert raw(path)[1] == ["null", "weak"] * 4
-    assert re.findall("'(.*)' seems to number", caplog.text) == ["Unnamed: 0.1", "Id", "no"]
-    assert "'null' is a class" in caplog.text and "Classes: null, weak." in caplog.text
-    assert "task=regress" not in caplog.text
+    rows = "".join(
+        f"{i * i},{'ny'[i % 2]},{i % 2 * 5},{['null', 'weak'][i % 2]}\n" for i in range(8)
+    )
+    assert raw(written(tmp_path, "x,late,code,label\n" + rows))[1] == ["null", "weak"] * 4
+    assert {*re.findall("'(.*)' is the label in other words", caplog.text)} == {"late", "code"}
+    assert "'null' is a class" in caplog.text and "task=regress" not in caplog.text
     raw(written(tmp_path, "x,label\n1,1.5\n2,3.0\n"))
-    assert "task=regress" in caplog.text
-    caplog.clear()
-    rows = "".join(f"{i * i},{i * 7 % 60},{100 + i // 2 * 7}\n" for i in range(60))
-    raw(written(tmp_path, "PassengerId,shuffled,label\n" + rows))
-    assert re.findall("'(.*)' seems to number", caplog.text) == ["PassengerId", "shuffled"]
     assert "task=regress" in caplog.text
     raw(written(tmp_path, "who,label\nAl,a\nBo,b\nCy,a\n"))
     assert "'who' has 3 categories in 3 rows" in caplog.text
+    caplog.clear()
+    rows = "".join(f"{i % 7},{i * i * 1.8 + 32},{i * i}\n" for i in range(20))
+    table(written(tmp_path, "x,fahrenheit,label\n" + rows), regress=True)
+    assert re.findall("'(.*)' is the label in other words", caplog.text) == ["fahrenheit"]
+
+
+def test_columns_that_number_the_rows_are_no_inputs(tmp_path, caplog):
+    rows = "".join(
+        f"{i % 3},{i * 7},u{i},{i * 7 % 60},{i % 4},{i * i},{i // 30}\n" for i in range(60)
+    )
+    path = written(tmp_path, "Unnamed: 0.1,PassengerId,user_id,day,shop_id,x,label\n" + rows)
+    assert table(path).derived["columns"] == ["shop_id", "x"]
+    assert len(re.findall("seems to number the rows.*data.numeric", caplog.text)) == 4
+    assert table(path, numeric=["day"]).derived["columns"] == ["day", "shop_id", "x"]
+    line = written(tmp_path, "x,label\n" + "".join(f"{i},{i * i}\n" for i in range(20)))
+    assert table(line, regress=True).derived["columns"] == ["x"]
+
+
+def test_one_refusal_lists_every_column_and_its_overrides_get_past_it(tmp_path):
+    rows = "".join(
+        f"{i},n{i}x,< {i % 2} GBP,{i % 2} kg,01/0{i % 9 + 1}/2024,{i % 3 or ''},{'Aa'[i % 2]},"
+        f'"{i + 1},000",{i % 2 or ""},,{"pq"[i // 15]}\n'
+        for i in range(30)
+    )
+    names = "note,who,money (old),it's,day,gaps,case,size,,none,label\n"
+    path = written(tmp_path, names + rows)
+    with pytest.raises(UsageError) as refusal:
+        table(path, ignore=["note"])
+    *problems, last = str(refusal.value).splitlines()
+    for name in names.split(",")[1:-1]:
+        assert any((repr(name) if name else "column 9") in problem for problem in problems)
+    parsed = OverridesParser.create().parse_overrides(shlex.split(last.partition("add: ")[2]))
+    keys = {found.key_or_group.removeprefix("data."): found.value() for found in parsed}
+    assert table(path, **keys).derived["columns"] == ["money (old)", "it's", "gaps", "case", "size"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'label\tx\na\tone\nb\t"two\nb\tthree\na\t4"\n',
+        'x\tlabel\none\ta\n"two\tb\nthree\tb\n4"\ta\n',
+        'label,x\na,one\nb,"two\nb,three\na,4"\n',
+        'x,label\nzero,b\none,a\n"two,b\n4",a\n',
+    ],
+)
+def test_a_bare_quote_swallows_no_rows(content, tmp_path):
+    with pytest.raises(UsageError, match=r"runs on.*data\.quoting=false"):
+        raw(path := written(tmp_path, content))
+    assert len(raw(path, quoting=False)[1]) == 4 > len(raw(path, quoting=True)[1])
+
+
+@pytest.mark.parametrize("test", ["x\n5\n", "x,label\n5,-1\n", "x,label\n5,\n"])
+def test_a_test_file_with_no_labels_is_left_out_and_named(test, tmp_path, caplog):
+    written(tmp_path, "x,label\n" + "1,a\n2,b\n" * 5, "train.csv")
+    written(tmp_path, test, "test.csv")
+    data = table(str(tmp_path))
+    assert (len(data.train), len(data.eval)) == (8, 2) and "test.csv has no labels" in caplog.text
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):

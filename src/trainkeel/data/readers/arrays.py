@@ -1,7 +1,6 @@
 """`data=arrays`: an .npz file, or a folder of memory-mapped .npy files."""
 
 import logging
-import re
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import write_atomically
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.sets import EVAL_NAMES, entries, existing
+from trainkeel.data.readers.sets import EVAL_NAMES, entries, existing, name_sets
 from trainkeel.data.source import ArraySource, Data
 
 log = logging.getLogger(__name__)
@@ -35,6 +34,7 @@ def arrays(
     regress: bool = False,
     refuse_nan: bool = False,
     predict_path: str | None = None,
+    previous: dict[str, Any] | None = None,
 ) -> Data:
     if predict_path:
         found, files = _load(existing("input", predict_path), lambda keys: {k: k for k in keys})
@@ -58,7 +58,7 @@ def arrays(
     first = names[0]  # the training set, which only eval.py can do without
     if regress and not wire.is_numeric(labels[first].dtype):
         raise UsageError(f"{path}: {first}_labels must hold numbers, for task=regress.")
-    learnt = derived or {}
+    learnt = derived or (None if num_classes else previous) or {}
     if "num_classes" not in learnt:
         learnt = {"num_classes": None, "class_names": None}
         learnt |= label_scale(labels[first]) if regress else _classes(labels[first], num_classes)
@@ -69,7 +69,8 @@ def arrays(
         contents = fingerprint_files(dict.fromkeys(files[name + ending] for ending in _ENDINGS))
         for ending in _ENDINGS:
             _check_finite(where + ending, found[name + ending], contents, refuse_nan)
-        fields = {"inputs": inputs, "label": _numbered(f"{where}_labels", labels[name], learnt)}
+        label = _numbered(f"{where}_labels", without_offset(labels[name], learnt), learnt)
+        fields = {"inputs": inputs, "label": label}
         return Arrays(f"{where}_inputs", fields, wire.digest([name, contents]))
 
     sets: dict[str, Any] = {name: source(name) for name in names}
@@ -81,7 +82,16 @@ def arrays(
 def label_scale(labels: np.ndarray) -> dict[str, Any]:
     """Returns what task=regress scales each of its targets by."""
     mean, std = labels.mean(0, np.float64), labels.std(0, np.float64)
-    return {"label_mean": mean.tolist(), "label_std": np.where(std > 0, std, 1).tolist()}
+    std = np.where(std > 0, std, 1)
+    # Labels reach the task as float32, whose steps near a Unix time are two minutes.
+    offset = np.where(np.spacing(np.float32(abs(mean))) > 1e-4 * std, mean, 0)
+    found = {"label_mean": (mean - offset).tolist(), "label_std": std.tolist()}
+    return found | ({"label_offset": offset.tolist()} if offset.any() else {})
+
+
+def without_offset(labels: np.ndarray, learnt: dict[str, Any]) -> np.ndarray:
+    """The evaluator adds it back to the labels and predictions that it writes."""
+    return labels - np.array(learnt["label_offset"]) if "label_offset" in learnt else labels
 
 
 class Arrays(ArraySource):
@@ -94,15 +104,17 @@ class Arrays(ArraySource):
 
 
 def _our_names(keys: list[str]) -> dict[str, str]:
-    """Those that we read, each with our name for it. Keras's are x_train, y_train and so on."""
-    keras = {key: m for key in keys if (m := re.fullmatch(r"([xy])_(\w+)", key.lower()))}
-    evaluated = min(
-        {m[2] for m in keras.values()} & {*EVAL_NAMES}, key=EVAL_NAMES.index, default=""
-    )
-    return {key: key for key in keys if key.endswith(_ENDINGS)} or {
-        key: ("eval" if m[2] == evaluated else m[2]) + _ENDINGS[m[1] == "y"]
-        for key, m in keras.items()
-        if m[2] in ("train", *EVAL_NAMES)
+    """Returns our name for each array that we read. Keras's are x_train, y_train and so on."""
+    if ours := {key: key for key in keys if key.endswith(_ENDINGS)}:
+        return ours
+    keras = {key.lower(): key for key in keys}
+    given = [Path(name) for name in ("train", *EVAL_NAMES) if f"x_{name}" in keras]
+    sets = name_sets(given, labelled=lambda name: f"y_{name}" in keras)
+    return {
+        keras[key]: name + ending
+        for name, found in sets.items()
+        for ending, letter in zip(_ENDINGS, "xy", strict=True)
+        if found and (key := f"{letter}_{found[0]}") in keras
     }
 
 
@@ -213,7 +225,7 @@ def _numbered(where: str, labels: np.ndarray, learnt: dict[str, Any]) -> np.ndar
     if checked and (at := _first_not(lambda x: _whole(x) & (x >= 0) & (x < count), labels)):
         raise UsageError(
             f"{where}{list(at)} is {labels[at]}, but {count} classes allow whole numbers "
-            "from 0. Mend the label, or set data.num_classes."
+            "from 0. Fix the label, or set data.num_classes."
         )
     return labels
 

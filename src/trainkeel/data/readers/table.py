@@ -1,8 +1,6 @@
-"""`data=table`: a table with a label column. The other columns are inputs."""
+"""`data=table`: a table with a label column. The other columns become one row of inputs."""
 
 import logging
-import re
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -10,13 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
-from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers import cells, features
-from trainkeel.data.readers import sets as split
-from trainkeel.data.readers.arrays import label_scale
-from trainkeel.data.readers.delimited import MISSING
-from trainkeel.data.readers.sets import existing, file_sets, files_under
-from trainkeel.data.readers.sheet import Sheet, read_table
+from trainkeel.data.fields import LARGEST_EXACT
+from trainkeel.data.readers import sets
+from trainkeel.data.readers.arrays import label_scale, without_offset
+from trainkeel.data.readers.coding import Coding, in_order, stored_coding
+from trainkeel.data.readers.sheet import Sheet, in_threads
 from trainkeel.data.source import ArraySource, Data
 
 log = logging.getLogger(__name__)
@@ -42,64 +38,43 @@ def table(
     folds: int | None = None,
     fold: int = 0,
     predict_path: str | None = None,
+    numeric: Columns = None,
+    quoting: Literal["auto"] | bool = "auto",
+    previous: dict[str, Any] | None = None,
 ) -> Data:
-    split.check_fraction(eval_fraction)
-    learnt = dict(derived) if derived and "columns" in derived else {}
-    mark = {"point": ".", "comma": ",", None: None}[decimal]
+    given = {"ignore": ignore, "categorical": categorical, "numeric": numeric}
+    listed = {k: [] if v is None else list(map(str, np.atleast_1d(v))) for k, v in given.items()}
+    keys = dict(label=label, header=header, quoting=quoting, missing=missing, regress=regress)
+    keys |= dict(ignore_case=ignore_case, decimal=decimal)
+    learnt = stored_coding(derived, previous, keys | given | {"normalize": normalize})
+    coding = Coding(learnt, encoding=encoding, listed=listed, **keys)
+    if predict_path:
+        sheet = coding.read_input(predict_path)
+        return Data(None, Rows(sheet, {"inputs": _encode(sheet, learnt)}))
 
-    def read(files: list[Path]) -> tuple[Sheet, str]:
-        """Also gives the label's column. The first file decides the roles, unless a run has."""
-        name = learnt.get("label", str(label)) if isinstance(label, int) else label
-        words = [*learnt.get("categories", _listed(categorical)), *([] if regress else [name])]
-        sheet = read_table(files, name, encoding, header, None if mark == "," else words)
-        target = sheet.find(name, "data.label")
-        if not learnt:
-            learnt.update(features.roles(sheet, target, _listed(ignore), _listed(categorical)))
-        features.parse(sheet, learnt, mark, ignore_case, [target], numeric_label=regress)
-        if not regress:
-            cells.to_words(sheet, target, ignore_case, gaps=missing != "refuse")
-        _mind_gaps(sheet, target, missing)
-        fingerprint_files(files)  # so that a refusal of changed data can name them
-        return sheet, target
-
-    def labelled(sheet: Sheet, target: str) -> np.ndarray:
-        if regress:
-            return sheet.columns[target].to_numpy()
-        if "class_names" not in learnt:
-            learnt["class_names"] = _classes(sheet, target)
-        return _numbered(sheet, target, learnt["class_names"])
-
-    if predict_path:  # as text, so that a row of gaps isn't taken for a blank one
-        files = list(files_under(existing("input", predict_path)))
-        had_names = not learnt.get("label", "").isdigit()
-        sheet = read_table(files, learnt["columns"][0], encoding, header and (had_names or header))
-        if sheet.names[0] == "0" and len(sheet.names) + 1 == learnt.get("width"):  # no label
-            names = [str(i) for i in range(learnt["width"]) if str(i) != learnt["label"]]
-            sheet.columns = dict(zip(names, sheet.columns.values(), strict=False))
-        features.parse(sheet, learnt, mark, ignore_case, [])
-        _mind_gaps(sheet, None, "fill" if missing == "drop" else missing)
-        return Data(None, Rows(sheet, {"inputs": features.encode(sheet, learnt)}))
-
-    decided: dict[str, Any] = {}
-    others = file_sets(path, eval_path, decided)
-    sheet, target = read(others.pop("train"))
-    labels = labelled(sheet, target)
-    keys, fraction = split.example_keys(sheet.rows), 0 if others else eval_fraction
-    held = split.hold_out(labels, keys, sheet.rows, decided, fraction, folds, fold)
+    others = coding.file_sets(path, eval_path)
+    sheet = coding.read(others.pop("train"))
+    labels, fraction = coding.labels(sheet), 0 if others else eval_fraction
+    held = sets.hold_out(labels, _keys(sheet, learnt), sheet.rows, learnt, fraction, folds, fold)
+    if held.all():
+        raise UsageError(f"{path} has only held-out rows. To evaluate, give it as data.eval_path.")
     if folds and "eval" in others:
         others["other"] = others.pop("eval")
     if "mean" not in learnt:
-        features.learn(sheet, ~held, learnt, normalize)
-        learnt["split"] = decided["split"]
+        _learn(sheet, labels, ~held, learnt, normalize)
         learnt |= label_scale(labels[~held]) if regress else {}
-    arrays = {"inputs": features.encode(sheet, learnt), "label": labels}
-    sets: dict[str, Any] = {"eval": Rows(sheet, arrays, held)} if held.any() else {}
-    train = Rows(sheet, arrays, ~held)
+
+    def arrays(sheet: Sheet, labels: np.ndarray) -> dict[str, np.ndarray]:
+        return {"inputs": _encode(sheet, learnt), "label": without_offset(labels, learnt)}
+
+    whole = arrays(sheet, labels)
+    train = Rows(sheet, whole, ~held)
+    found: dict[str, Any] = {"eval": Rows(sheet, whole, held)} if held.any() else {}
     for name, files in others.items():
-        labels = labelled(*(found := read(files)))
-        sets[name] = Rows(found[0], {"inputs": features.encode(found[0], learnt), "label": labels})
+        sheet = coding.read(files)
+        found[name] = Rows(sheet, arrays(sheet, coding.labels(sheet)))
     classes = learnt.get("class_names")
-    return Data(train, sets.pop("eval", None), classes and len(classes), sets, classes, learnt)
+    return Data(train, found.pop("eval", None), classes and len(classes), found, classes, learnt)
 
 
 class Rows(ArraySource):
@@ -111,59 +86,86 @@ class Rows(ArraySource):
         return f"{self._files[index]}, row {self._rows[index]}"
 
 
-def _listed(columns: Columns) -> list[str]:
-    return [str(name) for name in np.atleast_1d([] if columns is None else columns)]
+def _as_numbers(column: Any) -> np.ndarray:
+    """Returns a column's numbers, or a hash of each of its words."""
+    if column.type != pa.string():
+        return column.to_numpy()
+    words = column.fill_null("").combine_chunks().dictionary_encode()
+    return sets.example_keys(words.dictionary.to_pylist())[words.indices.to_numpy()]
 
 
-def _mind_gaps(sheet: Sheet, target: str | None, missing: str) -> None:
-    """A label is never made up, so a row that has none is dropped even where gaps are filled."""
-    dropped, filled = np.zeros(len(sheet.rows), bool), 0
-    for name, column in sheet.columns.items():
-        if column.null_count and missing == "refuse":
-            raise UsageError(
-                f"{sheet.at(name, pc.index(column.is_null(), True).as_py())}: the cell is empty, "
-                "or marks a missing value. Set data.missing=drop to leave such rows out, or "
-                "data.missing=fill to keep them."
+def _keys(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
+    return sets.example_keys(*(_as_numbers(sheet.columns[name]) for name in learnt["columns"]))
+
+
+def _learn(
+    sheet: Sheet, labels: np.ndarray, train: np.ndarray, learnt: dict[str, Any], normalize: bool
+) -> None:
+    """Stores each column's categories, or its mean and scale, from the training rows."""
+    # The order in which NumPy sums a matrix's columns. Another would change a run's last bits.
+    total: Any = np.sum if len(learnt["columns"]) == 1 else lambda x: x.cumsum(out=x)[-1]
+    rows = np.flatnonzero(train)
+
+    def measure(name: str) -> tuple[float, float]:
+        column = sheet.columns[name]
+        if _is_the_label(values := _as_numbers(column), labels):
+            log.warning(
+                f"{sheet.path}: the input {name!r} is the label in other words, so the scores "
+                "will mean little. Leave it out with data.ignore."
             )
-        if column.null_count and (missing == "drop" or name == target):
-            dropped |= column.is_null().to_numpy()
+        if name in learnt["categories"]:
+            found = in_order(column.filter(train).drop_null().unique().to_pylist())
+            learnt["categories"][name] = found
+            log.info(f"{name!r} has {len(found):,} categories, such as {found[:3]}.")
+            return 0.0, 1.0
+        values = values.take(rows)
+        if not len(values := values[~np.isnan(values)] if column.null_count else values):
+            return 0.0, 1.0
+        mean = float(total(values.copy()) / len(values))
+        if not (normalize and np.ptp(values) > 0):
+            return mean, 1.0
+        values -= mean
+        return mean, float(np.sqrt(total(np.square(values, out=values)) / len(values)))
+
+    learnt["fill"], learnt["scale"] = map(
+        list, zip(*in_threads(measure, learnt["columns"]), strict=True)
+    )
+    learnt["mean"] = [mean * normalize for mean in learnt["fill"]]
+
+
+def _is_the_label(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether it has one value for each class, or is the numeric label in other units."""
+    rows = slice(None, None, 1 + len(labels) // 10_000)  # so many can't agree by chance
+    values, labels = values[rows].astype(float), labels[rows]
+    values, labels = values[known := ~np.isnan(values)], labels[known]
+    if len(labels) < 8 or not (np.ptp(values) and np.ptp(labels)):
+        return False
+    if labels.dtype.kind == "f":
+        return abs(np.corrcoef(values, labels)[0, 1]) > 1 - 1e-7
+    return len(np.unique(values)) == len(np.unique(labels)) == len(np.unique(values + 1j * labels))
+
+
+def _encode(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
+    """Returns (rows, inputs) in float32. It empties the sheet as it goes, to save memory."""
+    categories = learnt["categories"]
+    widths = [len(categories[name]) if name in categories else 1 for name in learnt["columns"]]
+    inputs = np.empty((sum(widths), len(sheet.rows)), np.float32)
+    parts = np.split(inputs, np.cumsum(widths)[:-1])
+
+    def fill(i: int) -> None:
+        part = parts[i]
+        column = sheet.columns.pop(name := learnt["columns"][i])
+        if name in categories:
+            known = pa.array(categories[name], pa.string())
+            codes = pc.index_in(column, known).fill_null(-1).to_numpy()
+            if new := (codes < 0).sum() - column.null_count:
+                log.warning(f"{sheet.path}: {new:,} rows have a {name!r} that training didn't see.")
+            part[:] = codes == np.arange(len(known))[:, None]
         else:
-            filled += column.null_count
-    if dropped.all():
-        raise UsageError(
-            f"{sheet.path}: every row has a gap. Try data.missing=fill, or data.ignore."
-        )
-    if dropped.any():
-        log.warning(f"{sheet.path}: dropping {dropped.sum():,} of {len(dropped):,} rows, for gaps.")
-        sheet.keep(~dropped)
-    if filled:
-        log.info(f"{sheet.path}: filling {filled:,} gaps.")
+            values = column.fill_null(learnt["fill"][i]).to_numpy() - learnt["mean"][i]
+            part[:] = np.divide(values, learnt["scale"][i], out=values)
+            if np.abs(part).max() > LARGEST_EXACT:
+                log.warning(f"{name!r} is too large for float32 to hold. Set data.normalize=true.")
 
-
-def _classes(sheet: Sheet, target: str) -> list[str]:
-    names = cells.in_order(sheet.columns[target].unique().to_pylist())
-    counted = f"{sheet.path}, column {target!r}, has {len(names):,} values"
-    mend = "To predict a number, use task=regress."
-    if len(names) > max(split.FEW_CLASSES, len(sheet.rows) / 2):
-        raise UsageError(f"{counted}, so they are hardly classes. Check data.label. {mend}")
-    numeric = all(re.fullmatch(r"[-\d.,]+", name) for name in names)
-    if numeric and (len(names) > split.FEW_CLASSES or re.search("[.,]", "".join(names))):
-        log.warning(f"{counted}, and each is taken for a class. {mend}")
-    labels = _numbered(sheet, target, names)
-    for number in np.flatnonzero(np.bincount(labels) == 1)[:3]:  # often a slip, or a row of totals
-        where = sheet.at(target, int(np.argmax(labels == number)))
-        log.warning(f"{where}: no other row has the label {names[number]!r}.")
-    for name in (name for name in names if name.casefold() in MISSING | {"-"}):
-        log.warning(f"{sheet.path}: {name!r} is a class. If it means no label, set data.missing.")
-    split.log_classes(names)
-    return names
-
-
-def _numbered(sheet: Sheet, target: str, names: list[str]) -> np.ndarray:
-    labels = pc.index_in(sheet.columns[target], pa.array(names)).fill_null(-1).to_numpy()
-    if labels[row := int(labels.argmin())] < 0:
-        raise UsageError(
-            f"{sheet.at(target, row)}: training has no label '{sheet.columns[target][row]}'. "
-            f"It has {', '.join(names[: split.FEW_CLASSES])}."
-        )
-    return labels.astype(np.int64)
+    list(in_threads(fill, range(len(parts))))
+    return inputs.T
