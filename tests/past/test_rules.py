@@ -1,15 +1,20 @@
 """Branching, replay and diff, in all that no backend has a part in."""
 
+import errno
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.data.sources import Counting, custom
 from tests.harness import DEADLINE, PLAIN, ROOT, Run, environment, flip_a_bit, python, strict_json
 from tests.past.samples import BAD, indices_of, rows, steps_with_the_bad_example
+from trainkeel import UsageError
 from trainkeel.base.faults import Fault
+from trainkeel.cluster import Peers
+from trainkeel.engine import past
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -67,7 +72,7 @@ def test_a_change_applies_after_the_step_and_the_parent_may_then_go(
 ):
     parent = trunk.copy(tmp_path / "parent")
     child = branch(parent, tmp_path / "child", "run.branch_step=23", "optimizer.lr=0.01")
-    output = child.train(fault=Fault("SIGKILL", "step", 26), code=-9).output
+    output = child.train(fault=Fault("SIGKILL", "step", 29), code=-9).output
     assert "Unlike in the parent: optimizer.lr" in output
     assert "Making steps 21 to 23 again" in output
     shutil.rmtree(parent.dir)
@@ -146,7 +151,12 @@ def test_what_cant_be_reproduced_is_said(trunk, tmp_path):
     edited = trunk.copy(tmp_path / "edited")
     file, loss = edited.dir / "metrics.jsonl", trunk.curve("train/loss")[28]
     file.write_text(file.read_text().replace(repr(loss), repr(loss * 1.0001)))
-    assert "didn't reproduce the run: at step 28" in trainkeel("replay", edited.dir, "--step", 25)
+    assert "didn't reproduce the run: at step 28" in trainkeel(
+        "replay", edited.dir, "--step", 25, code=1
+    )
+    child = branch(edited, tmp_path / "child", "run.branch_step=25")
+    assert "run.branch_step=20" in child.train(code=2).output and not child.dir.exists()
+    child.train("run.allow_changes=[step]")
     output = trainkeel("diff", trunk.dir, edited.dir, code=1)
     assert "first differ at step 28" in output and "agree at step 21" in output
     assert "doesn't reproduce" in output
@@ -165,16 +175,49 @@ def test_replay_lists_the_examples_of_all_ranks_and_writes_nothing(shared_run, t
     assert run.files() == before
 
 
-def test_changed_code_is_named_even_where_no_row_shows_it(tmp_path):
+def test_changed_code_is_named_and_refused_where_no_row_can_vouch_for_it(tmp_path):
     (file := tmp_path / "mine.py").write_text("from tests.past.samples import Rows\n")
     env = {"PYTHONPATH": f"{ROOT}/src:{ROOT}:{tmp_path}"}
     run = Run(tmp_path / "run", *JOB, "data.train._target_=mine.Rows")
     run.train(fault=Fault("SIGTERM", "step", 13), code=75, env=env)
     file.write_text(file.read_text() + "# edited\n")
-    run.train(env=env)
-    for step, warned in ((10, True), (11, True), (22, False)):
+    for step, code in ((6, 0), (11, 2)):  # the only row is that of step 7
         child = branch(run, tmp_path / str(step), f"run.branch_step={step}")
-        assert ("changed since the run: mine.py" in child.train(env=env).output) == warned
+        assert "changed since the run: mine.py" in child.train(env=env, code=code).output
+
+
+def test_a_branch_onto_other_data_has_its_own_best_even_after_a_kill(tmp_path):
+    parent = Run(tmp_path / "parent", *JOB, "evaluator.every=10", "train.monitor_mode=max")
+    parent.train()
+    assert parent.result["best"]["step"] == 10
+    child = branch(parent, tmp_path / "child", "run.branch_step=20", "data.eval.size=41")
+    child.train(fault=Fault("SIGKILL", "step", 23), code=-9)
+    child.train()
+    own = {step: loss for step, loss in child.curve("eval/loss").items() if step >= 20}
+    assert child.result["best"]["value"] == max(own.values()) and child.result["best"]["step"] == 20
+    assert child.curve("eval/examples")[20] == 41
+
+
+@pytest.mark.parametrize("more", [(), ("hooks=ema", "train.monitor=eval/ema/loss")])
+def test_a_best_step_that_the_parent_has_pruned_is_made_again(more, tmp_path):
+    job = (*JOB, "evaluator.every=8", "checkpointer.keep=1", "schedule=constant", *more)
+    parent, short = Run(tmp_path / "parent", *job), Run(tmp_path / "short", *job)
+    parent.train(), short.train(fault=Fault("SIGTERM", "step", 20), code=75)
+    assert short.result["best"]["step"] == 16 and 16 not in parent.checkpoints
+    child = branch(parent, tmp_path / "child", "run.branch_step=20")
+    child.train(fault=Fault("SIGTERM", "step", 21), code=75)
+    assert child.result["best"] == short.result["best"]
+    assert len({(run.dir / "best.safetensors").read_bytes() for run in (child, short)}) == 1
+
+
+def test_a_full_disk_isnt_blamed_on_the_checkpoint(trunk, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", full)
+    session, route = SimpleNamespace(peers=Peers()), SimpleNamespace(folder=trunk.dir)
+    with pytest.raises(UsageError, match=r"No space left.*The checkpoint is whole"):
+        past.copy_checkpoint(session, route, 20, tmp_path)
 
 
 def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):

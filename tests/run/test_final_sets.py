@@ -32,7 +32,7 @@ def loss_by_hand(file):
     return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(301), test.labels])
 
 
-def assert_scored_once_on_the_best(run):
+def assert_scored_once_on_the_best(run, *earlier_ends):
     final, last = run.result["final"], run.result["step"]
     assert final["step"] == run.result["best"]["step"] < last
     assert final["metrics"]["eval/test/examples"] == 301
@@ -40,7 +40,7 @@ def assert_scored_once_on_the_best(run):
     assert loss == pytest.approx(loss_by_hand(run.dir / "best.safetensors"), abs=1e-5)
     assert loss != pytest.approx(loss_by_hand(run.dir / "model.safetensors"), abs=1e-3)
     assert run.curves[last, "final/step"] == final["step"]
-    assert run.curve("eval/test/loss") == {last: loss}
+    assert run.curve("eval/test/loss") == dict.fromkeys([*earlier_ends, last], loss)
     assert not any("test" in key for key in run.result["metrics"])
     assert [path.name.split("-")[0] for path in run.dir.glob("evals/test/*")] == [
         str(final["step"])
@@ -90,13 +90,14 @@ def test_a_pass_that_is_cut_short_continues(action, code, processes, shared_run,
 def test_a_run_that_is_extended_scores_its_new_best(tmp_path):
     run = Run(tmp_path / "run", *SMALL_STEPS, "train.monitor_mode=min")
     run.train("train.steps=20")
+    first = run.curve("eval/test/loss")
     assert run.result["final"]["step"] == 20
     run.train(fault=Fault("SIGTERM", "step", 25), code=75)
-    assert run.result["final"] is None and not run.curve("eval/test/loss")
+    assert run.result["final"] is None and run.curve("eval/test/loss") == first
     run.train()
     expected = pytest.approx(loss_by_hand(run.dir / "best.safetensors"))
     assert run.result["final"]["step"] == 40
-    assert run.curve("eval/test/loss") == {40: expected}
+    assert run.curve("eval/test/loss") == first | {40: expected}
 
 
 def test_without_its_checkpoint_the_best_file_serves_and_without_both_nothing_does(
@@ -105,7 +106,7 @@ def test_without_its_checkpoint_the_best_file_serves_and_without_both_nothing_do
     run = shared_run(*SMALL_STEPS, "cluster.processes=1").copy(tmp_path / "run")
     shutil.rmtree(run.dir / "checkpoints" / "20")
     run.train("train.steps=45")
-    assert_scored_once_on_the_best(run)
+    assert_scored_once_on_the_best(run, 40)
     (run.dir / "best.safetensors").unlink()
     assert "no final set is scored" in run.train("train.steps=50").output
     assert run.result["final"] is None

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from tests.harness import PLAIN, ROOT, Run, needs
 from tests.samples.sources import blobs
 from tests.sweep.sweeping import Sweep
 from trainkeel.base import wire
-from trainkeel.base.errors import Stopped
+from trainkeel.base.errors import Stopped, UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.base.files import checksum
 from trainkeel.cluster import Peers
 from trainkeel.data import fingerprint_files
+from trainkeel.data.record import sample_contents
+from trainkeel.data.source import Data
 from trainkeel.run import user_code
+from trainkeel.run.changes import check_changes
 from trainkeel.safety import CheckpointedEvaluator
 from trainkeel.safety.resumable_pass import EvalContext
 from trainkeel.stats import Loss, Predictions
@@ -164,6 +168,19 @@ def test_a_refusal_of_changed_data_names_the_file(tmp_path):
     assert (
         f"the eval set has other contents\n    Changed: {tmp_path}/data/eval_inputs.npy\n" in output
     )
+
+
+def test_one_changed_example_shows_in_a_source_with_no_fingerprint():
+    source = [(np.full(3, float(n)), n % 2) for n in range(100)]
+    before = sample_contents(Data(source, eval=None), {})
+    assert sample_contents(Data(source, eval=None), before) == before
+    source[57] = source[57][0], 0
+    records = [
+        ({}, {"sets": {"train": {"examples": 100, "fingerprint": None}}, "files": {}, "samples": s})
+        for s in (before, sample_contents(Data(source, eval=None), before))
+    ]
+    with pytest.raises(UsageError, match="the train set has other contents"):
+        check_changes(*records, [], False, Path())
 
 
 @slow

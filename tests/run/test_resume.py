@@ -197,10 +197,14 @@ def test_a_failed_save_fails_the_run_and_spares_older_checkpoints(run, reference
     run.assert_equals(reference)
 
 
-def test_lost_curves_are_reported(stopped):
-    (stopped.dir / "metrics.jsonl").write_text('{"step": 7, "train/loss": 1.0}\n{"step": 1')
-    assert "may have a gap" in stopped.train().output
-    assert list(stopped.curve("train/loss")) == [7, 28, 35, 40]
+def test_a_changed_digit_is_put_right_and_leaving_keep_out_deletes_nothing(run, reference):
+    run.train("checkpointer.keep=9", code=75, fault=Fault("SIGTERM", "step", 25))
+    file = run.dir / "metrics.jsonl"
+    file.write_text(file.read_text().replace('"step": 7', '"step": 6'))
+    assert "put back" in run.train(code=75, fault=Fault("SIGTERM", "step", 33)).output
+    run.train()
+    run.assert_equals(reference)
+    assert run.checkpoints == [10, 20, 25, 30, 33, 40]
 
 
 @pytest.mark.parametrize(("planted", "step"), [("nan_loss_at", 16), ("nan_state_at", 20)])

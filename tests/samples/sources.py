@@ -20,6 +20,8 @@ class Blobs:
         self.inputs = (rng.normal(size=(size, 12)) + np.eye(12)[self.labels]).astype(np.float32)
         self.record, self.special, self.reads = record, rank() == on_rank, 0
         self.fail_at, self.delay, self.odd = fail_at, delay, odd
+        if record or fail_at is not None or delay or odd:  # so that start-up samples no examples
+            self.fingerprint = lambda: seed
 
     def __len__(self):
         return len(self.labels)

@@ -1,6 +1,9 @@
 """run.branch_from: fills a new run folder as its parent was at a step. The job then resumes it."""
 
 import logging
+import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,13 @@ from trainkeel.config.schema import FIXED, FREE
 from trainkeel.engine import past
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.session import Session
+from trainkeel.run import exports
+from trainkeel.run.changes import decides_scores
 from trainkeel.run.checkpoints import Checkpoints, committed_steps
+from trainkeel.run.compare import read_curves, shared
 from trainkeel.run.folder import RunFolder, read_result, read_setup
-from trainkeel.run.route import Leg, Route, last_step, read_legs
+from trainkeel.run.metrics_file import MetricsFile
+from trainkeel.run.route import Leg, Route, last_step, read_legs, step_to_check_at
 
 log = logging.getLogger(__name__)
 
@@ -26,33 +33,120 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
         step, config = rank_zero_call(peers, "reading the parent", lambda: _check(session, parent))
         route = past.set_out(session, parent, step, step, scratch)
         log.info(f"Branching from {parent}, at step {step}.")
-        _copy_best(session, route, scratch)
+        if earlier_best := _progress(session, scratch, route.checkpoint).best_step:
+            past.copy_checkpoint(session, route, earlier_best, scratch)
         if route.legs:
             _step_forward(session, route, parent, scratch)
         elif peers.rank == 0:
             past.warn_of_changed_code(session, [_leg_at(parent, step)])
+        progress, changed = _progress(session, scratch, step), _changed_keys(config, session)
+        best = None if any(map(decides_scores, changed)) else progress.best
+        has_best = best and _fetch_best(session, parent, best, scratch)
+        session.activity.enter("start-up", session.activity.long_grace)
+        session.runtime.begin(session.config)
 
         def adopt() -> dict[str, Any]:
-            setup = read_setup(parent)
+            setup, file = read_setup(parent), exports.path_of(scratch, "best")
             assert setup
-            lineage = {"id": read_result(parent)["id"], "dir": str(parent), "step": step}
-            return folder.adopt(scratch, (config, setup[1]), step=step, parent=lineage)
+            _cut_curves(scratch / "metrics.jsonl", progress)
+            return folder.adopt(
+                scratch,
+                (config, setup[1]),
+                step=step,
+                parent={"id": read_result(parent)["id"], "dir": str(parent), "step": step},
+                best_since=min(step, _leg_at(parent, step).best_since) if has_best else step,
+                exports={"best": exports.describe(file, best["step"])}
+                if best and file.exists()
+                else {},
+            )
 
         result = rank_zero_call(peers, "branching", adopt)
-    return result, _may_differ(config, session.job.config)
+    return result, _may_differ(config, session)
 
 
 def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -> None:
+    """Makes the steps since the checkpoint again, and refuses unless they were the parent's."""
+    step, peers = route.legs[-1].end, session.peers
+    row = rank_zero_call(peers, "the parent", lambda: step_to_check_at(parent, step, step - 1))
     try:
-        past.take_and_save(past.follow(session, route, scratch), route.legs[-1].end)
+        past.take_and_save(past.follow(session, route, scratch), step, then_to=row)
     except NotFinite as error:
         session.activity.enter("start-up", session.activity.long_grace)  # so it is a refusal
-        mend = f"Branch from before that, with run.branch_step={error.step - 1}."
-        raise UsageError(f"In the parent, {error}. {mend}") from None
-    if session.peers.rank == 0 and (departure := past.departure(route, parent, scratch)):
-        log.warning(f"The parent's steps weren't reproduced exactly: {departure}")
+        fix = f"Branch from before that, with run.branch_step={error.step - 1}."
+        raise UsageError(f"In the parent, {error}. {fix}") from None
     session.activity.enter("start-up", session.activity.long_grace)
-    session.runtime.begin(session.config)
+    doubt = rank_zero_call(
+        peers, "the parent", lambda: _doubt(session, route, row, parent, scratch)
+    )
+    allowed = session.config.run.allow_changes
+    if doubt and "step" not in ([allowed] if isinstance(allowed, str) else allowed):
+        raise UsageError(
+            f"{doubt}\nBranch from a step that has a checkpoint, such as run.branch_step="
+            f"{route.checkpoint}. Or accept another state, with 'run.allow_changes=[step]'."
+        )
+    if doubt and peers.rank == 0:
+        log.warning(doubt)
+
+
+def _doubt(session: Session, route: Route, row: int, parent: Path, scratch: Path) -> str | None:
+    """Returns why the state that was made again isn't the parent's, or may not be."""
+    if departure := past.departure(route, parent, scratch):
+        return f"The parent's steps weren't reproduced: {departure}"
+    compared = shared(read_curves(scratch), read_curves(parent)).get(row, ())
+    if any(key.startswith("train/") for key in compared):
+        return None
+    cause = past.changed_code(route.legs)
+    if any(leg.processes != session.peers.size for leg in route.legs):
+        cause = "The parent had another number of processes."
+    return cause and f"{cause} No logged row can show that its steps were reproduced."
+
+
+def _progress(session: Session, scratch: Path, step: int) -> Progress:
+    checkpoints = Checkpoints(scratch, None, session.peers)
+    return Progress.unpack(checkpoints.read_progress(step)) if step else Progress()
+
+
+def _fetch_best(session: Session, parent: Path, best: dict[str, Any], scratch: Path) -> bool:
+    """Gets the weights of the parent's best step so far. Returns whether that was possible."""
+
+    def copy() -> bool:
+        if not best.get("weights") and best["step"] in committed_steps(scratch):
+            return True
+        result = read_result(parent)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(exports.path_of(parent, "best"), exports.path_of(scratch, "best"))
+        recorded = exports.recorded(parent, result)
+        if result.get("best") == best and exports.is_as_recorded(scratch, "best", recorded):
+            return True
+        exports.path_of(scratch, "best").unlink(missing_ok=True)
+        return False
+
+    if rank_zero_call(session.peers, "copying the best weights", copy):
+        return True
+    log.info(f"The weights of the parent's best step, {best['step']}, have been pruned.")
+    found = None
+    with past.scratch_folder(session, scratch / "best") as folder, suppress(UsageError):
+        route = past.set_out(session, parent, best["step"], best["step"] - 1, folder)
+        revisit = past.follow(session, route, folder)
+        trainer = revisit.trainer
+        past.go_to(trainer, best["step"] - 1)
+        trainer.evaluate_if_due()
+        trainer.checkpoints, trainer.replays_best = None, True
+        trainer.take_steps(until=best["step"])
+        trainer.evaluate_if_due()
+        past.close(revisit)
+        if (found := trainer.progress.best) == best and session.peers.rank == 0:
+            (folder / ".best.next").replace(exports.path_of(scratch, "best"))
+    if found != best:
+        log.info("They can't be made again, so the branch chooses among its own steps.")
+    return found == best
+
+
+def _cut_curves(path: Path, progress: Progress) -> None:
+    """Leaves the rows that the checkpoint saw. The branch evaluates its first step itself."""
+    MetricsFile(path).rewind(progress.step, progress.logged_bytes, progress.logged_checksum)
+    if path.exists() and path.stat().st_size > progress.logged_bytes:
+        os.truncate(path, progress.logged_bytes)
 
 
 def _leg_at(parent: Path, step: int) -> Leg:
@@ -61,7 +155,7 @@ def _leg_at(parent: Path, step: int) -> Leg:
 
 
 def _check(session: Session, parent: Path) -> tuple[int, dict[str, Any]]:
-    """The step, and the parent's config at it, apart from the keys that say which run this is."""
+    """Returns the step, and the parent's config at it, but for the keys that name the run."""
     run = session.config.run
     last_step(parent)  # refuses a folder that isn't a run's
     if session.config.checkpointer.store is None:
@@ -79,17 +173,16 @@ def _check(session: Session, parent: Path) -> tuple[int, dict[str, Any]]:
     return step, config
 
 
-def _copy_best(session: Session, route: Route, scratch: Path) -> None:
-    """The branch's best step may be one of its parent's."""
-    if route.checkpoint:
-        saved = Checkpoints(scratch, None, session.peers).read_progress(route.checkpoint)
-        if best := Progress.unpack(saved).best_step:
-            past.copy_checkpoint(session, route, best, scratch)
+def _changed_keys(parents: dict[str, Any], session: Session) -> list[str]:
+    return list(differences(flatten(parents), flatten(session.job.config)))
 
 
-def _may_differ(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _may_differ(parents: dict[str, Any], session: Session) -> list[str]:
     """Any setting may. The data's contents may only if other data was asked for."""
-    old, new = flatten(old), flatten(new)
-    sections = {"hooks", *(key.partition(".")[0] for key in (*old, *new))}
-    other_data = any(is_under(k, ["data"]) and not has_role(k, FREE) for k in differences(old, new))
+    sections = {
+        "hooks",
+        *(key.partition(".")[0] for key in flatten(parents) | flatten(session.job.config)),
+    }
+    changed = _changed_keys(parents, session)
+    other_data = any(is_under(key, ["data"]) and not has_role(key, FREE) for key in changed)
     return sorted(sections if other_data else sections - {"data"})

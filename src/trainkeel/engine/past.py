@@ -57,8 +57,9 @@ def set_out(session: Session, source: Path, step: int, since: int, scratch: Path
     def copy() -> dict:
         route = find_route(source, step, since)
         scratch.mkdir(parents=True, exist_ok=True)
-        if (curves := Path(route.folder, "metrics.jsonl")).exists():
-            shutil.copy(curves, scratch)
+        for name in ("metrics.jsonl", ".metrics.jsonl.copy"):
+            if (curves := Path(route.folder, name)).exists():
+                shutil.copyfile(curves, scratch / name)
         return asdict(route)
 
     while True:
@@ -75,8 +76,11 @@ def copy_checkpoint(session: Session, route: Route, step: int, scratch: Path) ->
     except (RunError, CollectiveError) as error:
         if step not in rank_zero_call(session.peers, "listing checkpoints", theirs.steps):
             return False
-        mend = "Put it back from a copy, or move it away to start from an earlier one."
-        raise UsageError(f"{error}. {mend}") from None
+        if theirs.damage(step):
+            fix = "Put it back from a copy, or move it away to start from an earlier one."
+        else:
+            fix = f"The checkpoint is whole. Make room for a copy of it in {scratch.parent}."
+        raise UsageError(f"{error}. {fix}") from None
     return True
 
 
@@ -89,17 +93,24 @@ def follow(session: Session, route: Route, scratch: Path) -> Revisit:
 
 
 def warn_of_changed_code(session: Session, legs: list[Leg]) -> None:
-    if session.peers.rank == 0 and (changed := _changed_code(legs)):
+    if session.peers.rank == 0 and (changed := changed_code(legs)):
         log.warning(f"{changed} Every step from here on is made with the new code.")
 
 
-def take_and_save(revisit: Revisit, step: int) -> None:
+def take_and_save(revisit: Revisit, step: int, then_to: int = 0) -> None:
+    """Saves `step`. Any further steps are made only for the rows that they log."""
     trainer = revisit.trainer
     go_to(trainer, step)
     trainer.save()
-    trainer.bar.close()
     assert trainer.checkpoints
     trainer.checkpoints.wait()
+    trainer.checkpoints = None
+    go_to(trainer, then_to)
+    close(revisit)
+
+
+def close(revisit: Revisit) -> None:
+    revisit.trainer.bar.close()
     revisit.parts.session.on_failure.close()  # ends its data workers
 
 
@@ -118,16 +129,18 @@ def go_to(trainer: Trainer, step: int) -> None:
 def departure(route: Route, source: Path, scratch: Path) -> str | None:
     """Where the curves that were made again leave the run's own, and why that may be."""
     again, logged = read_curves(scratch), read_curves(source)
+    for leg in route.legs[1:]:  # the run kept that step's evaluation from the settings before
+        again[leg.start] = {k: v for k, v in again.get(leg.start, {}).items() if k[:6] == "train/"}
     if not (found := first_in_curves(shared(again, logged), logged)):
         return None
-    why = _changed_code(route.legs) or (
+    why = changed_code(route.legs) or (
         "The machine, the versions or the number of processes may differ from the run's, or "
         "it ran on a GPU without train.deterministic. The drill finds other causes."
     )
     return f"at step {found.step}, {found.what}. {why}"
 
 
-def _changed_code(legs: list[Leg]) -> str | None:
+def changed_code(legs: list[Leg]) -> str | None:
     changed = sorted({name for leg in legs for name in user_code.changed_since(leg.code)})
     return f"The code has changed since the run: {', '.join(changed)}." if changed else None
 
@@ -136,17 +149,17 @@ def _resume(session: Session, route: Route, leg: Leg, scratch: Path) -> Revisit:
     parts = Parts(_as_it_was(session, leg, scratch))
     session.activity.enter("start-up", session.activity.long_grace)
     session.runtime.begin(parts.config)
-    inputs, checkpoints = (
-        parts.inputs(leg.microbatches, Path(route.folder)),
-        parts.checkpoints(scratch),
-    )
+    inputs = parts.inputs(leg.microbatches, Path(route.folder))
+    checkpoints = parts.checkpoints(scratch)
     _check_data(inputs, leg)
     progress = find_start(checkpoints, {}, bool(parts.config.evaluator.target)).progress
+    progress.forget_best_before(leg.best_since)
     trainer = parts.trainer(inputs, checkpoints, progress)
+    size, checksum = progress.logged_bytes, progress.logged_checksum
 
     def begin() -> Records:
         if trainer.writer.file:
-            trainer.writer.file.rewind(leg.start, progress.logged_bytes)
+            trainer.writer.file.rewind(leg.start, size, checksum)
         trainer.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
         return trainer.records
 

@@ -17,6 +17,7 @@ class Progress:
     rates: dict[str, float] | None = None  # the learning rates that the latest step used
     logged_step: int = 0
     logged_bytes: int = 0  # the size of metrics.jsonl
+    logged_checksum: str | None = None  # of those bytes
     logged_keys: dict[str, int] = field(default_factory=dict)  # the latest ones, with their step
     evaluation_owed: bool = False  # this step is to be evaluated, and hasn't been yet
     metrics: dict[str, Any] = field(default_factory=dict)  # the last evaluation's
@@ -50,6 +51,11 @@ class Progress:
         if isinstance(loss, Mean) and loss.total.size == 1 and loss.weight:
             self.losses.append([step, loss.total.item() / loss.weight.item()])
             del self.losses[:-LOSSES_KEPT]
+
+    def forget_best_before(self, step: int) -> None:
+        """Evaluations before that step were of other data, and can't be compared."""
+        if self.best and self.best["step"] < step:
+            self.best, self.evaluations_since_best = None, 0
 
     def note_monitored(self, monitor: str, mode: str, value: Any, weights: str = "") -> bool:
         """Returns whether this is the best so far. In a tie, the earlier step stays the best.

@@ -44,7 +44,7 @@ class Records:
         result = self._folder.result
         scores = {key: getattr(progress, key) for key in SCORES}
         # The checkpoint is from before its step's evaluation, which the last attempt may have made.
-        if progress.evaluation_owed and evaluated_step(result) == progress.step:
+        if progress.evaluation_owed and result.get("metrics_step") == progress.step:
             scores = {key: result.get(key) for key in SCORES} | {"metrics_step": progress.step}
         kept = dict(fields.pop("exports", result.get("exports", {})))
         if "best" in kept and kept["best"]["step"] != (scores["best"] or {}).get("step"):
@@ -78,13 +78,6 @@ class Records:
         if self._mirror:
             self._mirror.finish(status)
         self.note_progress(progress, status=status)
-
-
-def evaluated_step(result: dict[str, Any]) -> int | None:
-    """That of the last evaluation. An older run's result.json has only the best one's."""
-    if "metrics_step" in result:
-        return result["metrics_step"]
-    return (result.get("best") or {}).get("step")
 
 
 def summary(result: dict[str, Any]) -> str:

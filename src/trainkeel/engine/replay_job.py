@@ -9,6 +9,7 @@ from typing import Any
 from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.base.files import write_json
 from trainkeel.base.probe import Probe
+from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.engine import past
 from trainkeel.engine.examination import Example, examples_of, score
 from trainkeel.engine.nan_hunt import cause_in
@@ -38,13 +39,25 @@ def replay(session: Session) -> str:
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
+        request["failed_at"] = error.step
     except Stopped:
         raise RunError("the replay was stopped.") from None
     trainer.bar.close()
-    if session.peers.rank == 0:
-        found |= _check(past.departure(route, source, scratch), source, scratch, route.checkpoint)
+
+    def report() -> str | None:
+        departure = past.departure(route, source, scratch)
+        if not departure and max(read_curves(source), default=0) > request.get(
+            "failed_at", math.inf
+        ):
+            departure = f"step {request['failed_at']} isn't finite, though the run went on from it."
+        checked = _check(departure, source, scratch, route.checkpoint)
         if request["output"]:
-            write_json(Path(request["output"]), found)
+            write_json(Path(request["output"]), found | checked)
+        return departure
+
+    # With no step to examine, the replay is diff's, which reads the outcome from the output.
+    if (departure := rank_zero_call(session.peers, "checking the replay", report)) and step:
+        raise RunError(f"the replay didn't reproduce the run: {departure}")
     return "finished"
 
 
@@ -63,7 +76,7 @@ def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
-        request["until"] = step
+        request["until"], request["failed_at"] = step, error.step
     norms = _by_group(probe.gradients, revisit.parts.groups)
     shown = {str(example): example.loss for example in examples[:MOST_EXAMPLES_SHOWN]}
     log.info(
@@ -104,12 +117,10 @@ def _by_group(norms: dict[str, float], groups: Any) -> dict[str, float]:
 def _check(departure: str | None, source: Path, scratch: Path, start: int) -> dict[str, Any]:
     again = shared(read_curves(scratch), read_curves(source))
     checked = max((step for step in again if step > start), default=None)
-    if departure:
-        log.warning(f"The replay didn't reproduce the run: {departure}")
-    elif checked:
+    if checked and not departure:
         loss = again[checked].get("train/loss")
         logged = f", where train/loss is {number(loss)}" if loss is not None else ""
         log.info(f"The replay reproduced the logged curves exactly, up to step {checked}{logged}.")
-    else:
+    elif not checked:
         log.info("The run logged nothing in these steps, so the replay couldn't be checked.")
     return {"departure": departure, "checked_to": checked}

@@ -9,7 +9,6 @@ from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.source import Data
 from trainkeel.engine.progress import Progress
-from trainkeel.engine.records import evaluated_step
 from trainkeel.engine.runtime import Runtime
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
@@ -27,6 +26,7 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     damaged: dict[int, str] = field(default_factory=dict)  # newer checkpoints, to be set aside
     problem: str | None = None  # why the run can't go on
+    best_since: int = 0  # the first step whose evaluation may be the best
 
 
 def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluates: bool) -> Start:
@@ -46,7 +46,7 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluate
         progress = Progress.unpack(checkpoints.read_progress(step))
         if progress.evaluation_owed and not evaluates:
             progress.evaluation_owed = False
-            if evaluated_step(result) == step:  # it was made after the save, and won't be again
+            if result.get("metrics_step") == step:  # it was made after the save, and won't be again
                 progress.metrics, progress.best = result["metrics"], result["best"]
                 progress.metrics_step = step
         return Start(progress, damaged)

@@ -14,6 +14,7 @@ from typing import Any
 
 from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.cluster.collective import rank_zero_call
+from trainkeel.data.record import sample_contents
 from trainkeel.engine.branch import branch
 from trainkeel.engine.nan_hunt import raise_with_cause
 from trainkeel.engine.parts import Inputs, Parts
@@ -25,7 +26,13 @@ from trainkeel.engine.trainer import Trainer
 from trainkeel.loggers import RunInfo
 from trainkeel.remote.mirror import Mirror
 from trainkeel.run.attempts import Attempt
-from trainkeel.run.changes import check_changes, check_skips
+from trainkeel.run.changes import (
+    changes_scores,
+    check_changes,
+    check_skips,
+    checkpoints_to_keep,
+    keys_left_out,
+)
 from trainkeel.run.folder import RunFolder, setup_to_continue
 
 log = logging.getLogger(__name__)
@@ -47,7 +54,7 @@ def train(session: Session, parts: Parts | None = None) -> str:
     except Stopped:  # on the way to a branch's first step
         session.on_failure.close()
         return "preempted"
-    inputs, changes = _check_inputs(parts, claim)
+    inputs, changes, other_scores = _check_inputs(parts, claim)
     if _has_finished(parts, claim.result, parts.steps(inputs.data, Progress()), changes):
         return "finished"
     checkpoints = parts.checkpoints(session.path)
@@ -57,6 +64,9 @@ def train(session: Session, parts: Parts | None = None) -> str:
     # The number of steps in train.epochs depends on the batch sizes that the run has had.
     if _has_finished(parts, claim.result, parts.steps(inputs.data, start.progress), changes):
         return "finished"
+    step = start.progress.step
+    start.best_since = step if other_scores else min(step, claim.result.get("best_since", 0))
+    start.progress.forget_best_before(start.best_since)
     trainer = parts.trainer(inputs, checkpoints, copy.deepcopy(start.progress))
     if not getattr(trainer.task, "coupled_rows", False):
         session.activity.microbatches = inputs.microbatches
@@ -96,8 +106,11 @@ def _claim(session: Session) -> Claim:
     return Claim(folder, mirror, result)
 
 
-def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
-    """Opens the data, and compares it and the config with those that the run had before."""
+def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str], bool]:
+    """Opens the data, and compares it and the config with those that the run had before.
+
+    Also returns the changes that were allowed, and whether they void earlier evaluations.
+    """
     session, config, result = parts.session, parts.config, claim.result
     microbatches = config.train.microbatches
     if microbatches == "auto":
@@ -105,15 +118,24 @@ def _check_inputs(parts: Parts, claim: Claim) -> tuple[Inputs, list[str]]:
     inputs = parts.inputs(microbatches, session.path)
     decays = parts.schedule(parts.steps(inputs.data, Progress())).decays
 
-    def compare() -> list[str]:
-        now, allowed = (session.job.config, inputs.record), config.run.allow_changes
+    def compare() -> list[Any]:
+        job, allowed = session.job, config.run.allow_changes
+        now = job.config, inputs.record
         before = setup_to_continue(session.path, result) or now
+        inputs.record["samples"] = sample_contents(inputs.data, before[1].get("samples", {}))
         allowed = [*([allowed] if isinstance(allowed, str) else allowed), *(claim.may_differ or ())]
         made = result["step"] if claim.may_differ else result.get("checkpoint")
         check_skips(before[0], now[0], made or 0)
-        return check_changes(before, now, allowed, decays, inputs.folder)
+        left_out = keys_left_out(session.path, job)
+        changes = check_changes(before, now, allowed, decays, inputs.folder, left_out)
+        keep = checkpoints_to_keep(now[0] if claim.may_differ else before[0], job)
+        return [changes, changes_scores(changes, before[1], now[1]), keep]
 
-    return inputs, rank_zero_call(session.peers, "comparing the config with the run's", compare)
+    changes, other_scores, keep = rank_zero_call(
+        session.peers, "comparing the config with the run's", compare
+    )
+    config.checkpointer.keep = session.job.config["checkpointer"]["keep"] = keep
+    return inputs, changes, other_scores
 
 
 def _has_finished(parts: Parts, result: dict[str, Any], steps: int, changes: list[str]) -> bool:
@@ -136,12 +158,13 @@ def _begin(
     """Records this attempt in the run folder."""
     attempt = None
     if session.peers.rank == 0:
-        claim.folder.begin(_saved_config(session), inputs.record, microbatches=inputs.microbatches)
+        fields = {"microbatches": inputs.microbatches, "best_since": start.best_since}
+        claim.folder.begin(_saved_config(session), inputs.record, **fields)
         attempt = Attempt(session.path, session.job, session.activity, session.peers.size)
         # Going back to a step needs the settings that it was made with, which may change later.
         # The config is kept as text, since strict JSON has no infinity.
         config = json.dumps(_saved_config(session))
-        attempt.update(config=config, microbatches=inputs.microbatches, sets=inputs.record["sets"])
+        attempt.update(config=config, sets=inputs.record["sets"], **fields)
         attempt.update(devices=f"{session.runtime.devices} x {session.runtime.device_kind}")
         attempt.update(inexact_resume=_resumes_inexactly(session, start.progress.step))
     session.peers.barrier("beginning the run")
@@ -167,7 +190,7 @@ def _open_outputs(
     """Starts the uploads and the loggers, and says on the console what is about to run."""
     writer, runtime = trainer.writer, session.runtime
     if writer.file:
-        writer.file.rewind(progress.step, progress.logged_bytes)
+        writer.file.rewind(progress.step, progress.logged_bytes, progress.logged_checksum)
     if claim.mirror:
         claim.mirror.start(claim.folder.result.get("attempt_id", ""), progress.best_step)
     run_id, config = claim.folder.result.get("id", ""), _saved_config(session)

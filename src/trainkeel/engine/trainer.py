@@ -44,6 +44,7 @@ MOST_BAD_STEPS_IN_A_ROW = 10  # that train.on_non_finite=skip passes over
 
 class Trainer:
     replaying = False  # whether these steps have been made before, and so export nothing
+    replays_best = False  # but for the best weights, which a branch may need again
 
     def __init__(
         self, parts: "Parts", inputs: "Inputs", checkpoints: Checkpoints | None, progress: Progress
@@ -375,7 +376,7 @@ class Trainer:
         self._note_if_best(Scores({monitor: value}, {monitor: None}), self.flush(), "")
 
     def export(self, name: str, state: State) -> None:
-        if not self.replaying:
+        if not self.replaying or (self.replays_best and name == "best"):
             self.exporter.export(name, state, self.progress.step, self.progress)
 
     def _is_evaluation_due(self, last: bool) -> bool:
@@ -403,8 +404,7 @@ class Trainer:
         self.check_finite()  # so that no checkpoint holds a NaN
         if self.checkpoints:
             if self.writer.file:
-                self.writer.file.sync()
-                progress.logged_bytes = self.writer.file.size()
+                progress.logged_bytes, progress.logged_checksum = self.writer.file.sync()
             progress.position = self.feed.position_to_save()
             progress.hooks, hook_arrays = self.hook_state.pack(self.state)
             state = self.state | hook_arrays

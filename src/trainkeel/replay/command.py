@@ -8,9 +8,8 @@ from trainkeel.base.errors import UsageError
 from trainkeel.base.files import check_output
 from trainkeel.launch.launcher import start
 from trainkeel.launch.replays import replay_job
-from trainkeel.run.compare import read_curves
 from trainkeel.run.folder import read_result
-from trainkeel.run.route import find_route
+from trainkeel.run.route import step_to_check_at
 
 
 def main(args: list[str]) -> int:
@@ -29,7 +28,7 @@ def main(args: list[str]) -> int:
         raise UsageError(f"There is no step {step}. The first is 1.")
     if output:
         check_output(output, "--output ", holds="examples")
-    until, result = _step_to_check_at(run, step), read_result(run)
+    until, result = step_to_check_at(run, step, step - 1), read_result(run)
     with tempfile.TemporaryDirectory(prefix="trainkeel-replay-") as scratch:
         job = replay_job(
             run,
@@ -42,11 +41,3 @@ def main(args: list[str]) -> int:
             output=output and str(output.absolute()),
         )
         return start(job)
-
-
-def _step_to_check_at(run: Path, step: int) -> int:
-    """That of the row of metrics.jsonl which covers `step`, unless the settings changed before."""
-    legs = len(find_route(run, step, step - 1).legs)
-    rows = (s for s, row in read_curves(run).items() if any(k.startswith("train/") for k in row))
-    row = min((s for s in rows if s >= step), default=step)
-    return row if len(find_route(run, row, step - 1).legs) == legs else step

@@ -4,7 +4,7 @@ import inspect
 import logging
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ ONLY_ON_REQUEST = (
     *("train.steps", "train.epochs", "train.microbatches"),
     *("train.on_non_finite", "train.deterministic"),
 )
-# After a change to one of these, an evaluation can't be compared with the earlier ones.
 SCORING = ("data", "task", "train.overfit", "evaluator.max_examples")
 
 
@@ -107,9 +106,21 @@ def checkpoints_to_keep(before: dict, job: Job) -> int:
     return was
 
 
-def changes_scores(changes: Iterable[str]) -> bool:
-    """Whether any of what `check_changes` returned makes earlier evaluations incomparable."""
-    return any(is_under(change.partition(":")[0], SCORING) for change in changes)
+def changes_scores(changes: list[str], before: dict, after: dict) -> bool:
+    """Whether evaluations can't be compared across these changes, between two data records."""
+    held_out = [
+        [record.get("derived"), {name: s for name, s in record["sets"].items() if name != "train"}]
+        for record in (before, after)
+    ]
+    other_data = held_out[0] != held_out[1] or set(_other_samples(before, after)) - {"train"}
+    keys = (change.partition(":")[0] for change in changes)
+    return bool(changes and other_data) or any(map(decides_scores, keys))
+
+
+def decides_scores(key: str) -> bool:
+    """Whether a key decides what an evaluation measures."""
+    is_of_training = is_under(key, ["data.train", "data.contents"]) or has_role(key, FREE)
+    return is_under(key, SCORING) and not is_of_training
 
 
 def _typed_keys(command: list[str]) -> set[str]:

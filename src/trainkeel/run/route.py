@@ -25,6 +25,7 @@ class Leg:
     microbatches: int
     processes: int
     code: dict[str, str]  # a checksum of each of the user's files
+    best_since: int = 0  # the first step whose evaluation could be the best
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ def find_route(folder: Path, step: int, since: int) -> Route:
     return replace(route, legs=route.legs + [leg for leg in ahead if leg.start < leg.end])
 
 
+def step_to_check_at(folder: Path, step: int, since: int) -> int:
+    """Returns the step of the logged row that covers `step`, unless the settings change before."""
+    legs = len(find_route(folder, step, since).legs)
+    rows = (s for s, row in read_curves(folder).items() if any(k[:6] == "train/" for k in row))
+    row = min((s for s in rows if s >= step), default=step)
+    return row if len(find_route(folder, row, since).legs) == legs else step
+
+
 def read_legs(folder: Path, end: int) -> list[Leg]:
     """A run's settings may have changed on resume. Format 1 kept only the latest."""
     setup, result = read_setup(folder), read_result(folder)
@@ -70,6 +79,7 @@ def read_legs(folder: Path, end: int) -> list[Leg]:
         if start is None or (legs and start >= later.start):  # nothing of its work is left
             continue
         own = {key: attempt[key] for key in vars(latest) if key in attempt}
+        own.setdefault("best_since", 0)
         if "config" in own:
             own["config"] = json.loads(own["config"])
         leg = replace(later, start=start, end=later.start if legs else end, **own)
@@ -82,7 +92,8 @@ def read_legs(folder: Path, end: int) -> list[Leg]:
 
 def _train_alike(a: Leg, b: Leg) -> bool:
     keys = differences(flatten(a.config), flatten(b.config))
-    same = (a.sets, a.microbatches, a.processes) == (b.sets, b.microbatches, b.processes)
+    fields = ("sets", "microbatches", "processes", "best_since")
+    same = all(getattr(a, name) == getattr(b, name) for name in fields)
     same &= all(b.code.get(name, digest) == digest for name, digest in a.code.items())
     return same and all(has_role(key, UNNAMED | PER_MACHINE) for key in keys)
 
