@@ -246,7 +246,7 @@ def test_evaluating_doesnt_change_training(run, reference):
 def test_eval_py_continues_after_a_kill_and_takes_other_data(tmp_path):
     run = Run(tmp_path / "run", *PLAIN, *blobs(), "train.epochs=2")
     run.train()
-    assert run.result["step"] == 13
+    assert run.result["step"] == 14
     other = ("data.eval.size=333", "data.eval.seed=5")
     run.eval(*other, code=-9, fault=Fault("SIGKILL", "evaluation", 8))
     assert "after batch 6" in run.eval(*other, fault=Fault("raise", "evaluation", 6)).output
