@@ -6,7 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -117,7 +117,10 @@ def _referents(value: Any, modules: set[str]) -> list[Any]:
         return [*held, *named, *(vars(module).get(name) for module in imported for name in names)]
     if kind in (list, tuple, dict):
         return [*islice(value.values() if kind is dict else value, MOST_OF_ONE_CONTAINER)]
-    return gc.get_referents(value)[:MOST_OF_ONE_CONTAINER]
+    held = []
+    with suppress(AttributeError):  # gc would list them at a depth that varies with their storage
+        held += object.__getattribute__(value, "__dict__").values()
+    return [*held, *gc.get_referents(value)][:MOST_OF_ONE_CONTAINER]
 
 
 def _names(code: CodeType) -> list[str]:
