@@ -1,0 +1,88 @@
+"""Plain attributes are checkpointed, and a traced step never goes on with a stale one."""
+
+import collections
+import random
+
+import numpy as np
+import pytest
+
+from tests.harness import PLAIN, Run, needs_backend, tiny
+from tests.resume import parts
+from tests.samples.sources import blobs
+from trainkeel.base import attributes, wire
+from trainkeel.base.faults import Fault
+
+PARTS = parts.__name__
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(1.5, "text", None, (1, [2, {"a": {3}}]), collections.Counter("aab")),
+        *(collections.deque([1, 2], maxlen=2), collections.defaultdict(list, a=[1])),
+        *(np.arange(3.0), random.Random(1), np.random.default_rng(1), np.random.RandomState(1)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_comes_back_as_it_was(value):
+    back = attributes.unpack(wire.decode(wire.encode(attributes.pack(value, bool))))
+    assert type(back) is type(value)
+    assert attributes.fingerprint(back) == attributes.fingerprint(value)
+    for extra in ("maxlen", "default_factory"):
+        assert getattr(back, extra, None) == getattr(value, extra, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "processes"), [("KeepsAttributes", 2), ("CountsEvaluations", 1)])
+def test_a_task_and_a_hook_need_no_state_dict(task, processes, tmp_path):
+    job = (*PLAIN, *blobs(), f"task._target_={PARTS}.{task}", f"cluster.processes={processes}")
+    job += (f"+hooks.mine._target_={PARTS}.Counter",)
+    whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
+    whole.train()
+    for step in (13, 20):  # the second makes its next step before the evaluation, and undoes it
+        run.train(code=75, fault=Fault("SIGTERM", "step", step))
+    run.train(code=1, fault=Fault("raise", "step", 27))
+    run.train()
+    run.assert_equals(whole)
+
+
+@pytest.mark.slow
+@needs_backend("torch")
+def test_a_modules_attributes_are_kept(tmp_path):
+    job = (*tiny("torch"), *blobs(), "model._target_=tests.resume.on_torch.fading")
+    whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
+    whole.train()
+    run.train(code=75, fault=Fault("SIGTERM", "step", 20))
+    run.train()
+    run.assert_equals(whole)
+
+
+def jax_run(folder, task, *more):
+    target = f"task._target_=tests.resume.on_jax.{task}"
+    return Run(folder, *tiny("jax"), *blobs(), target, "evaluator=none", "train.steps=4", *more)
+
+
+@pytest.mark.slow
+@needs_backend("jax")
+def test_a_counter_counts_every_step_under_jit(tmp_path):
+    run = jax_run(tmp_path, "Counts", "train.log_every=1")
+    run.train(code=75, fault=Fault("SIGTERM", "step", 2))
+    run.train()
+    assert run.curve("train/calls") == {1: 1, 2: 2, 3: 3, 4: 4}
+
+
+@pytest.mark.slow
+@needs_backend("jax")
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ("MixesUp", "draws from a Python or NumPy generator"),
+        pytest.param("DrawsFromItsModule", "NumPy generator", marks=pytest.mark.exhaustive),
+        pytest.param("KeepsATracer", "updates task.average", marks=pytest.mark.exhaustive),
+        ("CountsOnALayer", "updates model.calls"),
+    ],
+)
+def test_what_jit_would_freeze_is_refused(task, message, tmp_path):
+    run = jax_run(tmp_path, task)
+    run.train(code=1)
+    run.assert_failed(0, "compile", message)
