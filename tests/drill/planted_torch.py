@@ -1,18 +1,18 @@
 """Tasks with the mistakes that the drill must catch."""
 
+import itertools
 import random
 
 import torch
 
 from starter.torch.classify import Classify
 
+STEPS = itertools.count(1)
+
 
 class CountsOutside(Classify):
-    steps_seen = 0
-
     def train_step(self, state, batch, rng):
-        self.steps_seen += 1
-        faded_in = batch | {"inputs": batch["inputs"] * self.steps_seen / 10}
+        faded_in = batch | {"inputs": batch["inputs"] * next(STEPS) / 10}
         return super().train_step(state, faded_in, rng)
 
 

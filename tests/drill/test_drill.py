@@ -63,9 +63,8 @@ def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path,
 def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
     task = f"task._target_=tests.drill.planted_{backend}.CountsOutside"
     output = command(tmp_path, f"backend={backend}", task, "--only", "sigterm", code=1)
-    assert re.search(r"sigterm +FAIL +step 2, after resuming from 1: model\.\w", output)
-    assert "keeps state outside the checkpoint" in output
-    assert "self.steps_seen" in output
+    assert re.search(r"sigterm +FAIL +Step 2 isn't the one .* the step differs", output)
+    assert "keeps state that no checkpoint holds" in " ".join(output.split())
     [kept] = tmp_path.glob("tmp/trainkeel*/*")
     assert f"kept in {kept}" in output
     assert [*kept.glob("*-sigterm/run/metrics.jsonl")]
@@ -73,11 +72,11 @@ def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", SAMPLED)
-def test_a_source_that_has_a_seeded_generator_of_its_own_fails_on_resume(tmp_path, backend):
+def test_a_source_that_counts_its_reads_fails_on_resume(tmp_path, backend):
     noisy = source("OwnNoise", "+data.train.seed=0", f"backend={backend}")
     verdict = failure(tmp_path, "sigterm", *noisy)
-    assert verdict.detail == "step 2: the batch differs, in 'inputs' of 8 of 8 examples"
-    assert "data source probably has a generator of its own" in verdict.cause
+    assert verdict.detail.endswith("the data differs, in the batch's inputs")
+    assert "source probably keeps state" in verdict.cause
 
 
 @pytest.mark.slow
@@ -86,7 +85,7 @@ def test_a_source_that_has_a_seeded_generator_of_its_own_fails_on_resume(tmp_pat
 def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
     first, *rest = run_drill(source("OwnNoise", f"backend={backend}"), folder=tmp_path)
     assert (first.status, first.detail[:25]) == ("fail", "step 1: the batch differs")
-    assert "generator of its own" in first.cause
+    assert "generator with no seed" in first.cause
     assert [verdict.status for verdict in rest] == ["skip"] * (len(TRIALS) - 1)
 
 

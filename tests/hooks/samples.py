@@ -245,21 +245,3 @@ class Unsavable(OnlySaves):
 
     def load_state_dict(self, state):
         pass
-
-
-class Forgetful:
-    """Its count would only matter long after a drill has ended. The rest needs no saving."""
-
-    every = 1000
-
-    def __init__(self, counts=True):
-        self.counts, self.calls, self.table, self.last_call = counts, 0, None, 0.0
-
-    def on_start(self, run):
-        self.folder, self.began = str(run.path), time.time()
-
-    def after_step(self, run):
-        self.table, self.last_call = np.arange(3), time.time()
-        self.calls += self.counts
-        if self.calls > 100:
-            run.request_stop()

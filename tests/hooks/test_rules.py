@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from tests.harness import PLAIN, ROOT, Run
+from tests.harness import PLAIN, Run
 from tests.hooks.samples import hook
 from tests.samples.plain import Softmax
 from trainkeel.base.faults import Fault
-from trainkeel.drill import run_drill
 
 pytestmark = pytest.mark.slow
 SCALABLE = (*PLAIN, f"task._target_={__name__}.Scalable")
@@ -155,15 +154,6 @@ def test_a_hook_that_wouldnt_work_is_refused_before_anything_is_written(
 ):
     assert message in Run(tmp_path / "run", *PLAIN, *overrides).train(code=2).output
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("counts", [True, False])
-def test_the_drill_finds_state_that_isnt_in_state_dict(counts, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    job = (*PLAIN[:2], *hook("Forgetful", counts=counts))
-    repeat, resume = run_drill(job, trials=["repeat", "kill-step"], folder=tmp_path)
-    assert (repeat.status, resume.status) == ("pass", "fail" if counts else "pass")
-    assert not counts or resume.detail.endswith("the resume lost hooks.mine.calls")
 
 
 def test_a_hooks_export_reaches_the_remote_and_comes_back(tmp_path):

@@ -59,7 +59,9 @@ def test_a_modules_attributes_are_kept(tmp_path):
 
 def jax_run(folder, task, *more):
     target = f"task._target_=tests.resume.on_jax.{task}"
-    return Run(folder, *tiny("jax"), *blobs(), target, "evaluator=none", "train.steps=4", *more)
+    return Run(
+        folder, *tiny("jax"), *blobs(), target, "evaluator.max_examples=8", "train.steps=4", *more
+    )
 
 
 @pytest.mark.slow

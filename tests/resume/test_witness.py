@@ -41,15 +41,23 @@ def test_state_that_was_lost_is_refused_and_leaves_the_run_as_it_was(when, tmp_p
 
 
 def test_a_difference_that_is_accepted_is_recorded_and_not_refused_again(tmp_path):
-    run = Run(tmp_path, *LOSES_STATE, "cluster.processes=2")
+    run = Run(
+        tmp_path,
+        *LOSES_STATE,
+        "cluster.processes=2",
+        "train.steps=99",
+        "checkpointer.every=99",
+        "evaluator.every=99",
+    )
     stop(run, STOPS["between saves"])
     assert "the step differs" in run.train(code=2).output
-    later = Fault("sleep", "step", 16, seconds=100, marker=str(tmp_path / ".fired"))
-    witness = run.dir / "checkpoints/13/witness.msgpack"
+    step = run.result["step"]  # the ranks agree on a stop some steps later
+    later = Fault("sleep", "step", step + 2, seconds=100)
+    witness = run.dir / f"checkpoints/{step}/witness.msgpack"
     old = witness.read_bytes()
     with run.start("run.allow_changes=[step]", fault=later) as process:
         process.until(lambda: witness.read_bytes() != old)
-    assert run.attempts[-1]["accepted_difference"].startswith("Step 14 isn't the one")
+    assert run.attempts[-1]["accepted_difference"].startswith(f"Step {step + 1} isn't the one")
     run.train()
     assert "accepted_difference" not in run.attempts[-1]
 

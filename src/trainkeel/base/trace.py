@@ -33,8 +33,8 @@ def shorten(every: int) -> int:
     return min(every, _longest_every or every)
 
 
-def record(step: int, state: Any, objects: dict[str, Any], batch: Any, device: str) -> None:
-    """The state after `step`, the attributes of the task and the hooks, and this rank's rows.
+def record(step: int, state: Any, batch: Any, device: str) -> None:
+    """Notes the state after `step`, and this rank's rows.
 
     An attempt's first line has the state that it starts from, and no batch.
     """
@@ -47,7 +47,6 @@ def record(step: int, state: Any, objects: dict[str, Any], batch: Any, device: s
         "step": step,
         "state": _digests(state),
         "arrays": [name for name, leaf in _leaves(state) if is_array(leaf)],
-        "attributes": {key: _digests(getattr(o, "__dict__", {})) for key, o in objects.items()},
         "rows": {name: [_digest(row) for row in array[real]] for name, array in arrays.items()},
         "shapes": {name: array.shape[1:] for name, array in arrays.items()},
         "time": time.monotonic(),

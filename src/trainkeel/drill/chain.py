@@ -13,6 +13,7 @@ from trainkeel.drill.compare import check_attempt, check_end
 from trainkeel.drill.plan import Plan
 from trainkeel.drill.runs import Attempt, Run, Runs
 from trainkeel.drill.verdict import Failed, Verdict
+from trainkeel.run.checkpoints import WITNESS
 
 HEARTBEAT_TIMEOUT = 8  # seconds, while a rank is to be frozen
 
@@ -111,6 +112,7 @@ def _check_ending(run: Run, attempt: Attempt, fault: Fault) -> str:
 def _damage_newest(run: Run) -> str:
     step = max(run.checkpoints(), default=0)
     files = [path for path in run.path.glob(f"checkpoints/{step}/**/*") if path.is_file()]
+    files = [path for path in files if path.name != WITNESS]  # a checkpoint is whole without it
     if not files:
         raise Failed("no checkpoint was committed")
     largest = max(files, key=lambda path: path.stat().st_size)

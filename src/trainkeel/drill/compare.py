@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from typing import Any
 
+from trainkeel.base.errors import BAD_INPUT
 from trainkeel.base.files import checksum
-from trainkeel.config.keys import flatten
 from trainkeel.drill.runs import Run
 from trainkeel.drill.verdict import Failed
 from trainkeel.run.compare import (
     Trace,
-    differing,
     first_in_batches,
     first_in_curves,
     first_in_states,
@@ -19,9 +18,8 @@ from trainkeel.run.compare import (
 )
 
 SOURCE = (
-    "The data source probably has a generator of its own, or keeps state between reads. Draw from "
-    "a global generator, or in augment(example, rng). If only rare examples draw from a global "
-    "one, set data.workers=1. A stream must keep its RNG in the state that it saves."
+    "The data source probably keeps state between reads, or makes a generator with no seed at each "
+    "read. Derive an example from its index, or draw from a generator that the source keeps."
 )
 UNSEEDED_INIT = (
     "The first state doesn't follow from the seed: the model or the task's init probably draws "
@@ -33,13 +31,8 @@ UNSEEDED_STEP = (
     "train.deterministic=true."
 )
 OUTSIDE = (
-    "The task or a hook keeps state outside the checkpoint, which a resume loses{suspects}. "
-    "Whatever changes from step to step (a counter, an average, an RNG) belongs in the state that "
-    "the task's init returns, or in the hook's state_dict."
-)
-HOOK_OUTSIDE = (
-    "A hook keeps state that a resume loses. Return it from the hook's state_dict, and take it "
-    "back in load_state_dict. on_start runs after that in every attempt, so it mustn't reset it."
+    "The task or a hook keeps state outside the checkpoint, such as a global variable or a large "
+    "array. Put it in the state that the task's init returns, or in the hook's state_dict."
 )
 NOT_RESTORED = (
     "The checkpoint didn't bring back what was saved. Check that load_state_dict undoes "
@@ -61,17 +54,18 @@ def check_attempt(run: Run, reference: Run, from_step: int) -> None:
     """The latest attempt started at `from_step`, and as far as it got, equals the reference."""
     attempt = run.attempts[-1]
     if (started := run.from_step()) is None:
+        if attempt.code == BAD_INPUT:  # as when the witness refuses the resume
+            what, cause = [*attempt.refusal().splitlines(), ""][:2]
+            raise Failed(what.removesuffix("."), cause)
         raise Failed("the run couldn't be continued", attempt.last_words())
     if started != from_step:
         raise Failed(f"it started from step {started}, not {from_step}", attempt.last_words())
     seen, wanted = attempt.trace(), reference.attempts[0].trace()
     if found := first_in_batches(seen, wanted):  # first, as a batch doesn't depend on the state
         raise Failed(f"step {found.step}: {found.what}", SOURCE)
-    if from_step:
-        _check_hooks(seen, wanted, reference.volatile)
     _check_states(seen, wanted, from_step)
     if found := first_in_curves(read_curves(run.path), read_curves(reference.path)):
-        cause = _outside(seen, wanted) if from_step else UNSEEDED_STEP
+        cause = OUTSIDE if from_step else UNSEEDED_STEP
         cause = EVALUATION if found.what.startswith("eval/") else cause
         raise Failed(f"step {found.step}: {found.what}", cause)
 
@@ -140,39 +134,5 @@ def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
         raise Failed(f"step {step}: {what}, from the same batch", UNSEEDED_STEP)
     raise Failed(
         f"step {step}, after resuming from {from_step}: {what}, from the same batch",
-        _outside(seen, wanted),
+        OUTSIDE,
     )
-
-
-def _check_hooks(seen: Trace, wanted: Trace, volatile: set[str]) -> None:
-    """An attribute is lost if the resume set it back to its first value, and it stays wrong.
-
-    That finds state whose effect would show only in a longer run, and passes over caches.
-    """
-    steps = list(seen)
-    for rank in range(len(seen[steps[0]]) if steps else 0):
-        fresh, restored = _attributes(wanted[0][rank]), _attributes(seen[steps[0]][rank])
-        wrong = (set(_wrong_attributes(seen[step][rank], wanted[step][rank])) for step in steps)
-        for name in sorted(set.intersection(*wrong) - volatile):
-            if name.startswith("hooks.") and restored.get(name) == fresh.get(name):
-                raise Failed(f"step {steps[0]}: the resume lost {name}", HOOK_OUTSIDE)
-
-
-def differing_attributes(run: Run, reference: Run) -> set[str]:
-    seen, wanted = run.attempts[-1].trace(), reference.attempts[0].trace()
-    pairs = (pair for step in seen for pair in zip(seen[step], wanted[step], strict=True))
-    return {name for pair in pairs for name in _wrong_attributes(*pair)}
-
-
-def _outside(seen: Trace, wanted: Trace) -> str:
-    names = _wrong_attributes(seen[min(seen)][0], wanted[min(seen)][0]) if seen else []
-    shown = ", ".join(name.replace("task.", "self.", 1) for name in names[:3])
-    return OUTSIDE.format(suspects=f": look at {shown}" if names else "")
-
-
-def _wrong_attributes(line: dict[str, Any], expected: dict[str, Any]) -> list[str]:
-    return differing(_attributes(line), _attributes(expected))
-
-
-def _attributes(line: dict[str, Any]) -> dict[str, str]:
-    return flatten(line["attributes"])

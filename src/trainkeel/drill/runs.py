@@ -72,7 +72,6 @@ class Run:
         self.folder, self.path, self.plan, self._limit = folder, folder / "run", plan, limit
         self.attempts: list[Attempt] = []
         self.traced = True
-        self.volatile: set[str] = set()  # attributes, such as timers, that no two runs share
 
     @contextmanager
     def started(self, fault: faults.Fault | None = None, **cluster: Any) -> Iterator[Attempt]:

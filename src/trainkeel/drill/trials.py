@@ -104,7 +104,6 @@ def _repeat(runs: Runs, plan: Plan) -> str:
         run.train().expect(FINISHED)
         compare.check_attempt(run, reference, from_step=0)
         compare.check_end(run, reference)
-        reference.volatile |= compare.differing_attributes(run, reference)
         run.discard()
     return f"three runs of {plan.steps} steps are the same"
 

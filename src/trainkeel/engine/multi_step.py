@@ -57,7 +57,7 @@ class MultiStepTrainer(Trainer):
         for stats in unread:
             if not isinstance(stats, Stacked):
                 super()._merge_stats([stats], step)
-            elif (stats := stats.on_host()).steps > 1 and _is_uneventful(stats):
+            elif _is_uneventful(stats := stats.on_host()) and not self.runtime.logs_latest_step:
                 self._merge_at_once(stats, step)
             else:
                 super()._merge_stats(list(stats.each()), step)
@@ -78,6 +78,8 @@ class MultiStepTrainer(Trainer):
 
 def _is_uneventful(stacked: Stacked) -> bool:
     """Whether every step made its update, and gave only stats that are well formed and finite."""
+    if stacked.steps == 1:  # it may be the witness, which needs the step's own stats
+        return False
     if SKIPPED in stacked.stats and stacked.stats[SKIPPED].value.any():
         return False
     parts = [part for _, part in leaves(stacked.stats) if not isinstance(part, Summary)]

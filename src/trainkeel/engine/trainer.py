@@ -483,5 +483,4 @@ class Trainer:
         if trace.is_on():
             self.read_stats()
             state = self.state | {"run.lr_scale": self.progress.lr_scale}
-            objects = {hook.name: hook.object for hook in self.hooks}
-            trace.record(self.progress.step, state, objects, batch, self.runtime.device_kind)
+            trace.record(self.progress.step, state, batch, self.runtime.device_kind)

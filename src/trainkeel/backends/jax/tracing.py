@@ -1,7 +1,6 @@
 """Python values that become constants of a traced step: attributes, and random numbers."""
 
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from trainkeel.base.errors import RunError
 from trainkeel.base.tree import dotted
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
+from trainkeel.data.generators import find_generators, get_states, global_generators
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,11 @@ class Constants:
         def watched(*args: Any) -> Any:
             chance.seed_for_step(self._seed, "trace")
             objects = attributes.find_objects({"task": self._task})
-            generators = _generator_states(objects)
+            before = wire.digest(get_states(generators := _generators_of(objects)))
             with attributes.recording_reads(objects) as reads:
                 result = step(*args)
             # The thread that reads the data may have drawn instead, so see if the program changes.
-            if generators != _generator_states(objects) and _varies(step, args):
+            if before != wire.digest(get_states(generators)) and _varies(step, args):
                 raise RunError(
                     f"{self._what} draws from a Python or NumPy generator. JAX traces it once, so "
                     "every step would get the same numbers. Add an rng argument to the method, and "
@@ -93,14 +93,13 @@ def refusing_lost_updates(model: nnx.Module) -> Iterator[None]:
             )
 
 
-def _generator_states(objects: dict[str, Any]) -> Any:
-    """Those of the global generators, and of any that the objects or their modules hold."""
-    kinds = {kind for each in objects.values() for kind in type(each).__mro__}
-    own = [kind for kind in kinds if not attributes.is_installed(kind)]
-    holders = [*objects.values(), *own, *(sys.modules.get(kind.__module__) for kind in own)]
-    values = [value for each in holders for value in getattr(each, "__dict__", {}).values()]
-    states = (state for value in values if (state := attributes.generator_state(value)))
-    return chance.states(), sorted(map(wire.digest, states))
+def _generators_of(objects: dict[str, Any]) -> dict[Any, Any]:
+    """The global generators, and any that these objects hold or that their code names."""
+    values = [value for each in objects.values() for value in vars(each).values()]
+    own = [value for value in values if not type(value).__module__.startswith("trainkeel.")]
+    return global_generators() | dict(
+        enumerate(find_generators([*map(type, objects.values()), own]))
+    )
 
 
 def _varies(step: Callable[..., Any], args: tuple[Any, ...]) -> bool:
