@@ -25,7 +25,7 @@ from trainkeel.run import compare
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.compare import Difference, Trace
 from trainkeel.run.folder import read_result, read_setup
-from trainkeel.run.route import last_step, read_legs
+from trainkeel.run.route import last_step, read_segments
 
 SAME, DIFFERENT = 0, 1
 MOST_ARRAYS_NAMED = 6
@@ -67,7 +67,7 @@ def describe_differences(a: Path, b: Path) -> str:
 
 def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
     """Yields a line for each change, since the other lines describe only the last attempt."""
-    for old, new in itertools.pairwise(read_legs(run, last_step(run))):
+    for old, new in itertools.pairwise(read_segments(run, last_step(run))):
         keys = differences(flatten(old.config), flatten(new.config))
         changes = [f"{k}: {x} -> {y}" for k, (x, y) in keys.items() if not has_role(k, UNNAMED)]
         changes += [
@@ -156,8 +156,8 @@ def _trace(run: Path, since: int, until: int) -> Trace:
         if done.returncode != FINISHED:
             last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise UsageError(f"{run} can't be replayed: {last_line.removeprefix('Error: ')}")
-        if departure := json.loads((folder / "found.json").read_bytes())["departure"]:
-            raise UsageError(f"A replay doesn't reproduce {run}: {departure}")
+        if mismatch := json.loads((folder / "found.json").read_bytes())["departure"]:
+            raise UsageError(f"A replay doesn't reproduce {run}: {mismatch}")
         return compare.read_trace(folder)
 
 

@@ -11,7 +11,7 @@ from trainkeel.base.errors import NotFinite, UsageError
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.config.keys import differences, flatten, has_role, is_under
 from trainkeel.config.schema import FIXED, FREE
-from trainkeel.engine import past
+from trainkeel.engine import rewind
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.session import Session
 from trainkeel.run import exports
@@ -20,7 +20,7 @@ from trainkeel.run.checkpoints import Checkpoints, committed_steps
 from trainkeel.run.compare import read_curves, shared
 from trainkeel.run.folder import RunFolder, read_result, read_setup
 from trainkeel.run.metrics_file import MetricsFile
-from trainkeel.run.route import Leg, Route, last_step, read_legs, step_to_check_at
+from trainkeel.run.route import Route, Segment, last_step, read_segments, step_to_check_at
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +29,16 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
     """Returns the new result.json, and the keys in which the branch may differ from its parent."""
     run, peers = session.config.run, session.peers
     parent = Path(str(run.branch_from)).expanduser().absolute()
-    with past.scratch_folder(session, session.path / ".branching") as scratch:
+    with rewind.scratch_folder(session, session.path / ".branching") as scratch:
         step, config = rank_zero_call(peers, "reading the parent", lambda: _check(session, parent))
-        route = past.set_out(session, parent, step, step, scratch)
+        route = rewind.plan_replay(session, parent, step, step, scratch)
         log.info(f"Branching from {parent}, at step {step}.")
         if earlier_best := _progress(session, scratch, route.checkpoint).best_step:
-            past.copy_checkpoint(session, route, earlier_best, scratch)
-        if route.legs:
+            rewind.copy_checkpoint(session, route, earlier_best, scratch)
+        if route.segments:
             _step_forward(session, route, parent, scratch)
         elif peers.rank == 0:
-            past.warn_of_changed_code(session, [_leg_at(parent, step)])
+            rewind.warn_of_changed_code(session, [_segment_at(parent, step)])
         progress, changed = _progress(session, scratch, step), _changed_keys(config, session)
         best = None if any(map(decides_scores, changed)) else progress.best
         has_best = best and _fetch_best(session, parent, best, scratch)
@@ -54,7 +54,7 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
                 (config, setup[1]),
                 step=step,
                 parent={"id": read_result(parent)["id"], "dir": str(parent), "step": step},
-                best_since=min(step, _leg_at(parent, step).best_since) if has_best else step,
+                best_since=min(step, _segment_at(parent, step).best_since) if has_best else step,
                 exports={"best": exports.describe(file, best["step"])}
                 if best and file.exists()
                 else {},
@@ -66,10 +66,10 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
 
 def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -> None:
     """Makes the steps since the checkpoint again, and refuses unless they were the parent's."""
-    step, peers = route.legs[-1].end, session.peers
+    step, peers = route.segments[-1].end, session.peers
     row = rank_zero_call(peers, "the parent", lambda: step_to_check_at(parent, step, step - 1))
     try:
-        past.take_and_save(past.follow(session, route, scratch), step, then_to=row)
+        rewind.take_and_save(rewind.follow(session, route, scratch), step, then_to=row)
     except NotFinite as error:
         session.activity.enter("start-up", session.activity.long_grace)  # so it is a refusal
         fix = f"Branch from before that, with run.branch_step={error.step - 1}."
@@ -90,13 +90,13 @@ def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -
 
 def _doubt(session: Session, route: Route, row: int, parent: Path, scratch: Path) -> str | None:
     """Returns why the state that was made again isn't the parent's, or may not be."""
-    if departure := past.departure(route, parent, scratch):
-        return f"The parent's steps weren't reproduced: {departure}"
+    if mismatch := rewind.mismatch(route, parent, scratch):
+        return f"The parent's steps weren't reproduced: {mismatch}"
     compared = shared(read_curves(scratch), read_curves(parent)).get(row, ())
     if any(key.startswith("train/") for key in compared):
         return None
-    cause = past.changed_code(route.legs)
-    if any(leg.processes != session.peers.size for leg in route.legs):
+    cause = rewind.changed_code(route.segments)
+    if any(segment.processes != session.peers.size for segment in route.segments):
         cause = "The parent had another number of processes."
     return cause and f"{cause} No logged row can show that its steps were reproduced."
 
@@ -125,16 +125,16 @@ def _fetch_best(session: Session, parent: Path, best: dict[str, Any], scratch: P
         return True
     log.info(f"The weights of the parent's best step, {best['step']}, have been pruned.")
     found = None
-    with past.scratch_folder(session, scratch / "best") as folder, suppress(UsageError):
-        route = past.set_out(session, parent, best["step"], best["step"] - 1, folder)
-        revisit = past.follow(session, route, folder)
-        trainer = revisit.trainer
-        past.go_to(trainer, best["step"] - 1)
+    with rewind.scratch_folder(session, scratch / "best") as folder, suppress(UsageError):
+        route = rewind.plan_replay(session, parent, best["step"], best["step"] - 1, folder)
+        again = rewind.follow(session, route, folder)
+        trainer = again.trainer
+        rewind.go_to(trainer, best["step"] - 1)
         trainer.evaluate_if_due()
         trainer.checkpoints, trainer.replays_best = None, True
         trainer.take_steps(until=best["step"])
         trainer.evaluate_if_due()
-        past.close(revisit)
+        rewind.close(again)
         if (found := trainer.progress.best) == best and session.peers.rank == 0:
             (folder / ".best.next").replace(exports.path_of(scratch, "best"))
     if found != best:
@@ -149,9 +149,9 @@ def _cut_curves(path: Path, progress: Progress) -> None:
         os.truncate(path, progress.logged_bytes)
 
 
-def _leg_at(parent: Path, step: int) -> Leg:
-    legs = read_legs(parent, last_step(parent))
-    return next((leg for leg in legs if step <= leg.end), legs[-1])
+def _segment_at(parent: Path, step: int) -> Segment:
+    segments = read_segments(parent, last_step(parent))
+    return next((segment for segment in segments if step <= segment.end), segments[-1])
 
 
 def _check(session: Session, parent: Path) -> tuple[int, dict[str, Any]]:
@@ -163,7 +163,7 @@ def _check(session: Session, parent: Path) -> tuple[int, dict[str, Any]]:
     if run.branch_step is None and not committed_steps(parent):
         raise UsageError(f"{parent} has no checkpoint. Say where to branch, with run.branch_step.")
     step = committed_steps(parent)[0] if run.branch_step is None else run.branch_step
-    config = _leg_at(parent, step).config | {"run": session.job.config["run"]}
+    config = _segment_at(parent, step).config | {"run": session.job.config["run"]}
     for key, (was, now) in differences(flatten(config), flatten(session.job.config)).items():
         if has_role(key, FIXED):
             raise UsageError(

@@ -24,7 +24,8 @@ from trainkeel.loggers.console import table
 from trainkeel.remote.checkpoints import FetchingCheckpoints
 from trainkeel.remote.location import Location
 from trainkeel.remote.records import check_not_moved_on
-from trainkeel.run import exports
+from trainkeel.run import exports, user_code
+from trainkeel.run.attempts import read_attempts
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
@@ -91,7 +92,19 @@ def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
     blank = session.runtime.init(task, model_only=True)
     state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step
+    if session.peers.rank == 0:
+        _warn_of_changed_code(session.path)
     return state, step
+
+
+def _warn_of_changed_code(run: Path) -> None:
+    attempts = read_attempts(run).values()
+    code = {name: digest for each in attempts for name, digest in each.get("code", {}).items()}
+    if changed := user_code.changed_since(code):
+        log.warning(
+            f"The code has changed since this run was trained: {', '.join(changed)}. The new code "
+            f"is used. The run's is in {run}/attempts/*.code.txt."
+        )
 
 
 def check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:

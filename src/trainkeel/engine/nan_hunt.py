@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from trainkeel.base.errors import NotFinite, RunError, Stopped, describe
 from trainkeel.base.probe import Probe
-from trainkeel.engine import past
+from trainkeel.engine import rewind
 from trainkeel.engine.examination import Example, examples_of, score
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
@@ -87,13 +87,13 @@ def _go_back(session: Session, failed: Trainer, step: int) -> tuple[int, str]:
     deadline.daemon = True
     deadline.start()
     log.info(f"Looking for the cause of a NaN, for at most {SECONDS_TO_SEARCH:.0f} s.")
-    with past.scratch_folder(session, session.path / ".searching") as scratch:
-        route = past.set_out(session, session.path, step, step - 1, scratch)
-        trainer = past.follow(session, route, scratch).trainer
+    with rewind.scratch_folder(session, session.path / ".searching") as scratch:
+        route = rewind.plan_replay(session, session.path, step, step - 1, scratch)
+        trainer = rewind.follow(session, route, scratch).trainer
         trainer.checkpoints = None
         if trainer.feed.can_seek and (cause := _spoilt_by_input(trainer, step)):
             return step, cause
-        past.go_to(trainer, step - 2)
+        rewind.go_to(trainer, step - 2)
         for suspect in range(trainer.progress.step + 1, step + 1):
             if cause := _examine(trainer, suspect):
                 return suspect, cause
@@ -119,7 +119,7 @@ def _examine(trainer: Trainer, step: int) -> str | None:
     probe = Probe(layers=True)
     try:
         with trainer.runtime.probing(trainer.state, probe):
-            past.go_to(trainer, step)
+            rewind.go_to(trainer, step)
         trainer.read_stats()
         trainer.check_finite()
     except NotFinite:

@@ -34,8 +34,6 @@ from trainkeel.engine.eval_job import check_examples, load_model, read_run
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.loggers.csv import csv_line
-from trainkeel.run import user_code
-from trainkeel.run.attempts import read_attempts
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.stats import Predictions, Stats
@@ -60,7 +58,6 @@ def predict(session: Session) -> str:
 
     evaluation = parts.evaluation(data, spec.num_classes)
     state, step = load_model(parts, spec)
-    _warn_of_changed_code(session.path)
     evaluator, weights = evaluation.evaluator, digest_weights(runtime.weights(state))
     # The progress goes beside the output, since the run folder may be read-only or uploaded.
     evaluator.folder = folder = output.with_name(f".{output.name}.progress")
@@ -96,17 +93,6 @@ def _check_paths(output: Path, input: Path) -> None:
         raise UsageError(f"Can't write in {folder}. Name another output.")
     if output.exists() and output.samefile(input):
         raise UsageError(f"output={output} is the input. Name a new file.")
-
-
-def _warn_of_changed_code(run: Path) -> None:
-    code = {
-        k: v for attempt in read_attempts(run).values() for k, v in attempt.get("code", {}).items()
-    }
-    if changed := user_code.changed_since(code):
-        log.warning(
-            f"The code has changed since this run was trained: {', '.join(changed)}. These "
-            f"predictions are made with the new code. The run's is in {run}/attempts/*.code.txt."
-        )
 
 
 def _open(session: Session, config: PredictConfig, derived: dict[str, Any]) -> Data:

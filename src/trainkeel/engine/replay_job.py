@@ -10,7 +10,7 @@ from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.base.files import write_json
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
-from trainkeel.engine import past
+from trainkeel.engine import rewind
 from trainkeel.engine.examination import Example, examples_of, score
 from trainkeel.engine.nan_hunt import cause_in
 from trainkeel.engine.session import Session
@@ -26,16 +26,16 @@ def replay(session: Session) -> str:
     """The job's request is described in launch/replays.py. Its run.dir is a scratch folder."""
     request, scratch = session.job.request, session.path
     source, step = Path(request["run"]), request["step"]
-    route = past.set_out(session, source, request["until"], request["since"], scratch)
+    route = rewind.plan_replay(session, source, request["until"], request["since"], scratch)
     found: dict[str, Any] = {"step": step}
     try:
-        revisit = past.follow(session, route, scratch)
-        trainer = revisit.trainer
+        again = rewind.follow(session, route, scratch)
+        trainer = again.trainer
         trainer.checkpoints = None
         if step:
-            past.go_to(trainer, step - 1)
-            found |= _examine(revisit, step, request)
-        past.go_to(trainer, request["until"])
+            rewind.go_to(trainer, step - 1)
+            found |= _examine(again, step, request)
+        rewind.go_to(trainer, request["until"])
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
@@ -45,24 +45,24 @@ def replay(session: Session) -> str:
     trainer.bar.close()
 
     def report() -> str | None:
-        departure = past.departure(route, source, scratch)
-        if not departure and max(read_curves(source), default=0) > request.get(
+        mismatch = rewind.mismatch(route, source, scratch)
+        if not mismatch and max(read_curves(source), default=0) > request.get(
             "failed_at", math.inf
         ):
-            departure = f"step {request['failed_at']} isn't finite, though the run went on from it."
-        checked = _check(departure, source, scratch, route.checkpoint)
+            mismatch = f"step {request['failed_at']} isn't finite, though the run went on from it."
+        checked = _check(mismatch, source, scratch, route.checkpoint)
         if request["output"]:
             write_json(Path(request["output"]), found | checked)
-        return departure
+        return mismatch
 
     # With no step to examine, the replay is diff's, which reads the outcome from the output.
-    if (departure := rank_zero_call(session.peers, "checking the replay", report)) and step:
-        raise RunError(f"the replay didn't reproduce the run: {departure}")
+    if (mismatch := rank_zero_call(session.peers, "checking the replay", report)) and step:
+        raise RunError(f"the replay didn't reproduce the run: {mismatch}")
     return "finished"
 
 
-def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[str, Any]:
-    trainer = revisit.trainer
+def _examine(again: rewind.Replay, step: int, request: dict[str, Any]) -> dict[str, Any]:
+    trainer = again.trainer
     trainer.evaluate_if_due()
     item, examples = examples_of(trainer, step)
     score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
@@ -72,12 +72,12 @@ def _examine(revisit: past.Revisit, step: int, request: dict[str, Any]) -> dict[
         _debug(trainer.task, trainer.flush(), item.batch, examples)
     try:
         with trainer.runtime.probing(trainer.state, probe):
-            past.go_to(trainer, step)
+            rewind.go_to(trainer, step)
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
         request["until"], request["failed_at"] = step, error.step
-    norms = _by_group(probe.gradients, revisit.parts.groups)
+    norms = _by_group(probe.gradients, again.parts.groups)
     shown = {str(example): example.loss for example in examples[:MOST_EXAMPLES_SHOWN]}
     log.info(
         f"Step {step} has {len(examples)} examples. By loss, before its update:\n{table(shown)}"
@@ -114,13 +114,13 @@ def _by_group(norms: dict[str, float], groups: Any) -> dict[str, float]:
     return {key: math.sqrt(total) for key, total in squares.items()}
 
 
-def _check(departure: str | None, source: Path, scratch: Path, start: int) -> dict[str, Any]:
+def _check(mismatch: str | None, source: Path, scratch: Path, start: int) -> dict[str, Any]:
     again = shared(read_curves(scratch), read_curves(source))
     checked = max((step for step in again if step > start), default=None)
-    if checked and not departure:
+    if checked and not mismatch:
         loss = again[checked].get("train/loss")
         logged = f", where train/loss is {number(loss)}" if loss is not None else ""
         log.info(f"The replay reproduced the logged curves exactly, up to step {checked}{logged}.")
     elif not checked:
         log.info("The run logged nothing in these steps, so the replay couldn't be checked.")
-    return {"departure": departure, "checked_to": checked}
+    return {"departure": mismatch, "checked_to": checked}

@@ -15,7 +15,7 @@ def replay_job(run: Path, scratch: Path, since: int, until: int, **request: Any)
     `step`, to examine on the way; `debug`, to stop just before it; `failed_here`, if the run did;
     and `output`, a JSON file for the findings.
     """
-    config = find_route(run, until, since).legs[-1].config
+    config = find_route(run, until, since).segments[-1].config
     if config["backend"].get("config"):
         raise UsageError("A Kauldron config file's steps can't be made again. Only a task's can.")
     config = paths.after_a_move(config)

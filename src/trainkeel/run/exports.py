@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.base.files import check_guards, checksum
+from trainkeel.run import migrate
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +24,7 @@ def describe(file: Path, step: int) -> dict[str, Any]:
 
 
 def recorded(folder: Path, result: dict[str, Any]) -> Recorded:
-    """A run from before exports were recorded is taken at its word."""
-    if "exports" in result:
-        return result["exports"]
-    final = result["step"] if result.get("status") == "finished" else None
-    steps = {"best": (result.get("best") or {}).get("step"), "model": final}
-    files = {name: path_of(folder, name) for name, step in steps.items() if step}
-    return {name: describe(file, steps[name]) for name, file in files.items() if file.exists()}
+    return result["exports"] if "exports" in result else migrate.exports(folder, result)
 
 
 def is_as_recorded(folder: Path, name: str, exports: Recorded) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from trainkeel.base.errors import UsageError
+from trainkeel.base.files import checksum
 from trainkeel.config.compose import store_typed_secrets
 from trainkeel.config.secrets import reveal, store_secrets
 
@@ -31,6 +32,17 @@ def result(saved: dict[str, Any]) -> dict[str, Any]:
     if "metrics_step" not in saved and best and metrics.get(best["metric"]) == best["value"]:
         return saved | {"metrics_step": best["step"]}
     return saved
+
+
+def exports(folder: Path, saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Format 1 didn't record its exports, so they are taken as they are."""
+    final = saved["step"] if saved.get("status") == "finished" else None
+    steps = {"best": (saved.get("best") or {}).get("step"), "model": final}
+    return {
+        name: {"step": step, "xxh3_128": checksum(file)}
+        for name, step in steps.items()
+        if step and (file := folder / f"{name}.safetensors").exists()
+    }
 
 
 def home(folder: Path) -> tuple[Path, None] | None:

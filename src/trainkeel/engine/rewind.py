@@ -25,20 +25,22 @@ from trainkeel.loggers import RunInfo
 from trainkeel.run import user_code
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.compare import differing, first_in_curves, read_curves, shared
-from trainkeel.run.route import Leg, Route, find_route
+from trainkeel.run.route import Route, Segment, find_route
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Revisit:
+class Replay:
+    """A trainer that makes steps again, and the parts that it was built from."""
+
     parts: Parts
     trainer: Trainer
 
 
 @contextmanager
 def scratch_folder(session: Session, path: Path) -> Iterator[Path]:
-    """It starts empty, and is gone afterwards."""
+    """Yields a folder that starts empty, and is removed afterwards."""
 
     def remove() -> None:
         if session.peers.rank == 0:
@@ -51,7 +53,7 @@ def scratch_folder(session: Session, path: Path) -> Iterator[Path]:
     remove()
 
 
-def set_out(session: Session, source: Path, step: int, since: int, scratch: Path) -> Route:
+def plan_replay(session: Session, source: Path, step: int, since: int, scratch: Path) -> Route:
     """Fills `scratch` as `source` was at its last checkpoint up to `since`."""
 
     def copy() -> dict:
@@ -69,7 +71,7 @@ def set_out(session: Session, source: Path, step: int, since: int, scratch: Path
 
 
 def copy_checkpoint(session: Session, route: Route, step: int, scratch: Path) -> bool:
-    """False if it is gone, as a run that is still going prunes its checkpoints."""
+    """Returns False if it is gone, as a run that is still going prunes its checkpoints."""
     theirs, ours = (Checkpoints(Path(p), None, session.peers) for p in (route.folder, scratch))
     try:
         ours.copy_from(theirs, step)
@@ -84,34 +86,34 @@ def copy_checkpoint(session: Session, route: Route, step: int, scratch: Path) ->
     return True
 
 
-def follow(session: Session, route: Route, scratch: Path) -> Revisit:
-    """Takes all but the last leg, and gives the loop that is about to take that one."""
-    warn_of_changed_code(session, route.legs)
-    for leg in route.legs[:-1]:
-        take_and_save(_resume(session, route, leg, scratch), leg.end)
-    return _resume(session, route, route.legs[-1], scratch)
+def follow(session: Session, route: Route, scratch: Path) -> Replay:
+    """Takes all but the last segment, and returns the trainer that is about to take that one."""
+    warn_of_changed_code(session, route.segments)
+    for segment in route.segments[:-1]:
+        take_and_save(_resume(session, route, segment, scratch), segment.end)
+    return _resume(session, route, route.segments[-1], scratch)
 
 
-def warn_of_changed_code(session: Session, legs: list[Leg]) -> None:
-    if session.peers.rank == 0 and (changed := changed_code(legs)):
+def warn_of_changed_code(session: Session, segments: list[Segment]) -> None:
+    if session.peers.rank == 0 and (changed := changed_code(segments)):
         log.warning(f"{changed} Every step from here on is made with the new code.")
 
 
-def take_and_save(revisit: Revisit, step: int, then_to: int = 0) -> None:
+def take_and_save(again: Replay, step: int, then_to: int = 0) -> None:
     """Saves `step`. Any further steps are made only for the rows that they log."""
-    trainer = revisit.trainer
+    trainer = again.trainer
     go_to(trainer, step)
     trainer.save()
     assert trainer.checkpoints
     trainer.checkpoints.wait()
     trainer.checkpoints = None
     go_to(trainer, then_to)
-    close(revisit)
+    close(again)
 
 
-def close(revisit: Revisit) -> None:
-    revisit.trainer.bar.close()
-    revisit.parts.session.on_failure.close()  # ends its data workers
+def close(again: Replay) -> None:
+    again.trainer.bar.close()
+    again.parts.session.on_failure.close()  # ends its data workers
 
 
 def go_to(trainer: Trainer, step: int) -> None:
@@ -126,52 +128,55 @@ def go_to(trainer: Trainer, step: int) -> None:
         )
 
 
-def departure(route: Route, source: Path, scratch: Path) -> str | None:
-    """Where the curves that were made again leave the run's own, and why that may be."""
+def mismatch(route: Route, source: Path, scratch: Path) -> str | None:
+    """Says where the curves that were made again leave the run's own, and why that may be."""
     again, logged = read_curves(scratch), read_curves(source)
-    for leg in route.legs[1:]:  # the run kept that step's evaluation from the settings before
-        again[leg.start] = {k: v for k, v in again.get(leg.start, {}).items() if k[:6] == "train/"}
+    # Where the settings changed, the run kept the evaluation that it had made before.
+    for step in (segment.start for segment in route.segments[1:]):
+        again[step] = {k: v for k, v in again.get(step, {}).items() if k.startswith("train/")}
     if not (found := first_in_curves(shared(again, logged), logged)):
         return None
-    why = changed_code(route.legs) or (
+    why = changed_code(route.segments) or (
         "The machine, the versions or the number of processes may differ from the run's, or "
         "it ran on a GPU without train.deterministic. The drill finds other causes."
     )
     return f"at step {found.step}, {found.what}. {why}"
 
 
-def changed_code(legs: list[Leg]) -> str | None:
-    changed = sorted({name for leg in legs for name in user_code.changed_since(leg.code)})
+def changed_code(segments: list[Segment]) -> str | None:
+    changed = sorted(
+        {name for segment in segments for name in user_code.changed_since(segment.code)}
+    )
     return f"The code has changed since the run: {', '.join(changed)}." if changed else None
 
 
-def _resume(session: Session, route: Route, leg: Leg, scratch: Path) -> Revisit:
-    parts = Parts(_as_it_was(session, leg, scratch))
+def _resume(session: Session, route: Route, segment: Segment, scratch: Path) -> Replay:
+    parts = Parts(_as_it_was(session, segment, scratch))
     session.activity.enter("start-up", session.activity.long_grace)
     session.runtime.begin(parts.config)
-    inputs = parts.inputs(leg.microbatches, Path(route.folder))
+    inputs = parts.inputs(segment.microbatches, Path(route.folder))
     checkpoints = parts.checkpoints(scratch)
-    _check_data(inputs, leg)
+    _check_data(inputs, segment)
     progress = find_start(checkpoints, {}, bool(parts.config.evaluator.target)).progress
-    progress.forget_best_before(leg.best_since)
+    progress.forget_best_before(segment.best_since)
     trainer = parts.trainer(inputs, checkpoints, progress)
     size, checksum = progress.logged_bytes, progress.logged_checksum
 
     def begin() -> Records:
         if trainer.writer.file:
-            trainer.writer.file.rewind(leg.start, size, checksum)
-        trainer.writer.start(RunInfo(scratch, "", leg.start, leg.config, None))
+            trainer.writer.file.rewind(segment.start, size, checksum)
+        trainer.writer.start(RunInfo(scratch, "", segment.start, segment.config, None))
         return trainer.records
 
-    log.info(f"Making steps {leg.start + 1} to {leg.end} again.")
+    log.info(f"Making steps {segment.start + 1} to {segment.end} again.")
     trainer.replaying = True
     trainer.start(begin)
-    return Revisit(parts, trainer)
+    return Replay(parts, trainer)
 
 
-def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
-    """With no logger, and in this job's processes."""
-    config: dict = paths.after_a_move(leg.config) | {"logger": {}}
+def _as_it_was(session: Session, segment: Segment, scratch: Path) -> Session:
+    """Returns a session with the segment's config, but no logger, in this job's processes."""
+    config: dict = paths.after_a_move(segment.config) | {"logger": {}}
     now = session.job.config
     config["run"] = config["run"] | {
         "dir": str(scratch),
@@ -187,9 +192,9 @@ def _as_it_was(session: Session, leg: Leg, scratch: Path) -> Session:
     return replace(session, job=job, config=settings, path=scratch, on_failure=own)
 
 
-def _check_data(inputs: Inputs, leg: Leg) -> None:
-    if changed := differing(inputs.record["sets"], leg.sets):
+def _check_data(inputs: Inputs, segment: Segment) -> None:
+    if changed := differing(inputs.record["sets"], segment.sets):
         raise UsageError(
-            f"The {changed[0]} set has changed since the run made step {leg.start + 1}, so its "
+            f"The {changed[0]} set has changed since the run made step {segment.start + 1}, so its "
             "steps can't be made again. Put the old data back."
         )
