@@ -4,7 +4,7 @@ import json
 import platform
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.files import check_guards, try_lock, write_atomically
@@ -114,11 +114,9 @@ class Mirror:
     def start(self, attempt_id: str, best: int | None) -> None:
         """Takes the remote over for rank 0's attempt, and begins to upload."""
         owner, uploader = self._owner, self._uploader
-        owner.before, owner.ours, self._remote.writer = rank_zero_call(
-            self._peers,
-            "taking the remote",
-            lambda: [owner.before, owner.describe(attempt_id), attempt_id],
-        )
+        known: list[Any] = [owner.before, owner.describe(attempt_id), attempt_id]
+        known = rank_zero_call(self._peers, "taking the remote", lambda: known)
+        owner.before, owner.ours, self._remote.writer = known
         self._remote.before_writing, self._remote.timeout = owner.check, self._timeout
         if self._peers.rank == 0:
             uploader.submit(partial(uploader.retry, owner.take))
