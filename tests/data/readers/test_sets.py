@@ -148,6 +148,10 @@ def test_of_equal_examples_the_same_ones_stay_held_out():
     keys = sets.example_keys(np.arange(60) % 6)
     held = sets.hold_out(labels[:40], keys[:40], range(40), learnt, 0.25)
     assert sets.hold_out(labels, keys, range(60), learnt, 0.25).tolist() == [*held, *[False] * 20]
+    keys, learnt = sets.example_keys(np.arange(40)), {}
+    held = sets.hold_out(labels[:40], keys, range(40), learnt, 0.25)
+    with pytest.raises(UsageError, match="only examples that this run holds out"):
+        sets.hold_out(labels[:40][held], keys[held], range(10), learnt, 0.25)
 
 
 def named(folder, files, eval_path=None, **options):

@@ -292,6 +292,11 @@ def hold_out(
             else _fold(labels, *rule[1:])
         )
         stored, is_safe = keys[held].astype("<u8").tobytes(), not (held & ~never_trained).any()
+    if held.all():
+        raise UsageError(
+            "data.path has only examples that this run holds out. Give it the training data, and "
+            "other data to data.eval_path."
+        )
     listed = [np.asarray(places[i]).item() for i in np.flatnonzero(held)[:MOST_LISTED]]
     record = {"train": int((~held).sum()), "eval": int(held.sum()), "held_out": listed}
     if before and not is_safe and before != record:
