@@ -64,7 +64,7 @@ def remembered(examine: Callable[[Path], Any], files: Sequence[Path]) -> list[An
     return [results[file] for file in files]
 
 
-def cached(kind: str, key: str, write: Callable[[Path], None], files: Sequence[Path] = ()) -> Path:
+def cached(kind: str, key: str, write: Callable[[Path], Any], files: Sequence[Path] = ()) -> Path:
     """Returns the cache's entry for `key`, which `write` makes if it is missing or damaged.
 
     Of the entries that were made from earlier versions of `files`, only the last is kept.

@@ -112,7 +112,9 @@ def _was_divided_by_name(
         held = [name.lower() for name in files or () if re.search("val|dev|test", name.lower())]
         return not held or not all("train" in name for name in held)
     if reader == "image_folder":
-        return bool(node.get("folds") or not derived["split"]["eval"])
+        trained = "/".join(["", *derived["class_names"], *(files or ()), ""]).lower()
+        has_set = re.search("/(eval|val|valid|validation|dev|test)/", trained)
+        return bool(node.get("folds") or not (has_set and derived["split"]["eval"]))
     if files is None or not isinstance(path := node.get("path"), str):  # format 1, or a list
         return False
     if not (folder := Path(path).expanduser()).is_dir():  # it may have moved

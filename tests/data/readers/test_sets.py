@@ -206,6 +206,13 @@ def test_a_run_that_continues_on_more_examples_keeps_its_eval_set(tmp_path):
     assert records[1]["held_out"] == records[0]["held_out"] and records[1]["train"] == 26
 
 
+@pytest.mark.parametrize(("classes", "by_name"), [(["cat", "train"], True), (["a", "test"], False)])
+def test_a_released_run_keeps_a_class_that_is_named_as_a_set(classes, by_name):
+    saved = {"data": {"_target_": "trainkeel.data.readers.image_folder.image_folder"}}
+    record = {"derived": {"class_names": classes, "split": {"eval": 2}}}
+    assert migrate.data_record(saved, record)["derived"]["by_name"] == by_name
+
+
 def test_a_released_run_goes_on_reading_as_it_did(tmp_path):
     """It trained on test.txt too, and took Russian for Windows-1252."""
     (tmp_path / "a.txt").write_bytes(russian := "Счастливые семьи\n".encode("cp1251"))

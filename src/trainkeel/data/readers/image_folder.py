@@ -219,12 +219,12 @@ def _sets(
     folders = _folders(root)
     named = {"train": folders}
     # A folder of images is a class, even blood_test/, unless it is named just as a set is.
-    if learnt["by_name"] and any(_has_folders(f) or _is_eval(f) for f in folders):
+    if learnt["by_name"] and any(_folders(f) or _is_eval(f) for f in folders):
         has_train = any(folder.name.lower() == "train" and _folders(folder) for folder in folders)
-        named |= sets.name_sets(folders, given, labelled=_has_folders, free_names=not has_train)
+        named |= sets.name_sets(folders, given, labelled=_folders, free_names=not has_train)
     trained = named.pop("train")
     left_out = {*folders} - {*trained}
-    nested = bool(left_out) and all(_has_folders(f) or "train" in f.name.lower() for f in trained)
+    nested = bool(left_out) and all(_folders(f) or "train" in f.name.lower() for f in trained)
     if any(len(some) > 1 for some in named.values()) or (nested and len(trained) != 1):
         raise UsageError(f"{root} has the sets {[folder.name for folder in folders]}. {_CHOOSE}")
     if nested:
@@ -240,10 +240,6 @@ def _sets(
 
 def _is_eval(folder: Path) -> bool:
     return folder.name.lower() in sets.EVAL_NAMES
-
-
-def _has_folders(folder: Path) -> bool:
-    return bool(_folders(folder))
 
 
 def _scan(root: Path, inside: list[Path]) -> tuple[list[Path], list[str]]:

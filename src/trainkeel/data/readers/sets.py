@@ -76,7 +76,7 @@ def file_sets(
     learnt: dict[str, Any],
     *,
     wanted: Callable[[Path], bool] = lambda file: True,
-    labelled: Callable[[Path], bool] = lambda file: True,
+    labelled: Callable[[Path], Any] = lambda file: True,
     free_names: bool = False,
     shards: bool = False,
 ) -> dict[str, list[Path]]:
@@ -114,7 +114,7 @@ def name_sets(
     paths: list[Path],
     given: Sequence[Path] = (),
     *,
-    labelled: Callable[[Path], bool] = lambda path: True,
+    labelled: Callable[[Path], Any] = lambda path: True,
     free_names: bool = False,
     shards: bool = False,
 ) -> dict[str, list[Path]]:
@@ -283,15 +283,13 @@ def hold_out(
     before, keys = learnt.get(entry), _without_repeats(keys)
     stored = base64.b64decode((before or {}).get("keys", ""))
     never_trained = np.isin(keys, np.frombuffer(stored, "<u8"))
-    if before and before.get("rule") == rule:
-        held, is_safe = never_trained, bool(never_trained.any())
+    is_kept = before and before.get("rule") == rule
+    if is_kept:
+        held = never_trained
+    elif folds is None and not fold:
+        held = _share(labels, fraction, name)
     else:
-        held = (
-            _share(labels, fraction, name)
-            if folds is None and not fold
-            else _fold(labels, *rule[1:])
-        )
-        stored, is_safe = keys[held].astype("<u8").tobytes(), not (held & ~never_trained).any()
+        held = _fold(labels, folds, fold)
     if held.all():
         raise UsageError(
             "data.path has only examples that this run holds out. Give it the training data, and "
@@ -299,11 +297,13 @@ def hold_out(
         )
     listed = [np.asarray(places[i]).item() for i in np.flatnonzero(held)[:MOST_LISTED]]
     record = {"train": int((~held).sum()), "eval": int(held.sum()), "held_out": listed}
-    if before and not is_safe and before != record:
+    is_safe = held.any() and never_trained[held].all()
+    if before and not is_safe and before != record:  # a record with no keys must be met exactly
         raise UsageError(
             f"The data or its split has changed, and the {name} set would have examples that this "
             f"run may have trained on. {_NEW_RUN.replace('eval', name)}"
         )
+    stored = stored if is_kept else keys[held].astype("<u8").tobytes()
     learnt[entry] = record | {"rule": rule, "keys": base64.b64encode(stored).decode()}
     log.info(f"Holding out {record['eval']:,} of {len(held):,} examples, as the {name} set.")
     return held
@@ -372,13 +372,12 @@ def hold_out_end(
         found = [
             s for s in starts if 0 <= s <= total - size and edges(s, s + size) == before["edges"]
         ]
-        if not (size and found) or fraction > before["fraction"]:
+        if not (size and found) or fraction != before["fraction"]:
             raise UsageError(
-                "The data or its split has changed, and the eval set would have tokens that this "
+                "The data or its split has changed, and the eval set could have tokens that this "
                 f"run may have trained on. {_NEW_RUN}"
             )
-        length = max(2, round(size * fraction / before["fraction"]))
-        start = found[0] + size - length
+        start, length = found[0], size
     place = {"start": start, "eval": length, "after": total - start - length}
     learnt["split"] = place | {"fraction": fraction, "edges": edges(start, start + length)}
     return start, start + length

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
@@ -29,14 +30,12 @@ def text(
     path: str | list[str] | None = None,
     eval_path: str | list[str] | None = None,
     eval_fraction: float = 0.1,
-    seq_len: int = 128,
+    seq_len: PositiveInt = 128,
     tokenizer: str | None = None,
     encoding: str | None = None,
     derived: dict[str, Any] | None = None,
     previous: dict[str, Any] | None = None,
 ) -> Data:
-    if seq_len < 1:
-        raise UsageError(f"data.seq_len={seq_len} must be at least 1.")
     coder = Tokenizer(tokenizer) if tokenizer else Bytes()
     if (derived or {}).get("tokenizer", coder.identity) != coder.identity:
         raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
@@ -97,7 +96,7 @@ class Windows:
 
 
 class Bytes:
-    identity, size = "bytes", 256
+    identity, size, rules = "bytes", 256, None
 
     def encode(self, pieces: Iterable[str]) -> Iterator[Any]:
         return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
@@ -150,9 +149,8 @@ def _tokens(
     if is_jsonl(large := max(files, key=lambda file: file.stat().st_size)):
         raise UsageError(f"{large} would be learnt with its braces and escapes. Use data=chat.")
     dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
-    rules = coder.rules if isinstance(coder, Tokenizer) else None
     names = encodings(files, encoding, learnt)
-    key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), rules, names])
+    key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), coder.rules, names])
 
     def write(draft: Path) -> None:
         log.info(f"Making tokens of {sum(f.stat().st_size for f in files):,} bytes of text, once.")
@@ -196,8 +194,6 @@ def _python_reference() -> Path:
     from pydoc_data.topics import topics
 
     content = "\n".join(dict.fromkeys(topics.values())).encode()
-
-    def write(draft: Path) -> None:
-        draft.write_bytes(content)
-
-    return cached("text", f"python-{wire.digest(content)}.txt", write)
+    return cached(
+        "text", f"python-{wire.digest(content)}.txt", lambda draft: draft.write_bytes(content)
+    )
