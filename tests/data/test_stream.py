@@ -7,6 +7,7 @@ from tests.harness import PLAIN, Run, backends, tiny
 from trainkeel.base.errors import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
+from trainkeel.data.feed import count_steps
 from trainkeel.data.stream import Stream
 from trainkeel.safety import CheckpointedEvaluator, Evaluator
 from trainkeel.stats import Concat
@@ -92,6 +93,14 @@ def test_streams_that_differ_are_not_taken_for_parts_in_silence(caplog):
         def __iter__(self):
             return map(example, np.random.default_rng().permutation(self.size).tolist())
 
+    class KeepsItsGenerator(Counting):
+        def __init__(self, rank):
+            super().__init__(50)
+            self.rng = np.random.default_rng()
+
+        def __iter__(self):
+            return map(example, self.rng.permutation(self.size).tolist())
+
     def opened(make, **declared):
         def on_rank(peers):
             vars(source := make(peers.rank)).update(declared)
@@ -105,7 +114,8 @@ def test_streams_that_differ_are_not_taken_for_parts_in_silence(caplog):
     assert opened(parts, per_rank=True) == ["True"] * 2 and "WARNING" not in caplog.text
     assert opened(parts) == ["True"] * 2 and "taken to be divided" in caplog.text
     assert all("per_rank is false" in error for error in opened(parts, per_rank=False))
-    assert all("each time it is opened" in error for error in opened(lambda _: Unseeded(50)))
+    for make in (lambda _: Unseeded(50), KeepsItsGenerator):
+        assert all("each time it is opened" in error for error in opened(make))
 
 
 def test_streams_that_cannot_work_are_refused():
@@ -115,6 +125,8 @@ def test_streams_that_cannot_work_are_refused():
 
     with pytest.raises(UsageError, match="eval set is empty"):
         Stream(Counting(0), "eval", Peers())
+    with pytest.raises(UsageError, match="A stream has no epochs"):
+        count_steps(Stream(Counting(9), "train", Peers()), 1, 4, 0, 0)
     for source, message in [(iter(indexed(3)), "state_dict"), (Opaque(3), "can't be saved")]:
         with pytest.raises(Exception, match=message):
             Stream(source, "eval", Peers())
@@ -170,7 +182,6 @@ def test_ranks_with_their_own_streams_end_together_and_resume_exactly(
 @pytest.mark.parametrize(
     ("sizes", "more", "message"),
     [
-        (99, ["train.epochs=1"], "A stream has no epochs"),
         (99, ["data.workers=2"], "can't read a stream"),
         ("[99,0]", ["cluster.processes=2"], "empty on rank 1"),
         ("[99,99]", ["cluster.processes=2", "data_readiness=none"], "data_readiness=strict"),

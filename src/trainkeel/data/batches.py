@@ -34,7 +34,7 @@ class Item(NamedTuple):
     new_shape: bool = False  # the step will compile for it, on all ranks
     steps: int = 1  # more only where the data is on the device: see ResidentFeed
     # Each row's place in its set, as long as the mask. With the data on the device, a line a step.
-    index: Any = None  # type: ignore[assignment]
+    index: Any = None
 
 
 class OnDemand(Iterator[Item]):

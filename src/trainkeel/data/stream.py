@@ -81,21 +81,19 @@ class Stream:
             raise UsageError(f"The {name} set is empty. Check the data config.")
         self.divided = peers.data.size > 1 and getattr(source, "per_rank", differ)
         self.parts = peers.data.size if self.divided else 1
-        again, _ = collective_call(peers, f"reopening the {name} stream", self._read_head)
-        self._check_beginning(differ, peers.fold("streams that change", again != head, max))
+        self._check_beginning(differ)
         if self.divided:
             self._labels.append(peers.data.rank)
-        self.example = downcast(
-            peers.fold("a stream's example", example, lambda a, b: a or b), self
-        )
+        example = peers.fold("a stream's example", example, lambda a, b: a or b)
+        self.example = downcast(example, self)
         self.identity = {"examples": "streamed", "fingerprint": fingerprint}
         if peers.data.size > 1:
             how = "has its own part of" if self.divided else "reads, and keeps its slice of,"
             log.info(f"Each rank {how} the {name} stream.")
 
-    def first(self, count: int) -> list[Any]:
+    def first(self, count: int, start: Position = START) -> list[Any]:
         with self._one_pass():
-            return self._open(START).take(count)
+            return self._open(start).take(count)
 
     def batches(
         self, layout: Layout, position: Any, limit: int | None, num_classes: int | None
@@ -156,13 +154,21 @@ class Stream:
             )
         return saved[self._peers.data.rank if self.divided else 0]
 
-    def _check_beginning(self, ranks_differ: bool, changes: bool) -> None:
+    def _check_beginning(self, ranks_differ: bool) -> None:
         """If each rank shuffles the whole stream with no seed, it looks sharded but isn't."""
         problem = f"The {self._name} stream begins differently on each rank"
         fix = "If your code divides it, set its per_rank = True. If not, give it a fixed seed."
         if ranks_differ and not self.divided:
             raise UsageError(f"{problem}, though per_rank is false. Give its shuffle a fixed seed.")
-        if ranks_differ and not hasattr(self._source, "per_rank"):
+        start, unexplained = START, ranks_differ and not hasattr(self._source, "per_rank")
+        if unexplained:  # perhaps by a generator of its own, which would begin alike once more
+            with self.generators.preserved():
+                self.generators.seed("reopening")
+                start = START._replace(generators=wire.encode(get_states(self.generators.own)))
+        label = f"reopening the {self._name} stream"
+        again, _ = collective_call(self._peers, label, lambda: self._read_head(start))
+        changes = self._peers.fold("streams that change", again != self._head, max)
+        if unexplained:
             if changes:
                 raise UsageError(f"{problem}, and each time it is opened. {fix}")
             if self._peers.rank == 0:
@@ -173,9 +179,9 @@ class Stream:
                 "fixed seed, and have load_state_dict restore all that decides its examples."
             )
 
-    def _read_head(self) -> tuple[str | None, Batch]:
+    def _read_head(self, start: Position = START) -> tuple[str | None, Batch]:
         """Returns a digest of the first examples, and the very first as a batch."""
-        if not (first := self.first(COMPARED)):
+        if not (first := self.first(COMPARED, start)):
             return None, {}
         digest = wire.digest(self._assemble(first, [0]) if collates(self) else first)
         return digest, self._assemble(first[:1], [0])[0]
@@ -198,19 +204,21 @@ class Stream:
         """Returns a reader that has reached `position`, by the same examples as the run did."""
         if (reader := self._open(position)).reaches(position):
             return reader
-        if position.head == self._head and position.behind < position.examples:
+        if position.head == self._head:
             log.info(
                 f"The {self._name} stream's state doesn't bring it back, so its first "
                 f"{position.examples:,} examples are read again."
             )
-        if position.head == self._head and (reader := self._open(START)).reaches(position):
-            return reader
+            if (reader := self._open(START)).reaches(position):
+                return reader
         self.mismatch = (
             f"The {self._name} stream gives other examples than it gave this run, from its saved "
             "state and from its start alike. Its contents have changed, or it draws from a "
-            "generator with no seed, or its state_dict lacks something that decides its examples."
+            "generator with no seed, or its state_dict lacks something. Restore the data, or give "
+            "the stream a seed and a complete state."
         )
-        log.warning(self.mismatch)
+        if self._name != "train":  # whose resume the trainer refuses
+            log.warning(self.mismatch)
         (reader := self._open(position)).reaches(position)
         return reader
 
