@@ -57,6 +57,7 @@ def _secrets_end_with_their_test(monkeypatch):
 
 @pytest.fixture
 def environment(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2")
     monkeypatch.setenv("DATABASE", "db://me:pw@host/x")
     for name, value in {"MY_TOKEN": FIRST, "PLAIN": SECOND, "LR": "0.5", "PIN_SECRET": "7"}.items():
         monkeypatch.setenv(name, value)
@@ -127,6 +128,7 @@ def test_the_text_around_a_secret_is_compared():
         ("a.url=s3://me:p/w@bucket/x", "p/w"),
         ("a.urls=['https://host/x?n=1&X-Amz-Signature=9f8e7d6c5b','${oc.env:LR}']", "9f8e7d6c5b"),
         (f"a.url=https://host/{FIRST}/x", FIRST),
+        ("a.args=[-p,hunter2]", "hunter2"),
         ("a.password=${oc.env:UNSET,abc}", "abc"),
     ],
 )
@@ -140,7 +142,8 @@ def test_a_typed_secret_becomes_a_reference_to_the_same_value(typed, secret, env
     assert secret not in scrub(f"It said {value(typed)}.")
 
 
-def test_settings_are_not_taken_for_secrets():
+def test_settings_are_not_taken_for_secrets(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "images")
     settings = [
         "a.key=images",
         "a.key=layer1.conv_2",

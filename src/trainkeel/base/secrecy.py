@@ -41,7 +41,7 @@ _PLACEHOLDER = r"\$\{oc\.env:\w+\}|<hidden>"
 
 # Credentials that their place gives away. In a URL, digits before a slash are a port.
 _IN_URL = re.compile(
-    r"://(?P<name>[^\s/:@]*:(?!\d+/|:))?(?P<value>(?(name)[^\s@]+(@[^\s@/]+)*|[^\s/:@]+))(?=@)"
+    r'://(?P<name>[^\s/:@"]*:(?!\d+/|:))?(?P<value>(?(name)[^\s@"]+(@[^\s@/"]+)*|[^\s/:@"]+))(?=@)'
 )
 _ASSIGNED = re.compile(
     r"(?<![\w-])(?P<name>[\w-]*(token|secret|passw(or)?d|key|authorization|sig|signature))"

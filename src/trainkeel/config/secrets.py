@@ -53,8 +53,10 @@ def store_secrets(tree: Any, origin: str) -> Any:
         if not isinstance(value, str):
             return value
         value = _WITH_DEFAULT.sub(without_default, value)
+        value = secrecy.replace_credentials(value, reference)
+        # The shell may have expanded one. A plain word or number is more likely a coincidence.
         return secrecy.replace_secrets(
-            secrecy.replace_credentials(value, reference), reference, "record"
+            value, lambda found: found if _is_word(found) else reference(found), "message"
         )
 
     return map_leaves(store, tree)
@@ -137,6 +139,10 @@ def same_but_for_secrets(old: Any, new: Any) -> bool:
 
 def _key(path: KeyPath) -> str:
     return dotted(tuple(part for part in path if isinstance(part, str)))
+
+
+def _is_word(text: str) -> bool:
+    return len(text) < 16 and (text.isalpha() or text.replace(".", "").isdigit())
 
 
 def _is_typed_secret(key: str, value: Any) -> bool:
