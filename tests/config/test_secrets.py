@@ -155,6 +155,7 @@ def test_settings_are_not_taken_for_secrets(monkeypatch):
     assert store_typed_secrets(settings) == settings
     text = "loss_per_token=0.123456789 token = tokens[0]; f(password=password, key=step0042ab)"
     assert scrub(text) == text
+    assert scrub("f(password='abc', token='the')") == "f(password='<hidden>', token='the')"
 
 
 @pytest.mark.parametrize("secret", ["7", "1234", "cat", "finished", "Zq7xK", 'a "b" c/d', FIRST])

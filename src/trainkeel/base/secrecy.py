@@ -41,7 +41,8 @@ _PLACEHOLDER = r"\$\{oc\.env:\w+\}|<hidden>"
 
 # Credentials that their place gives away. In a URL, digits before a slash are a port.
 _IN_URL = re.compile(
-    r'://(?P<name>[^\s/:@"]*:(?!\d+/|:))?(?P<value>(?(name)[^\s@"]+(@[^\s@/"]+)*|[^\s/:@"]+))(?=@)'
+    r'://(?P<name>[^\s/:@"]*:(?!\d+/|:))?'
+    r'(?P<value>(?(name)[^\s@"]{1,2000}+(@[^\s@/"]+)*|[^\s/:@"]+))(?=@)'
 )
 _ASSIGNED = re.compile(
     r"(?<![\w-])(?P<name>[\w-]*(token|secret|passw(or)?d|key|authorization|sig|signature))"
@@ -235,7 +236,9 @@ def _is_credential(match: re.Match[str]) -> bool:
         return False
     if match.re is _IN_URL:
         return bool(name) or not _is_plain(value)
-    if name.isupper() and f"{name}=" in match[0]:  # as in a shell script
+    in_shell = name.isupper() and f"{name}=" in match[0]
+    in_quotes = match[0].removesuffix(value).endswith(("'", '"'))
+    if in_shell or (in_quotes and name.lower() not in ("token", "key")):
         return is_secret_value(name, value)
     in_query = match.string.endswith(("?", "&"), 0, match.start())
     if re.search(r"(^|_)sig(nature)?$|^key$", _snake_case(name)):  # elsewhere, ordinary words
