@@ -28,15 +28,22 @@ def with_experiment(folder, content):
     return Run(folder / "run", f"--config-dir={conf}", "experiment=mine")
 
 
+def test_each_form_reads_as_the_clean_file(tmp_path):
+    def read(content):
+        (tmp_path / "a.yaml").write_bytes(content)
+        result = FileConfigSource("main", f"file://{tmp_path}").load_config("a")
+        return result.header, result.config
+
+    for content in FORMS.values():
+        assert read(content) == read(CLEAN.encode())
+
+
 @pytest.mark.slow
-def test_each_form_gives_the_run_of_the_clean_file(tmp_path):
-    clean = with_experiment(tmp_path / "clean", CLEAN.encode())
-    clean.train()
-    for name, content in FORMS.items():
-        run = with_experiment(tmp_path / name, content)
-        run.train()
-        run.assert_equals(clean)
-        assert repr(yaml.safe_load((run.dir / "config.yaml").read_text())["train"]["steps"]) == "20"
+def test_counts_with_exponents_and_leading_zeros_train(tmp_path):
+    run = with_experiment(tmp_path, FORMS["numbers"])
+    run.train()
+    saved = yaml.safe_load((run.dir / "config.yaml").read_text())
+    assert repr((saved["train"]["steps"], saved["schedule"]["warmup_steps"])) == "(20, 10)"
 
 
 @pytest.mark.parametrize(

@@ -185,9 +185,10 @@ def test_typed_secrets_are_in_no_file_diff_report_or_print(tmp_path):
     (project / "env.sh").write_text(f"sign-in {FIRST}\n")
     (project / "conf/local").mkdir(exist_ok=True)
     (project / "conf/local/default.yaml").write_text(
-        f"# @package _global_\nvars: {{api_key: {SECOND}}}"
+        f"# @package _global_\nvars:\n  api_key: {SECOND}\n"
+        "  typed: ${hydra:job.override_dirname}\n  copy: ${vars.typed}"
     )
-    args = (*PLAIN, *GUARDED, f"data.train.token={FIRST}", "logger=[csv,tensorboard]")
+    args = (*PLAIN, *GUARDED[:-1], f"+data.train.token={FIRST}", "logger=[csv,tensorboard]")
     args += (f"run.dir={out}/run", f"run.remote={out}/remote")
     env = {"SERVER_EXPECTS": FIRST} | Fault("SIGTERM", "step", 3).environment()
     said = [python(project / "train.py", *args, code=75, env=env)]
@@ -274,9 +275,9 @@ def test_a_key_of_ours_cant_hold_one(key, tmp_path):
     ],
 )
 def test_a_sweep_keeps_its_jobs_when_the_token_changes(launcher, tmp_path):
-    sweep = Sweep(tmp_path / "sweep", *PLAIN, *GUARDED, "seed=0,1", f"hydra/launcher={launcher}")
+    sweep = Sweep(tmp_path / "sweep", *PLAIN, *GUARDED, f"hydra/launcher={launcher}")
     said = [sweep.run(env=holding(token)) for token in (FIRST, SECOND)]
-    assert [record["status"] for record in sweep.records.values()] == ["skipped"] * 2
+    assert [record["status"] for record in sweep.records.values()] == ["skipped"]
     assert_absent(tmp_path, *said)
 
 

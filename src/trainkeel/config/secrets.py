@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -36,11 +38,11 @@ def store_secrets(tree: Any, origin: str) -> Any:
     """
 
     def store(path: KeyPath, value: Any) -> Any:
-        key, stored = _key(path), list[str]()
+        key, numbers = _key(path), count()
 
         def reference(secret: str) -> str:
-            stored.append(secret)
-            return _store(secret, [origin, *path, *([len(stored)] if stored[1:] else [])])
+            number = next(numbers)  # a text may hold several
+            return _store(secret, (origin, *path, number) if number else (origin, *path))
 
         def without_default(match: re.Match[str]) -> str:
             if not (is_secret_value(key, match[2]) or is_secret_value(match[1], match[2])):
@@ -89,8 +91,9 @@ def _resolve(config: DictConfig) -> dict[str, Any]:
         if not (isinstance(found, str) and _STAND_IN.search(found)):
             if found == value or value != value:  # NaN
                 # Hydra's own resolvers, as in ${hydra:job.override_dirname}, see the real config.
-                from_hydra = isinstance(value, str) and "${hydra:" in str(written.get(path))
-                return secrecy.scrub(value, "message") if from_hydra else value
+                if isinstance(value, str) and value != written.get(path):
+                    return secrecy.replace_secrets(value, partial(_store, place=path), "message")
+                return value
         else:
             kept = _STAND_IN.sub(lambda match: stand_ins[match[0]][1], found)
             with suppress(UsageError):
@@ -152,7 +155,7 @@ def _is_typed_secret(key: str, value: Any) -> bool:
     return is_literal and is_secret_value(key, value)
 
 
-def _store(secret: str, place: list[Any]) -> str:
+def _store(secret: str, place: KeyPath) -> str:
     """Returns a reference to it. One that the shell has expanded keeps the user's variable."""
     own = re.sub(r"\W+", "_", "_".join([STORED, *map(str, place)]), flags=re.ASCII).upper()
     users = (k for k, v in os.environ.items() if v == secret and not k.startswith(STORED))

@@ -83,7 +83,7 @@ def hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
 
 
 def _check_remotes(config: DictConfig, overrides: list[str]) -> None:
-    """Each job checks its own, but by then Hydra has printed it and saved it in multirun.yaml."""
+    """Each job checks its own too, but by then Hydra has saved a URL's query in multirun.yaml."""
     unresolved: Any = OmegaConf.to_container(config)
     given = [arg for arg in overrides if arg.lstrip("+").startswith("run.remote=")]
     for text in (*given, unresolved.get("run", {}).get("remote")):
