@@ -2,22 +2,39 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainkeel.cluster import Peers
-from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.runtime import Runtime, StateArrays
 from trainkeel.stats import Loss
+from trainkeel.task import LrScale
 
 OWN_BYTES = 200  # of a stream's position, and of a hook's state
 here = threading.local()  # `rank`, in a rank's main thread
 
 
+class OneCount(StateArrays):
+    safetensors_tag = "np"
+
+    def non_finite(self, state: Any) -> list[str]:
+        return []
+
+    def parameters(self, state: Any) -> Any:
+        return {"count": state["model"]}
+
+    def weights(self, state: Any) -> Any:
+        return iter(self.parameters(state).items())
+
+    def load_weights(self, state: Any, weights: Any) -> Any:
+        raise NotImplementedError
+
+
 class NoFramework(Runtime):
-    devices, device_kind, compiles, safetensors_tag = 1, "cpu", False, "np"
+    devices, device_kind, compiles, arrays = 1, "cpu", False, OneCount()
+    lr_scale = LrScale()
 
     def __init__(self, peers: Peers, before_step: Callable[[int], None] = lambda _: None) -> None:
         self.peers, self._before_step = peers, before_step
@@ -30,28 +47,10 @@ class NoFramework(Runtime):
         self._before_step(step)
         return self._task.train_step(state, batch, None)
 
-    def parameters(self, state: Any) -> Any:
-        return {"count": state["model"]}
-
-    def weights(self, state: Any) -> Any:
-        return iter(self.parameters(state).items())
-
-    def non_finite(self, state: Any) -> list[str]:
-        return []
-
-    def profiling(self, folder: Path) -> Any:
-        return nullcontext()
-
-    def peak_device_memory(self) -> None:
-        return None
-
     def close(self) -> None:
         pass
 
     def evaluating(self, state: Any) -> Any:
-        raise NotImplementedError
-
-    def load_weights(self, state: Any, weights: Any) -> Any:
         raise NotImplementedError
 
 

@@ -2,14 +2,14 @@
 
 import os
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 
 from trainkeel.cluster import Peers
-from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.runtime import Runtime, StateArrays
 from trainkeel.stats import Accuracy, Loss, Mean
 from trainkeel.task import StepInfo, call_with_info, in_step
 
@@ -40,14 +40,31 @@ class FolderStore:
         (self.folder / quote(key, safe="")).unlink(missing_ok=True)
 
 
+class PlainArrays(StateArrays):
+    safetensors_tag = "np"
+
+    def non_finite(self, state):
+        return [name for name, array in state.items() if not np.isfinite(array).all()]
+
+    def parameters(self, state):
+        return {"kernel": state["model"]}
+
+    def weights(self, state):
+        yield from self.parameters(state).items()
+
+    def load_weights(self, state, weights):
+        return state | {"model": weights["kernel"]}
+
+
 class PlainRuntime(Runtime):
-    devices, device_kind, compiles, safetensors_tag = 1, "cpu", False, "np"
+    devices, device_kind, compiles, arrays = 1, "cpu", False, PlainArrays()
 
     def __init__(self, settings, placement):
         name = f"{os.getppid()}-{placement.port}"
         folder = Path(os.environ["TRAINKEEL_CACHE"], "stores", name)
         store = FolderStore(folder) if placement.size > 1 else None
         self.peers, self.seed = Peers(placement.rank, placement.size, store), settings.seed
+        self.begin(settings)
 
     def init(self, task, model_only=False):
         self.task, task.all_reduce = task, self.all_reduce
@@ -69,24 +86,6 @@ class PlainRuntime(Runtime):
     @contextmanager
     def evaluating(self, state):
         yield lambda batch, *_: self.task.eval_step(state["model"], batch)
-
-    def non_finite(self, state):
-        return [name for name, array in state.items() if not np.isfinite(array).all()]
-
-    def parameters(self, state):
-        return {"kernel": state["model"]}
-
-    def weights(self, state):
-        yield from self.parameters(state).items()
-
-    def load_weights(self, state, weights):
-        return state | {"model": weights["kernel"]}
-
-    def profiling(self, folder):
-        return nullcontext()
-
-    def peak_device_memory(self):
-        return None
 
     def close(self):
         pass

@@ -37,7 +37,7 @@ def runtime_on(*overrides, devices=None, steps_per_call=1):
 
 
 def setup_for(runtime, model, optimizer=SGD, schedule=CONSTANT, **more):
-    optimizer = runtime.optimizer(optimizer, schedule)
+    optimizer = runtime.lr_scale.configured(optimizer, schedule)
     return Setup(None, model, optimizer, schedule, lr_scale=runtime.lr_scale, **more)
 
 

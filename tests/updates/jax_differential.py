@@ -221,7 +221,7 @@ def start_ours(program, resumed):
 
 def train_ours(program, attempts, weights, batches, resume_at, folder):
     runtime, blank = attempts[0]
-    state, stats = runtime.load_weights(copied(blank), weights), []
+    state, stats = runtime.arrays.load_weights(copied(blank), weights), []
     for done, batch in enumerate(batches):
         if done == resume_at:
             saved = save(runtime, runtime.flush(state), folder)
@@ -235,7 +235,7 @@ def train_ours(program, attempts, weights, batches, resume_at, folder):
     state = runtime.flush(state)
     parts = [s["loss"] if program.microbatches > 1 else [s["loss"]] for s in stats]
     totals = [sum(float(np.asarray(part.total)) for part in step) for step in parts]
-    return dict(runtime.weights(state)), totals, runtime.learning_rates(state)
+    return dict(runtime.arrays.weights(state)), totals, runtime.learning_rates(state)
 
 
 # The same by hand.

@@ -22,7 +22,7 @@ from starter.jax.muon import muon  # noqa: E402
 from starter.jax.transformer import Transformer  # noqa: E402
 from tests.updates.jax_bench import runtime_on, settings, setup_for  # noqa: E402
 from trainkeel.backends.jax import LossTask  # noqa: E402
-from trainkeel.backends.jax.options import configure  # noqa: E402
+from trainkeel.backends.jax.distributed import configure  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 
 ROWS, TOKENS, WIDTH, WORDS = 4, 6, 16, 97

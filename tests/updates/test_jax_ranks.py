@@ -77,7 +77,7 @@ def test_a_seed_gives_the_same_weights_at_any_process_count(tmp_path):
     ],
 )
 def test_whether_ranks_share_a_cache(folders, shared, tmp_path, monkeypatch):
-    from trainkeel.backends.jax.options import all_see_one_folder
+    from trainkeel.backends.jax.distributed import all_see_one_folder
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
@@ -88,18 +88,18 @@ def test_whether_ranks_share_a_cache(folders, shared, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("alike", [True, False])
 def test_gpu_ranks_whose_keys_differ_use_no_cache(alike, monkeypatch):
-    from trainkeel.backends.jax import options
+    from trainkeel.backends.jax import distributed
 
-    updates, real, rank = [], options.topology(), threading.local()
+    updates, real, rank = [], distributed.topology(), threading.local()
     config = SimpleNamespace(update=lambda *change: updates.append(change))
     config.jax_enable_compilation_cache, config.jax_compilation_cache_dir = True, "gs://bucket"
     gpu = SimpleNamespace(config=config, default_backend=lambda: "gpu")
-    monkeypatch.setattr(options, "jax", gpu)
-    monkeypatch.setattr(options, "topology", lambda: rank.topology)
+    monkeypatch.setattr(distributed, "jax", gpu)
+    monkeypatch.setattr(distributed, "topology", lambda: rank.topology)
 
     def start(peers):
         rank.topology = real if alike else f"{real}{peers.rank}"
-        options.drop_cache_unless_shared(peers)
+        distributed.drop_cache_unless_shared(peers)
 
     assert real and on_ranks(2, start) == [None, None]
     assert updates == ([] if alike else [("jax_enable_compilation_cache", False)] * 2)

@@ -1,7 +1,6 @@
 """What the drawn cases don't reach: odd models, rates, restoring by name, and narrowing."""
 
 import logging
-import random
 from functools import partial
 
 import numpy as np
@@ -16,8 +15,8 @@ from flax import nnx  # noqa: E402
 from tests.updates.jax_bench import STORE, runtime_on, save, setup_for  # noqa: E402
 from trainkeel.backends.jax import Descent, LossTask, Network  # noqa: E402
 from trainkeel.backends.jax.arrays import checksums, named  # noqa: E402
-from trainkeel.backends.jax.narrowing import check_batch  # noqa: E402
 from trainkeel.backends.jax.orbax import OrbaxStore  # noqa: E402
+from trainkeel.backends.jax.state_arrays import check_batch  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 from trainkeel.schedules import Cosine  # noqa: E402
 from trainkeel.stats import Image, Loss, Max, Text  # noqa: E402
@@ -162,13 +161,13 @@ def test_lr_scale_applies_once_and_the_logged_rate_is_the_one_used(own, moves, r
     assert runtime.learning_rates(state) == pytest.approx(rates)
 
 
-def test_the_rate_follows_the_optimizers_own_count():
+def test_the_rate_follows_the_runs_step_and_not_the_count_of_updates():
     every_other = partial(Task, own=lambda setup: optax.MultiSteps(setup.optimizer(), 2))
     runtime, state = start(task=every_other, schedule=Cosine(4))
     state, _ = train(runtime, state, steps=4)
-    assert runtime.learning_rates(state) == pytest.approx(
-        {"lr": -float(state["model"]["body"]) - 0.1}
-    )
+    second, fourth = 0.1 * Cosine(4)(1), 0.1 * Cosine(4)(3)
+    assert float(state["model"]["body"]) == pytest.approx(-second - fourth)
+    assert runtime.learning_rates(state) == pytest.approx({"lr": fourth})
 
 
 def test_lr_scale_reaches_the_configs_optimizer_with_no_descent(said):
@@ -232,8 +231,8 @@ def test_weights_of_any_type_and_name_come_back_the_same(said, tmp_path, x64):
         return nnx.Variable({k[6:]: jnp.zeros_like(v) for k, v in given.items()})
 
     runtime, state = start(partial(Line, table=table))
-    saved = save(runtime, runtime.load_weights(state, given), tmp_path)
-    found = dict(runtime.weights(STORE.restore(state, saved)))
+    saved = save(runtime, runtime.arrays.load_weights(state, given), tmp_path)
+    found = dict(runtime.arrays.weights(STORE.restore(state, saved)))
     for name, array in given.items():
         assert (found[name].dtype, found[name].tobytes()) == (array.dtype, array.tobytes())
     assert not said.text
@@ -241,7 +240,7 @@ def test_weights_of_any_type_and_name_come_back_the_same(said, tmp_path, x64):
 
 def test_loading_warns_only_of_weights_that_change(said):
     runtime, state = start()
-    runtime.load_weights(state, {"body": np.array(0.5), "head": np.array(0.1)})
+    runtime.arrays.load_weights(state, {"body": np.array(0.5), "head": np.array(0.1)})
     assert "head (float64 to float32)" in said.text and "body" not in said.text
 
 
@@ -263,17 +262,10 @@ def test_a_kept_field_needs_x64(dtype):
         check_batch(batch, ["time"])
 
 
-def test_a_draw_from_a_global_generator_is_the_same_in_each_attempt_and_is_warned_of(said):
-    model = partial(Line, forward=lambda model: random.random() + np.random.rand())
-    _, first = train(*start(model, steps_per_call=4))
-    assert said.text.count("The train step draws from") == 1
-    assert train(*start(model), first=3)[1] == first
-
-
-def test_a_draw_that_doesnt_reach_the_program_isnt_warned_of(said):
+def test_a_draw_that_doesnt_reach_the_program_isnt_refused():
     """As when the thread that reads the data draws during the trace."""
-    train(*start(partial(Line, forward=lambda model: np.random.rand() > 2)))
-    assert not said.text
+    drawing = start(partial(Line, forward=lambda model: np.random.rand() > 2))
+    assert train(*drawing)[1] == train(*start(partial(Line, forward=lambda model: False)))[1]
 
 
 def test_text_and_images_survive_a_compiled_eval_step():

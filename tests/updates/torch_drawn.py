@@ -16,7 +16,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from trainkeel.backends.torch import Descent, optimizers, prepare, summing
+from trainkeel.backends.torch import Descent, grad_allreduce, optimizers, prepare
 from trainkeel.backends.torch.dcp import DcpStore
 from trainkeel.backends.torch.runtime import TorchRuntime
 from trainkeel.cluster.collective import assert_same
@@ -239,7 +239,7 @@ def by_trainkeel(case, runtime, store, folder, first):
     make_optimizer = OPTIMIZERS[case.optimizer][0]
     settings = {"clip_norm": case.clip, "sharding": case.sharding, "lr_scale": runtime.lr_scale}
     settings |= {"shard_size": case.shard_size, "remat": case.remat}
-    summing.LEAST_BYTES = case.bucket_bytes
+    grad_allreduce.LEAST_BYTES = case.bucket_bytes
     setup = Setup(None, None, make_optimizer, case.schedule, case.microbatches, **settings)
     state, rates = runtime.init(Task(case, setup, rank)), []
     if first:
@@ -247,8 +247,8 @@ def by_trainkeel(case, runtime, store, folder, first):
     for step in range(first, STEPS):
         batch = {name: np.split(array, size)[rank] for name, array in batch_at(case, step).items()}
         if step == case.resume and not first:
-            assert not runtime.non_finite(state)
-            assert_same(runtime.peers, "the state", runtime.replica_checksums(state))
+            assert not runtime.arrays.non_finite(state)
+            assert_same(runtime.peers, "the state", runtime.arrays.replica_checksums(state))
             store.save(state, folder)()
             runtime.peers.barrier("saved")
         if case.evaluates and not first:

@@ -230,7 +230,7 @@ def _load_export(
 
     if not rank_zero_call(session.peers, "verifying the export", is_as_recorded):
         raise UsageError(f"{path} isn't the file that the run wrote at step {step}. Put that back.")
-    arrays = session.runtime.parameters(state)
-    weights = matching_weights(path, arrays, session.runtime.weight_aliases(state))
+    arrays = session.runtime.arrays.parameters(state)
+    weights = matching_weights(path, arrays, session.runtime.arrays.weight_aliases(state))
     check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, session.runtime, state)
-    return session.runtime.load_weights(state, weights), step
+    return session.runtime.arrays.load_weights(state, weights), step

@@ -67,7 +67,7 @@ class Evaluation:
     def run(self, state: State, step: int, variant: str = "") -> Scores:
         """`variant` names weights other than the run's own, as in eval/ema/loss."""
         self.activity.enter("evaluation")
-        weights = digest_weights(self.runtime.weights(state))
+        weights = digest_weights(self.runtime.arrays.weights(state))
         merged: dict[str, Stats] = {}
         summaries: dict[str, Summary] = {}
         with self.runtime.evaluating(state) as eval_step:

@@ -47,10 +47,12 @@ class Exporter:
     def export(self, name: str, state: State, step: int, progress: Progress) -> None:
         runtime = self._runtime
         self._activity.enter("save")
-        if bad := runtime.non_finite({"model": state["model"]}):  # a hook may have changed it
+        if bad := runtime.arrays.non_finite(
+            {"model": state["model"]}
+        ):  # a hook may have changed it
             raise RunError(f"{bad[0]} is not finite, so {name}.safetensors wasn't written")
         draft = self._folder / f".{name}.next" if runtime.peers.rank == 0 else None
-        export_weights(runtime.weights(state), draft, runtime.safetensors_tag)
+        export_weights(runtime.arrays.weights(state), draft, runtime.arrays.safetensors_tag)
         if draft:
             self._drafts[name] = step, draft
         self._publish(progress)
@@ -88,9 +90,9 @@ class Exporter:
             if state or not rank_zero_call(runtime.peers, "the exports", lambda: records.has(name)):
                 yield state
                 return
-        path, aliases = exports.path_of(self._folder, name), runtime.weight_aliases(own)
-        with runtime.using_weights(own, arrays := runtime.parameters(own)) as state:
-            yield runtime.load_weights(state, matching_weights(path, arrays, aliases))
+        path, aliases = exports.path_of(self._folder, name), runtime.arrays.weight_aliases(own)
+        with runtime.arrays.using_weights(own, arrays := runtime.arrays.parameters(own)) as state:
+            yield runtime.arrays.load_weights(state, matching_weights(path, arrays, aliases))
 
     @contextmanager
     def _from_checkpoint(self, own: State, step: int | None) -> Iterator[State | None]:
@@ -99,7 +101,7 @@ class Exporter:
             checkpoints.wait()
             steps = rank_zero_call(runtime.peers, "listing checkpoints", checkpoints.known_steps)
             if step in steps and not checkpoints.damage(step):
-                with runtime.using_weights(own, runtime.parameters(own)) as state:
+                with runtime.arrays.using_weights(own, runtime.arrays.parameters(own)) as state:
                     yield state | checkpoints.restore(step, {"model": state["model"]})
                 return
         yield None

@@ -56,10 +56,10 @@ class HookState:
         self._activity.enter("save")
         if changed := self._changed_attributes(state):
             own[ATTRIBUTES] = self._config, changed
-        parameters = runtime.parameters(state) if own else {}
+        parameters = runtime.arrays.parameters(state) if own else {}
 
         def pack_array(name: str, path: tree.KeyPath, array: Any) -> Any:
-            packed = runtime.pack_array(array, parameters.get(path[-1]) if path else None)
+            packed = runtime.arrays.pack_array(array, parameters.get(path[-1]) if path else None)
             key = wire.digest([name, path])
             if "values" not in packed:
                 stored[key] = array
@@ -136,7 +136,7 @@ class HookState:
     def _changed_attributes(self, state: State) -> dict[str, Any]:
         # A hook with no state_dict may keep large arrays, such as an average of the weights.
         stateless = {id(h.object) for h in self._hooks[1:] if "state_dict" not in h.methods}
-        weights = set(map(_address, self._runtime.parameters(state).values()))
+        weights = set(map(_address, self._runtime.arrays.parameters(state).values()))
         changed: dict[str, Any] = {}
         found, incomplete = self._find(state), set()
         self.when_packed = {name: fingerprint(each.value) for name, each in found.items()}
@@ -191,12 +191,14 @@ class HookState:
             raise RunError(f"its state can't be saved: {error}") from None
 
     def _decode(self, content: bytes, state: State, read: Callable[[State], State]) -> Any:
-        value, parameters = wire.decode(content), self._runtime.parameters(state)
+        value, parameters = wire.decode(content), self._runtime.arrays.parameters(state)
         arrays: dict[str, Any] = {}
         unfilled: dict[str, Any] = {}
         for path, leaf in tree.leaves(value, _children):
             if isinstance(leaf, dict):
-                array = self._runtime.unpack_array(leaf, parameters.get(path[-1]) if path else None)
+                array = self._runtime.arrays.unpack_array(
+                    leaf, parameters.get(path[-1]) if path else None
+                )
                 (arrays if "values" in leaf else unfilled)[leaf[ARRAY]] = array
         if unfilled:
             arrays |= read({ENTRY: unfilled})[ENTRY]

@@ -109,7 +109,7 @@ class LiveRun:
     def weights(self) -> Mapping[str, Any]:
         """The model's arrays by name. They aren't copies, so the next step overwrites them."""
         trainer = self._trainer
-        return MappingProxyType(trainer.runtime.parameters(trainer.flush()))
+        return MappingProxyType(trainer.runtime.arrays.parameters(trainer.flush()))
 
     @property
     def losses(self) -> dict[int, float]:
@@ -160,7 +160,7 @@ class LiveRun:
             if tuple(array.shape) != (shape := tuple(own[key].shape)):
                 raise RunError(f"{key} has shape {tuple(array.shape)}, but the model's is {shape}.")
         weights = {key: _as_type_of(own[key], array) for key, array in weights.items()}
-        with trainer.runtime.using_weights(trainer.state, weights) as state:
+        with trainer.runtime.arrays.using_weights(trainer.state, weights) as state:
             yield state
         trainer.activity.enter(self._phase)
 

@@ -102,7 +102,7 @@ class Parts:
         return Setup(
             data=spec,
             model=self._model(spec),
-            optimizer=self.runtime.grouped_optimizer(self.groups, schedule),
+            optimizer=self.runtime.optimizer(self.groups, schedule),
             schedule=schedule,
             microbatches=microbatches,
             precision=config.train.precision,

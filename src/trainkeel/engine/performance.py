@@ -53,7 +53,7 @@ class Performance:
             "step_time": (spent["step"] + spent["hooks"] + spent["read"]) / steps,
             "data_wait": spent["read"] / steps,
             "peak_memory": _peak_host_memory(),
-            "peak_device_memory": self._runtime.peak_device_memory(),
+            "peak_device_memory": self._runtime.monitor.peak_memory(),
         }
         most, longest, least = self._stats.gather((mine, own, -own), "max", label="perf")
         row = {name: value for name, value in most.items() if value is not None}

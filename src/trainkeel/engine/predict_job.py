@@ -58,7 +58,7 @@ def predict(session: Session) -> str:
 
     evaluation = parts.evaluation(data, spec.num_classes)
     state, step = load_model(parts, spec)
-    evaluator, weights = evaluation.evaluator, digest_weights(runtime.weights(state))
+    evaluator, weights = evaluation.evaluator, digest_weights(runtime.arrays.weights(state))
     # The progress goes beside the output, since the run folder may be read-only or uploaded.
     evaluator.folder = folder = output.with_name(f".{output.name}.progress")
     with runtime.evaluating(state) as eval_step:

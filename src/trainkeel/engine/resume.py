@@ -98,7 +98,7 @@ def check_shapes(
 
 
 def shapes_of(runtime: Runtime, state: State) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(array.shape) for name, array in runtime.parameters(state).items()}
+    return {name: tuple(array.shape) for name, array in runtime.arrays.parameters(state).items()}
 
 
 def _init_from(parts: "Parts", source: Path, state: State) -> State:
@@ -122,9 +122,11 @@ def _init_from(parts: "Parts", source: Path, state: State) -> State:
         check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state, fix)
         log.info(f"Starting from the weights in {checkpoints.path(step)}.")
         return state | checkpoints.restore(step, {"model": state["model"]})
-    weights = matching_weights(file, runtime.parameters(state), runtime.weight_aliases(state))
+    weights = matching_weights(
+        file, runtime.arrays.parameters(state), runtime.arrays.weight_aliases(state)
+    )
     log.info(f"Starting from {len(weights)} arrays in {file}.")
-    return runtime.load_weights(state, weights)
+    return runtime.arrays.load_weights(state, weights)
 
 
 def _warn_of_other_meanings(source: Path, data: Data) -> None:

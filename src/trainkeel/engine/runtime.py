@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,82 +28,21 @@ class EvalStep(Protocol):
         """Takes a host batch. Its random numbers follow from the seed, `step` and `position`."""
 
 
-class Runtime(ABC):
-    """Its constructor joins the other ranks."""
+class DeviceMonitor:
+    """Measures the device. This one stands for a backend that can't."""
 
-    peers: Peers
-    devices: int  # that this rank drives
-    device_kind: str
-    compiles: bool
-    safetensors_tag: str
-    global_batches = False  # whether all ranks' rows form one array, and each shape is compiled
-    logs_latest_step = False  # whether a row has one step's stats, and not the window's
-    seconds_waiting_for_ranks = 0.0  # inside steps; the rest of a step is the rank's own work
-    # A backend with a loop of its own puts it here, under "train" or "eval". It gets the Session.
-    jobs: Mapping[str, Callable[[Any], str]] = {}
-
-    @cached_property
-    def lr_scale(self) -> LrScale:
-        return LrScale()
-
-    def begin(self, settings: Config) -> None:
-        """Forgets any task so far. Going back in time builds several, each under its own config."""
-        self.__dict__.pop("lr_scale", None)
-
-    def check_batch(self, batch: Batch) -> None:  # noqa: B027
-        """Refuses fields that the framework would narrow."""
-
-    def optimizer(self, make: Callable[..., Any], schedule: Schedule) -> Callable[..., Any]:
-        """`setup.optimizer`, given the `optimizer` config as a function."""
-        return make
-
-    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
-        """The same, for a backend that applies `optimizer.groups`."""
-        return self.optimizer(groups.rest.make, schedule)
-
-    @abstractmethod
-    def init(self, task: Task, model_only: bool = False) -> State:
-        """Returns the initial state. The methods below then use this task."""
-
-    @abstractmethod
-    def train_step(
-        self, state: State, batch: Batch, step: int, index: Any = None
-    ) -> tuple[State, Stats]:
-        """Places the batch and makes the step's key. May return before the device is done."""
-
-    def cache_dataset(
-        self, state: State, arrays: Batch, mask: np.ndarray
-    ) -> tuple[TrainSteps, bool]:
-        """Puts the train set on the device. Also returns whether a call may make several steps."""
-        raise UsageError("This backend has no train.data_on_device. Set it to false.")
-
-    def had_independent_rows(self, state: State) -> bool:
-        """Whether the latest step is known to have drawn nothing and used no batch statistics."""
-        return False
-
-    def flush(self, state: State) -> State:
-        """Runs any steps that were held back. Until then, don't read the state or their stats."""
-        return state
-
-    def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
-        """Meanwhile, a step also fills in `probe`. Its result is the same."""
+    def profile(self, folder: Path) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def learning_rates(self, state: State) -> dict[str, float] | None:
-        """Those that the latest step used, keyed "lr" or "lr/NAME". None means the config's."""
+    def peak_memory(self) -> int | None:
+        """Returns it in bytes, or None on a CPU."""
         return None
 
-    def replica_checksums(self, state: State) -> dict[str, Any]:
-        """Plain data for each array of which all ranks should hold the same copy."""
-        return {}
 
-    @abstractmethod
-    def evaluating(self, state: State) -> AbstractContextManager[EvalStep]:
-        """Gives the eval step, for host batches. Training afterwards is unaffected."""
+class StateArrays(ABC):
+    """Reads and replaces the arrays of a state, whichever task made it."""
 
-    @abstractmethod
-    def non_finite(self, state: State) -> list[str]:
-        """Waits for the device, and names this rank's arrays that hold NaN or infinity."""
+    safetensors_tag: str
 
     @abstractmethod
     def parameters(self, state: State) -> dict[str, Any]:
@@ -122,17 +60,95 @@ class Runtime(ABC):
     def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
         """Replaces some or all of the model's arrays, by NumPy's or the framework's."""
 
-    @abstractmethod
-    def profiling(self, folder: Path) -> AbstractContextManager[Any]: ...
+    def using_weights(
+        self, state: State, weights: Mapping[str, Any]
+    ) -> AbstractContextManager[State]:
+        """Gives a state whose model has these arrays. Afterwards, `state` is as it was."""
+        return nullcontext(self.load_weights(state, weights))
 
     @abstractmethod
-    def peak_device_memory(self) -> int | None:
-        """In bytes. None on a CPU."""
+    def non_finite(self, state: State) -> list[str]:
+        """Waits for the device, and names this rank's arrays that hold NaN or infinity."""
+
+    def replica_checksums(self, state: State) -> dict[str, Any]:
+        """Plain data for each array of which all ranks should hold the same copy."""
+        return {}
+
+    def pack_array(self, array: Any, parameter: Any) -> dict[str, Any]:
+        """Plain data that describes it. Unless that has "values", the store saves the array.
+
+        `parameter` is the model's array of the same name, or None.
+        """
+        raise NotImplementedError
+
+    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> Any:
+        """An array as described, and blank if there are no "values"."""
+        raise NotImplementedError
+
+
+class Runtime(ABC):
+    """Its constructor joins the other ranks."""
+
+    peers: Peers
+    arrays: StateArrays
+    lr_scale: LrScale
+    monitor: DeviceMonitor = DeviceMonitor()
+    devices: int  # that this rank drives
+    device_kind: str
+    compiles: bool
+    global_batches = False  # whether all ranks' rows form one array, and each shape is compiled
+    logs_latest_step = False  # whether a row has one step's stats, and not the window's
+    # Whether the latest step is known to have drawn nothing, and to have used no batch statistics.
+    had_independent_rows = False
+    seconds_waiting_for_ranks = 0.0  # inside steps; the rest of a step is the rank's own work
+    # A backend with a loop of its own puts it here, under "train" or "eval". It gets the Session.
+    jobs: Mapping[str, Callable[[Any], str]] = {}
+
+    def begin(self, settings: Config) -> None:
+        """Forgets any task so far. Going back in time builds several, each under its own config."""
+        self.lr_scale = LrScale()
+
+    def check_batch(self, batch: Batch) -> None:  # noqa: B027
+        """Refuses fields that the framework would narrow."""
+
+    def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+        """Returns `setup.optimizer`, which applies `optimizer.groups`."""
+        return groups.rest.make
+
+    @abstractmethod
+    def init(self, task: Task, model_only: bool = False) -> State:
+        """Returns the initial state. The methods below then use this task."""
+
+    @abstractmethod
+    def train_step(
+        self, state: State, batch: Batch, step: int, index: Any = None
+    ) -> tuple[State, Stats]:
+        """Places the batch and makes the step's key. May return before the device is done."""
+
+    def cache_dataset(
+        self, state: State, arrays: Batch, mask: np.ndarray
+    ) -> tuple[TrainSteps, bool]:
+        """Puts the train set on the device. Also returns whether a call may make several steps."""
+        raise UsageError("This backend has no train.data_on_device. Set it to false.")
+
+    def flush(self, state: State) -> State:
+        """Runs any steps that were held back. Until then, don't read the state or their stats."""
+        return state
+
+    def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
+        """Meanwhile, a step also fills in `probe`. Its result is the same."""
+        return nullcontext()
+
+    def learning_rates(self, state: State) -> dict[str, float] | None:
+        """Those that the latest step used, keyed "lr" or "lr/NAME". None means the config's."""
+        return None
+
+    @abstractmethod
+    def evaluating(self, state: State) -> AbstractContextManager[EvalStep]:
+        """Gives the eval step, for host batches. Training afterwards is unaffected."""
 
     @abstractmethod
     def close(self) -> None: ...
-
-    # The rest serves hooks.
 
     def scale_lr(self, state: State, factor: float) -> State:
         """Steps from now on read `factor` from `lr_scale`."""
@@ -145,20 +161,3 @@ class Runtime(ABC):
     def expose_state(self, state: State) -> Callable[[State], State]:
         """The function takes the state back from a hook, and makes it fit for the next step."""
         return lambda edited: edited
-
-    def using_weights(
-        self, state: State, weights: Mapping[str, Any]
-    ) -> AbstractContextManager[State]:
-        """Gives a state whose model has these arrays. Afterwards, `state` is as it was."""
-        return nullcontext(self.load_weights(state, weights))
-
-    def pack_array(self, array: Any, parameter: Any) -> dict[str, Any]:
-        """Plain data that describes it. Unless that has "values", the store saves the array.
-
-        `parameter` is the model's array of the same name, or None.
-        """
-        raise NotImplementedError
-
-    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> Any:
-        """An array as described, and blank if there are no "values"."""
-        raise NotImplementedError

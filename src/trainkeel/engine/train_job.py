@@ -81,7 +81,7 @@ def train(session: Session, parts: Parts | None = None) -> str:
         return records
 
     profile = session.config.train.profile
-    with session.runtime.profiling(session.path / "profile") if profile else nullcontext():
+    with session.runtime.monitor.profile(session.path / "profile") if profile else nullcontext():
         try:
             status = trainer.train(begin)
         except NotFinite as error:
@@ -195,7 +195,7 @@ def _open_outputs(
         claim.mirror.start(claim.folder.result.get("attempt_id", ""), progress.best_step)
     run_id, config = claim.folder.result.get("id", ""), _saved_config(session)
     writer.start(RunInfo(session.path, run_id, progress.step, config, session.job.sweep))
-    count = writer.write_overview(progress.step, runtime.parameters(trainer.state))
+    count = writer.write_overview(progress.step, runtime.arrays.parameters(trainer.state))
 
     log.info(f"Run folder: {session.path}\n{count:,} parameters, on {session.devices}")
     for change in changes:

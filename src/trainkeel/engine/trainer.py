@@ -415,7 +415,7 @@ class Trainer:
 
     def check_finite(self) -> None:
         """Checks the whole state. A rank sees only its own shards, and all must raise together."""
-        mine, step = self.runtime.non_finite(self.state)[:1], self.progress.step
+        mine, step = self.runtime.arrays.non_finite(self.state)[:1], self.progress.step
         if names := self.peers.fold("finite", mine, lambda a, b: a or b):
             raise NotFinite(f"{names[0]} is not finite at step {step}", step)
 
@@ -423,7 +423,7 @@ class Trainer:
         """A checkpoint keeps one copy of a replicated array, so a resume would lose the others."""
         try:
             if self.peers.size > 1:
-                assert_same(self.peers, "the state", self.runtime.replica_checksums(state))
+                assert_same(self.peers, "the state", self.runtime.arrays.replica_checksums(state))
         except CollectiveError as error:
             fix = "Whatever isn't sharded must get the same updates on every rank."
             raise CollectiveError(f"{error}. {fix}", error.ranks) from None

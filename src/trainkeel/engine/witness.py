@@ -203,16 +203,16 @@ class Witness:
         """Makes the step, and describes it."""
         trainer, peers, runtime = self._trainer, self._trainer.peers, self._trainer.runtime
         rows = _digest_rows(item) if peers.data.counted else {}
-        attributes, before = self._attributes(), _sample(runtime.parameters(trainer.flush()))
+        attributes, before = self._attributes(), _sample(runtime.arrays.parameters(trainer.flush()))
         chance.seed_for_step(trainer.config.seed, trainer.progress.step + 1, peers.data.rank)
         generators = chance.states()
         trainer.make_step(item)
         trainer.read_stats()
-        weights, loss = runtime.parameters(trainer.state), trainer.latest_stats.get("loss")
+        weights, loss = runtime.arrays.parameters(trainer.state), trainer.latest_stats.get("loss")
         squares = [np.square(a - before[k]).sum(dtype=float) for k, a in _sample(weights).items()]
         # Only then can the loss be compared with that of a batch which is divided in another way.
         independent = (
-            runtime.had_independent_rows(trainer.state)
+            runtime.had_independent_rows
             and not getattr(trainer.task, "coupled_rows", False)
             and not set(chance.drawn_since(generators)) - {"torch"}
             and attributes == self._attributes()

@@ -77,7 +77,7 @@ class Job:
         return {"out": Sum(model(batch["x"])), "calls": Sum(model.calls)}
 
     def steps(self, count):
-        for step in range(count):
+        for step in range(1, count + 1):
             self.runtime.train_step(self.state, BATCH, step)
         return self
 
@@ -159,8 +159,10 @@ def test_an_optimizer_gets_back_exactly_what_it_kept(tmp_path):
     assert [state["kind"] for state in rest.state["optimizer"].optimizer.state.values()] == [
         "text"
     ] * 6
-    sums = [job.runtime.replica_checksums(job.state) for job in (whole.steps(4), rest.steps(2))]
-    assert sums[0] == sums[1] != half.runtime.replica_checksums(half.state)
+    sums = [
+        job.runtime.arrays.replica_checksums(job.state) for job in (whole.steps(4), rest.steps(2))
+    ]
+    assert sums[0] == sums[1] != half.runtime.arrays.replica_checksums(half.state)
 
 
 @pytest.mark.parametrize("bare", [False, True])
@@ -269,9 +271,9 @@ def test_an_evaluation_leaves_no_trace():
 
 def test_infinity_is_a_fault_only_where_there_was_none():
     job = Job(Restless(), partial(optim.SGD, lr=0.1), lambda _: {"z": torch.zeros(2) * 1j})
-    assert job.runtime.non_finite(job.state) == []
+    assert job.runtime.arrays.non_finite(job.state) == []
     job.model.total[0] = job.state["z"][0] = torch.inf
-    assert job.runtime.non_finite(job.state) == ["model.total", "z"]
+    assert job.runtime.arrays.non_finite(job.state) == ["model.total", "z"]
 
 
 def test_a_devices_checksum_sees_one_bit_and_a_swap():

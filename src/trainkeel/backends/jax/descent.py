@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from trainkeel.backends.jax.gathering import cut_into_shards, gather_on_use
-from trainkeel.backends.jax.groups import Grouped
 from trainkeel.backends.jax.network import Network, Weights
-from trainkeel.backends.jax.precision import compute_in_bf16
+from trainkeel.backends.jax.optimizers import Grouped
 from trainkeel.backends.jax.probing import report_gradients
 from trainkeel.backends.jax.rates import Rates, by_run_step, times
-from trainkeel.backends.jax.remat import rematerialise_blocks
 from trainkeel.backends.jax.shardings import sharded_step
 from trainkeel.backends.jax.tracing import refusing_lost_updates
+from trainkeel.backends.jax.transforms import (
+    compute_in_bf16,
+    cut_into_shards,
+    gather_on_use,
+    rematerialise_blocks,
+)
 from trainkeel.base import probe
 from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
@@ -75,9 +78,11 @@ class Descent:
             return batch | {INDEX: info.index}
         return batch
 
-    def value_fn(self, loss: LossFunction, weights: Weights, *args: Any) -> Callable[..., Any]:
+    def value_fn(
+        self, loss: LossFunction, weights: Weights, batch: Batch, rng: jax.Array
+    ) -> Callable[..., Any]:
         """Returns the mean loss as a function of the parameters, for a line search."""
-        return lambda params: self.gradients(loss, weights | params, *args, differentiate=False)[0]
+        return lambda params: self.gradients(loss, weights | params, batch, rng, False)[0]
 
     def updates(
         self, grads: Weights, opt_state: Any, params: Weights, value: jax.Array, value_fn: Any

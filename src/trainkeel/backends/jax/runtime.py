@@ -3,9 +3,9 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +16,38 @@ from pydantic import PositiveInt
 
 from trainkeel.backends.jax.arrays import (
     all_finite,
-    as_numbers,
     check_types,
-    checksums,
     copy_to,
-    finite_sums,
-    is_key,
     named,
     types,
 )
 from trainkeel.backends.jax.audit import audited
-from trainkeel.backends.jax.chunks import Chunks, gains_from_chunks
-from trainkeel.backends.jax.distributed import connect, join, register_stats
-from trainkeel.backends.jax.groups import Grouped
-from trainkeel.backends.jax.narrowing import cast_weights, check_batch
-from trainkeel.backends.jax.options import compiler_options, configure, drop_cache_unless_shared
+from trainkeel.backends.jax.distributed import (
+    compiler_options,
+    configure,
+    connect,
+    drop_cache_unless_shared,
+    join,
+    register_stats,
+)
+from trainkeel.backends.jax.multi_step import Chunks, Resident, gains_from_chunks
+from trainkeel.backends.jax.optimizers import Grouped
 from trainkeel.backends.jax.probing import probed
 from trainkeel.backends.jax.rates import Rates
-from trainkeel.backends.jax.resident import Resident
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
+from trainkeel.backends.jax.state_arrays import JaxArrays, check_batch
 from trainkeel.backends.jax.tracing import Constants, from_rank_zero, ranks_agree
 from trainkeel.base import heap, wire
-from trainkeel.base.attributes import SMALL_ARRAY_BYTES
 from trainkeel.base.errors import RunError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.placement import Placement
-from trainkeel.cluster.shards import fetch
 from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.fields import Whole, arrays_by_name
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import EvalStep, Runtime, TrainSteps
+from trainkeel.engine.runtime import DeviceMonitor, EvalStep, Runtime, TrainSteps
 from trainkeel.schedules import Schedule
 from trainkeel.stats import SKIPPED, Loss, Max, Stats
 from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
@@ -57,7 +56,8 @@ MOST_STEPS_IN_FLIGHT = 4
 
 
 class JaxRuntime(Runtime):
-    safetensors_tag = "flax"
+    arrays: JaxArrays
+    lr_scale: Rates
     global_batches = True
 
     def __init__(
@@ -79,20 +79,21 @@ class JaxRuntime(Runtime):
         # Rank 0's machine stands for all, since every rank must make the same mesh.
         nearby = rank_zero_call(self.peers, "the mesh", lambda: placement.local_size * self.devices)
         self.shardings = Shardings(self._ordered_devices(), settings.cluster, nearby)
-        self.mesh, replicated = self.shardings.mesh, self.shardings.replicated
+        self.mesh = self.shardings.mesh
         in_one_call = self.compiles and self.mesh.size == 1 and not self._check_nans
         self._steps_per_call = steps_per_call if in_one_call else 1
         self._probe: Probe | None = None
         self._in_flight: deque[Any] = deque()
-        self._gather = jax.jit(lambda array: array, out_shardings=replicated)
-        self._finite_sums = jax.jit(finite_sums, out_shardings=replicated)
+        self.arrays, self.monitor = JaxArrays(self.peers, self.shardings), JaxMonitor()
         self.begin(settings)
         if self.peers.size > 1 and self.device_kind == "cpu":
             with _quiet_stdout():  # gloo announces itself there, in the first collective
-                self._gather(self._send({"x": np.zeros(self.devices)})["x"]).block_until_ready()
+                self.arrays.gather(
+                    self._send({"x": np.zeros(self.devices)})["x"]
+                ).block_until_ready()
 
     def begin(self, settings: Config) -> None:
-        super().begin(settings)
+        self.lr_scale = Rates()
         self._seed, self._kept_fields = settings.seed, settings.data.keep_dtypes
         self._skips_bad_steps = settings.train.on_non_finite == "skip"
         self._train = settings.train
@@ -101,17 +102,10 @@ class JaxRuntime(Runtime):
         self._latest_step, self._task_may_have_changed = 0, False
         self.scale_lr({}, 1.0)
 
-    @cached_property
-    def lr_scale(self) -> Rates:
-        return Rates()
-
-    def optimizer(self, make: Callable[..., Any], schedule: Schedule) -> Callable[..., Any]:
-        return self.lr_scale.configured(make, schedule)
-
-    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+    def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
         if groups.named:
             return Grouped(groups, self.lr_scale, schedule)
-        return self.optimizer(groups.rest.make, schedule)
+        return self.lr_scale.configured(groups.rest.make, schedule)
 
     def init(self, task: Task, model_only: bool = False) -> State:
         register_stats()
@@ -131,10 +125,8 @@ class JaxRuntime(Runtime):
         self, state: State, batch: Batch, step: int, index: Any = None
     ) -> tuple[State, Stats]:
         state, self._latest_step = self._retrace_if_stale(state), step
-        batch, arguments = (
-            self._with_index(batch, index),
-            (self._seed_and_step(step), self._lr_factor),
-        )
+        batch = self._with_index(batch, index)
+        arguments = self._seed_and_step(step), self._lr_factor
         if self._probe:  # apart from the real step, whose compiled code it would change
             state = self.flush(state)
             probed(self._traced, self._probe, self.compiles, state, self._send(batch), *arguments)
@@ -251,14 +243,6 @@ class JaxRuntime(Runtime):
         with in_step(StepInfo(None, self._latest_step, None)):
             return self.lr_scale.used(state, self._host_lr_factor)
 
-    def replica_checksums(self, state: State) -> dict[str, Any]:
-        copies = {
-            name: array.addressable_data(0)
-            for name, array in named(state).items()
-            if array.is_fully_replicated and not array.is_fully_addressable
-        }
-        return dict(zip(copies, np.asarray(checksums([*copies.values()])).tolist(), strict=True))
-
     @contextmanager
     def evaluating(self, state: State) -> Iterator[EvalStep]:
         def eval_step(batch: Batch, index: Any = None, step: int = 0, position: Any = ()) -> Stats:
@@ -270,27 +254,6 @@ class JaxRuntime(Runtime):
             self._jit_eval_step()
         self._task_may_have_changed = True
         yield eval_step
-
-    def non_finite(self, state: State) -> list[str]:
-        arrays = {k: v for k, v in named(state).items() if jnp.issubdtype(v.dtype, jnp.inexact)}
-        # A sum is several times quicker than `all`. It can overflow, hence the second look.
-        sums = fetch(self._finite_sums(list(arrays.values())), self.peers, "finite")
-        suspects = (name for name, finite in zip(arrays, sums, strict=True) if not finite)
-        return [name for name in suspects if not jnp.isfinite(arrays[name]).all()]
-
-    def parameters(self, state: State) -> dict[str, Any]:
-        return named(state["model"])
-
-    def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
-        for name, array in self.parameters(state).items():
-            whole = array if array.is_fully_replicated else self._gather(array)
-            yield name, fetch(as_numbers(whole), self.peers, name)
-
-    def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
-        arrays = self.parameters(state)
-        for name, value in cast_weights(weights, arrays):
-            arrays[name] = copy_to(arrays[name].sharding, value)
-        return state | {"model": jax.tree.structure(state["model"]).unflatten(arrays.values())}
 
     def scale_lr(self, state: State, factor: float) -> State:
         state = self.flush(state)  # steps that were held back use the old factor
@@ -311,32 +274,6 @@ class JaxRuntime(Runtime):
             return jax.tree.structure(edited).unflatten(after.values())
 
         return take_back
-
-    def pack_array(self, array: jax.Array, parameter: Any) -> dict[str, Any]:
-        packed = {"shape": array.shape, "dtype": str(array.dtype)}
-        if is_key(array):
-            values = fetch(jax.random.key_data(array), self.peers, "a hook's key")
-            return {"values": values, "key": str(jax.random.key_impl(array))}
-        small, alone = array.nbytes <= SMALL_ARRAY_BYTES, self.peers.size == 1
-        if array.is_fully_addressable and (small or not alone):  # Orbax takes no rank's own array
-            return {"values": np.asarray(array)}
-        return packed | {"sharded": not array.is_fully_replicated}
-
-    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> jax.Array:
-        if "key" in packed:
-            return jax.random.wrap_key_data(packed["values"], impl=packed["key"])
-        if "values" in packed:
-            return jnp.asarray(packed["values"])
-        on = self.shardings
-        sharding = on.of(packed["shape"]) if packed["sharded"] else on.replicated
-        return jnp.zeros(packed["shape"], packed["dtype"], device=sharding)
-
-    def profiling(self, folder: Path) -> AbstractContextManager[Any]:
-        return jax.profiler.trace(folder, create_perfetto_trace=self.peers.size == 1)
-
-    def peak_device_memory(self) -> int | None:
-        peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in jax.local_devices()]
-        return max(peaks) or None
 
     def close(self) -> None:
         if self.peers.size > 1:
@@ -397,6 +334,15 @@ class JaxRuntime(Runtime):
             for array in self._in_flight.popleft():
                 array.block_until_ready()
         return stats
+
+
+class JaxMonitor(DeviceMonitor):
+    def profile(self, folder: Path) -> AbstractContextManager[Any]:
+        return jax.profiler.trace(folder, create_perfetto_trace=jax.process_count() == 1)
+
+    def peak_memory(self) -> int | None:
+        peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in jax.local_devices()]
+        return max(peaks) or None
 
 
 def _unless_bad(old: State, new: State, stats: Stats) -> tuple[State, Stats]:

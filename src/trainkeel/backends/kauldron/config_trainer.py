@@ -13,6 +13,7 @@ from kauldron import kd
 from trainkeel.backends.jax.arrays import is_key, named
 from trainkeel.backends.jax.orbax import OrbaxStore
 from trainkeel.backends.jax.runtime import JaxRuntime
+from trainkeel.backends.jax.state_arrays import JaxArrays
 from trainkeel.backends.kauldron.config_evaluation import ConfigEvaluation, train_state
 from trainkeel.backends.kauldron.config_file import ConfigFile, resolve
 from trainkeel.backends.kauldron.pipeline import INEXACT_RESUME, ResumableIterator, inner_pipeline
@@ -49,18 +50,21 @@ class TrainerTask:
     setup: Callable[[], kd.train.TrainState]
 
 
+class OnlyModelIsFinite(JaxArrays):
+    def non_finite(self, state: State) -> list[str]:
+        return super().non_finite({"model": state["model"]})  # some optimizers start from infinity
+
+
 class ConfigRuntime(JaxRuntime):
     jobs = {"train": train, "eval": evaluate}  # noqa: RUF012
     logs_latest_step = True
 
     def init(self, task: Any, model_only: bool = False) -> State:
+        self.arrays = OnlyModelIsFinite(self.peers, self.shardings)
         return _run_state(task.setup())
 
     def learning_rates(self, state: State) -> dict[str, float]:
         return {}  # Kauldron reports the file's schedules with its metrics
-
-    def non_finite(self, state: State) -> list[str]:
-        return super().non_finite({"model": state["model"]})  # some optimizers start from infinity
 
     def _ordered_devices(self) -> list[jax.Device]:
         return jax.devices()  # as Kauldron's mesh has them

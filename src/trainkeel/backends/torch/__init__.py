@@ -2,8 +2,7 @@
 
 from trainkeel.backends.torch.descent import Descent, LossTask
 from trainkeel.backends.torch.distributed import connect
-from trainkeel.backends.torch.forward import autocast
-from trainkeel.backends.torch.groups import Combined
-from trainkeel.backends.torch.preparing import prepare
+from trainkeel.backends.torch.forward import autocast, prepare
+from trainkeel.backends.torch.optimizers import Combined
 
 __all__ = ["Combined", "Descent", "LossTask", "autocast", "connect", "prepare"]

@@ -10,11 +10,10 @@ from torch import nn
 
 from trainkeel.backends.torch import rates, sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
-from trainkeel.backends.torch.forward import for_evaluation, for_training, with_step_info
-from trainkeel.backends.torch.groups import Grouped, needs_closure
+from trainkeel.backends.torch.forward import for_evaluation, for_training, prepare, with_step_info
+from trainkeel.backends.torch.grad_allreduce import Buckets, GradientSum
 from trainkeel.backends.torch.optimizer_state import OptimizerState
-from trainkeel.backends.torch.preparing import prepare
-from trainkeel.backends.torch.summing import Buckets, GradientSum
+from trainkeel.backends.torch.optimizers import Grouped, needs_closure
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.source import Batch
@@ -33,7 +32,7 @@ class Descent:
         self._own = [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
         grouped = isinstance(setup.optimizer, Grouped)
         self.optimizer = optimizer or setup.optimizer(model if grouped else list(self._own))
-        self.observers: list[Callable[[Stats], None]] = []  # see watching.py
+        self.observers: list[Callable[[Stats], None]] = []  # see grad_hooks.py
         self._held: list[int] = []
         self._forward = for_training(setup)
         self._find_params()

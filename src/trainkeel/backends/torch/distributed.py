@@ -1,5 +1,6 @@
-"""Joining torch.distributed, and Peers over its key-value store."""
+"""Configuring torch, joining torch.distributed, its device mesh, and Peers over its store."""
 
+import functools
 import os
 import secrets
 import socket
@@ -14,9 +15,10 @@ import torch.distributed as dist
 
 from trainkeel.cluster import gloo
 from trainkeel.cluster.gpus import own_gpus, visible_gpus
+from trainkeel.cluster.mesh import AXES, mesh_shape
 from trainkeel.cluster.peers import CollectiveError, Peers
-from trainkeel.cluster.placement import Placement, check_world
-from trainkeel.config.schema import Cluster
+from trainkeel.cluster.placement import Placement, check_world, find_placement
+from trainkeel.config.schema import Cluster, Config
 
 PART_BYTES = 4 * 2**20  # TCPStore refuses values over 8 MB
 # The watchdog ends a job that is stuck, and says why. torch's own limit would only get in first.
@@ -156,3 +158,50 @@ class _Store:
     def delete(self, key: str) -> None:
         for name in [key, *(f"{key}#{part}" for part in range(self._parts.pop(key, 0)))]:
             self._store.delete_key(name)
+
+
+def mesh_for(sharding: str, shard_size: int | None) -> Any:
+    """None if each rank has the whole model. With a single copy, there is no replica axis."""
+    size = world_size()
+    on_one_machine = min(size, find_placement().local_size) if sharding == "hybrid" else size
+    copies, shards = mesh_shape(sharding, shard_size, size, on_one_machine)
+    return _mesh(copies, shards) if shards > 1 else None
+
+
+def shard_on(mesh: Any, whole: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor that every rank has, placed as FSDP would."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    placements = [Replicate(), Shard(0)][-mesh.ndim :]
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+@functools.cache
+def _mesh(copies: int, shards: int) -> Any:
+    """From groups of our own, since those of init_device_mesh would time out after minutes."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if copies == 1:
+        world: Any = dist.group.WORLD
+        return DeviceMesh.from_group(world, device().type, mesh_dim_names=AXES[1:])
+    ranks = torch.arange(copies * shards, device="cpu").view(copies, shards)
+    groups = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), COLLECTIVE_TIMEOUT)[0]
+        for rows in (ranks.T, ranks)
+    ]
+    return DeviceMesh.from_group(groups, device().type, ranks, mesh_dim_names=AXES)
+
+
+def configure(settings: Config, tf32: bool) -> None:
+    # Adam's averages decay into denormals, which a CPU computes many times slower.
+    torch.set_flush_denormal(True)
+    # These set `fp32_precision` too. Once that alone is set, reading them raises an error.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cudnn.benchmark = not settings.train.deterministic
+    if settings.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        # That costs a kernel for each new tensor, and helps only code that reads `torch.empty`.
+        torch.utils.deterministic.fill_uninitialized_memory = False
+    if settings.train.check_nans:
+        torch.autograd.set_detect_anomaly(True)

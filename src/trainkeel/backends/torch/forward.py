@@ -1,4 +1,4 @@
-"""Calling a task's loss: in the run's precision, and compiled as one graph with its model."""
+"""Preparing a model, and calling a loss in the run's precision, compiled with that model."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,10 +6,26 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from trainkeel.backends.torch.distributed import device
+from trainkeel.backends.torch import remat, sharding
+from trainkeel.backends.torch.distributed import device, mesh_for
 from trainkeel.stats import Stats
 from trainkeel.task import Setup, current_step, named_arguments
+
+
+def prepare(model: nn.Module, setup: Setup) -> nn.Module:
+    """Places, shards and compiles `model` in place, so that no wrapper gets into its names."""
+    if setup.remat:
+        remat.recompute_blocks(model)
+    if (mesh := mesh_for(setup.sharding, setup.shard_size)) is not None:
+        sharding.shard(model, mesh)
+    else:
+        model.to(device())
+    if setup.compile:
+        model.compile()
+    return model
+
 
 Call = Callable[..., Stats]  # of a function, and then its arguments
 

@@ -14,7 +14,7 @@ import torch
 
 from trainkeel.backends.torch import rates
 from trainkeel.backends.torch.descent import Descent, LossTask
-from trainkeel.backends.torch.resident import Resident
+from trainkeel.backends.torch.to_device import Resident
 from trainkeel.base import attributes, chance
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves

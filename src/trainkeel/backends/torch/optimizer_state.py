@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainkeel.backends.torch import as_built, sync
-from trainkeel.backends.torch.groups import KIND
+from trainkeel.backends.torch.optimizers import KIND
 from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import leaves, map_leaves
 

@@ -1,8 +1,8 @@
 """Tasks on one device a rank."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainkeel.backends.torch import meshes, paging, rates, sync, watching
-from trainkeel.backends.torch import weights as named
+from trainkeel.backends.torch import disk_offload, distributed, grad_hooks, rates, sync
 from trainkeel.backends.torch.descent import Descent
-from trainkeel.backends.torch.distributed import connect, device, join
-from trainkeel.backends.torch.generators import AnyDeviceGenerator
+from trainkeel.backends.torch.distributed import configure, connect, device, join
 from trainkeel.backends.torch.graphs import CudaRecorder, GraphedSteps, check_settings
-from trainkeel.backends.torch.groups import Grouped
-from trainkeel.backends.torch.resident import Resident
-from trainkeel.backends.torch.sending import Sender
-from trainkeel.backends.torch.settings import configure
+from trainkeel.backends.torch.optimizers import Grouped
+from trainkeel.backends.torch.rng import AnyDeviceGenerator
 from trainkeel.backends.torch.snapshot import Layout, Snapshot
 from trainkeel.backends.torch.state import inherit_as_built, note_as_built, optimizers, take_apart
-from trainkeel.base import wire
-from trainkeel.base.arrays import to_numpy
-from trainkeel.base.attributes import SMALL_ARRAY_BYTES
+from trainkeel.backends.torch.state_arrays import TorchArrays
+from trainkeel.backends.torch.to_device import Resident, Sender
 from trainkeel.base.errors import RunError
 from trainkeel.base.heap import keep_freed_memory
 from trainkeel.base.probe import Probe
@@ -37,7 +32,7 @@ from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import EvalStep, Runtime, TrainSteps
+from trainkeel.engine.runtime import DeviceMonitor, EvalStep, Runtime, TrainSteps
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
@@ -45,7 +40,8 @@ from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step
 
 class TorchRuntime(Runtime):
     devices = 1
-    safetensors_tag = "pt"
+    arrays: TorchArrays
+    lr_scale: rates.SharedLrScale
     recorder = CudaRecorder
 
     def __init__(
@@ -58,7 +54,8 @@ class TorchRuntime(Runtime):
         self._device = device()
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
-        self._mesh = meshes.mesh_for(settings.cluster.sharding, settings.cluster.shard_size)
+        self._mesh = distributed.mesh_for(settings.cluster.sharding, settings.cluster.shard_size)
+        self.arrays, self.monitor = TorchArrays(self._mesh), TorchMonitor(self.peers.rank)
         self._recorder = self.recorder() if cuda_graph else None
         self.begin(settings)
         self._send = Sender(self._device)
@@ -66,7 +63,7 @@ class TorchRuntime(Runtime):
             keep_freed_memory()
 
     def begin(self, settings: Config) -> None:
-        super().begin(settings)
+        self.lr_scale = rates.SharedLrScale()
         self._seed, self._skips_bad_steps = settings.seed, settings.train.on_non_finite == "skip"
         self._watched: State = {}
         self._graphs: GraphedSteps | None = None
@@ -78,17 +75,13 @@ class TorchRuntime(Runtime):
             for key in ([allowed] if isinstance(allowed, str) else allowed)
         )
 
-    @cached_property
-    def lr_scale(self) -> rates.SharedLrScale:
-        return rates.SharedLrScale()
-
-    def grouped_optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
+    def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
         needs_model = groups.named or "model" in groups.rest.make.takes
         return Grouped(groups) if needs_model else groups.rest.make
 
     def init(self, task: Task, model_only: bool = False) -> State:
         self._task, self._wants_index = task, wants_index(task)
-        with nullcontext() if self._mesh is None else paging.building():
+        with nullcontext() if self._mesh is None else disk_offload.building():
             state = task.init(self._rng(0, 0))
         self._entries = set(state)
         if model_only:
@@ -96,14 +89,13 @@ class TorchRuntime(Runtime):
         _put_in_training_mode(state)
         note_as_built(state, self._model_may_differ)
         if self._skips_bad_steps:
-            watching.check_can_skip(state)
+            grad_hooks.check_can_skip(state)
         self._watched = {}
         self._buffers: list[tuple[nn.Module, str]] = []
         self._watch(state)
         if self.peers.size > 1:
             self._start_alike(state)
-        self._may_be_infinite: list[str] = []
-        self._may_be_infinite = self.non_finite(state)  # a mask, or the lowest loss so far
+        self.arrays.allow_infinities_of(state)
         return state
 
     def train_step(
@@ -119,7 +111,9 @@ class TorchRuntime(Runtime):
             self._graphs = GraphedSteps(self._task, state, data, self._recorder)
         return partial(self._train_steps, data), self._graphs is not None
 
-    def had_independent_rows(self, state: State) -> bool:
+    @property
+    def had_independent_rows(self) -> bool:  # type: ignore[override]
+        state = self._watched
         used = torch.cuda.default_generators[self._device.index] if self._on_cuda else None
         for generator in filter(None, [torch.default_generator, used]):
             fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
@@ -148,7 +142,7 @@ class TorchRuntime(Runtime):
         make = partial(call_with_info, self._task.train_step, state, batch, rng)
         with in_step(StepInfo(rng, step, index)):
             state, stats = (
-                watching.step_unless_bad(state, make) if self._skips_bad_steps else make()
+                grad_hooks.step_unless_bad(state, make) if self._skips_bad_steps else make()
             )
         if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
             raise RunError(
@@ -162,17 +156,10 @@ class TorchRuntime(Runtime):
 
     def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
         self._forget_graph()  # a replay would pass the probe by
-        return watching.probing(state, probe)
+        return grad_hooks.probing(state, probe)
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
         return rates.used(optimizers(state)) or None
-
-    def replica_checksums(self, state: State) -> dict[str, Any]:
-        tensors, skeleton = take_apart(state)
-        sums = sync.checksums(tensors)
-        with suppress(TypeError):  # the store says what can't be saved
-            sums = {key: wire.digest(entry) for key, entry in skeleton.items()} | sums
-        return sums
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[EvalStep]:
@@ -203,77 +190,9 @@ class TorchRuntime(Runtime):
         finally:
             trained.restore()
 
-    def non_finite(self, state: State) -> list[str]:
-        tensors = {name: sync.local(t) for name, t in take_apart(state)[0].items()}
-        floats = {k: t for k, t in tensors.items() if t.is_floating_point() or t.is_complex()}
-        # A sum reads the tensor once and allocates nothing. It can overflow, hence the second look.
-        flags = [_computable(t).sum().isfinite().to(self._device) for t in floats.values()]
-        finite = torch.stack(flags).tolist() if flags else []  # one wait for the device
-        suspects = {
-            k: _computable(floats[k]) for k, ok in zip(floats, finite, strict=True) if not ok
-        }
-        return [
-            name
-            for name, t in suspects.items()
-            if (t.isnan() if name in self._may_be_infinite else ~t.isfinite()).any()
-        ]
-
-    def parameters(self, state: State) -> dict[str, Any]:
-        return named.tensors(state["model"])
-
-    def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
-        return named.export(state["model"])
-
-    def weight_aliases(self, state: State) -> dict[str, list[str]]:
-        return named.aliases(state["model"])
-
-    def load_weights(self, state: State, weights: Mapping[str, Any]) -> State:
-        named.load(state["model"], weights)
-        return state
-
     def expose_state(self, state: State) -> Callable[[State], State]:
         self._forget_graph()
         return self._watch
-
-    @contextmanager
-    def using_weights(self, state: State, weights: Mapping[str, Any]) -> Iterator[State]:
-        own = {name: t.clone() for name, t in self.parameters(state).items() if name in weights}
-        try:
-            yield self.load_weights(state, weights)
-        finally:
-            self.load_weights(state, own)
-
-    def pack_array(self, array: torch.Tensor, parameter: Any) -> dict[str, Any]:
-        sharded = sync.is_sharded(array)
-        packed = {
-            "shape": tuple(array.shape),
-            "dtype": str(array.dtype).removeprefix("torch."),
-            "on_cpu": array.device != self._device,
-            "sharded": sharded,
-            # Such an array follows its parameter if the run continues with another sharding.
-            "as_parameter": parameter is not None
-            and (parameter.shape, sync.is_sharded(parameter)) == (array.shape, sharded),
-        }
-        small = not sharded and array.nbytes <= SMALL_ARRAY_BYTES
-        return packed | {"values": to_numpy(array)} if small else packed
-
-    def unpack_array(self, packed: dict[str, Any], parameter: Any) -> torch.Tensor:
-        device = "cpu" if packed["on_cpu"] else self._device
-        array = torch.empty(packed["shape"], dtype=getattr(torch, packed["dtype"]), device=device)
-        sharded = sync.is_sharded(parameter) if packed["as_parameter"] else packed["sharded"]
-        if sharded and self._mesh is not None:
-            array = meshes.shard_on(self._mesh, array)
-        return array.copy_(named.placed(packed["values"], array)) if "values" in packed else array
-
-    @contextmanager
-    def profiling(self, folder: Path) -> Iterator[None]:
-        with torch.profiler.profile() as profile:
-            yield
-        folder.mkdir(exist_ok=True)
-        profile.export_chrome_trace(str(folder / f"rank{self.peers.rank}.trace.json"))
-
-    def peak_device_memory(self) -> int | None:
-        return torch.cuda.max_memory_allocated() if self._on_cuda else None
 
     def close(self) -> None:
         if self.peers.size > 1 and self._on_cuda:
@@ -362,5 +281,16 @@ def _modules(state: State) -> list[nn.Module]:
     return [entry for entry in state.values() if isinstance(entry, nn.Module)]
 
 
-def _computable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.bfloat16() if tensor.itemsize == 1 else tensor  # 8-bit floats have few kernels
+class TorchMonitor(DeviceMonitor):
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profile:
+            yield
+        folder.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(folder / f"rank{self._rank}.trace.json"))
+
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if device().type == "cuda" else None

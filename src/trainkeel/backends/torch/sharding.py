@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainkeel.backends.torch import paging, sync
+from trainkeel.backends.torch import disk_offload, sync
 from trainkeel.backends.torch.distributed import device
 from trainkeel.base.errors import RunError
 from trainkeel.base.tree import leaves, map_leaves
@@ -29,7 +29,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
 
     units, size = [*_separate_blocks(model), model], _bytes(model)
     replicated: set[nn.Parameter] = set()
-    with paging.sharding(model):
+    with disk_offload.sharding(model):
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
             own = [p for p in unit.parameters() if not sync.is_sharded(p) and p not in replicated]
@@ -40,7 +40,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
             root: Any = fully_shard(
                 unit, mesh=mesh, reshard_after_forward=True, ignored_params=replicated
             )
-            paging.release(own)
+            disk_offload.release(own)
         model.to(device())
     root.set_reduce_scatter_unused_params(True)  # else ranks that take other branches disagree
     watched: set[nn.Module] = set()

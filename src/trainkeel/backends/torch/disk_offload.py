@@ -28,6 +28,7 @@ from trainkeel.cluster.placement import find_placement
 
 log = logging.getLogger(__name__)
 
+
 IN_MEMORY_BYTES = 32 * 2**20  # of the first tensors, so that a small model needs no file
 SMALLEST_BYTES = 2**17
 # transformers converts weights in threads, which a mode doesn't reach.

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import device, world_size
-from trainkeel.backends.torch.groups import needs_closure
+from trainkeel.backends.torch.optimizers import needs_closure
 from trainkeel.backends.torch.state import optimizers
 from trainkeel.base import tree
 from trainkeel.base.errors import UsageError
