@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainkeel.base import faults, wire
+from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import UsageError
 from trainkeel.data.fields import Fields, Texts, Whole, downcast, map_arrays
@@ -151,10 +151,7 @@ def train_batches(
 ) -> Iterator[Item]:
     """`position` counts the examples already used, and `total` is as in `batch_ranges`."""
     ranges = islice(batch_ranges(position, layout.batch_size, len(source), total), len(steps))
-    items = _read_items(source, Batcher(source, layout, num_classes), ranges, seed)
-    for step in steps:
-        faults.trip("read", step)
-        yield next(items)
+    return _read_items(source, Batcher(source, layout, num_classes), ranges, seed)
 
 
 def eval_batches(
@@ -228,17 +225,13 @@ def identify_weights(source: Any) -> dict[str, str]:
 def _sample_weights(source: Any) -> np.ndarray | None:
     if (given := getattr(source, "sample_weights", None)) is None:
         return None
-    try:
-        weights = to_numpy(given).astype(np.float64)
-    except (TypeError, ValueError):
+    weights = to_numpy(given)
+    if weights.shape != (len(source),) or not wire.is_numeric(weights.dtype):
         raise UsageError(
-            f"sample_weights must be an array of numbers, not this {type(given).__name__}."
-        ) from None
-    if weights.shape != (len(source),):
-        raise UsageError(
-            f"sample_weights has shape {weights.shape}, but must have one weight for each of the "
-            f"{len(source):,} examples. For weights by class, use class_weights[labels]."
+            f"sample_weights must be an array with one number for each of the {len(source):,} "
+            "examples. For weights by class, use class_weights[labels]."
         )
+    weights = weights.astype(np.float64)
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
         raise UsageError(
             f"sample_weights[{bad[0]}] is {weights[bad[0]]}. Weights must be finite, and 0 or more."

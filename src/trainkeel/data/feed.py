@@ -46,10 +46,7 @@ def count_steps(source: Any, epochs: float, batch_size: int, step: int, saved: A
             f"This run has already trained for {used / length:g} epochs, past the {epochs:g} asked "
             "for. Raise train.epochs."
         )
-    in_this_epoch = min(-used % length, total - used)
-    whole, rest = divmod(total - used - in_this_epoch, length)
-    first, each, last = (-(-count // batch_size) for count in (in_this_epoch, length, rest))
-    return step + first + whole * each + last
+    return step + sum(1 for _ in batch_ranges(used, batch_size, length, total))
 
 
 def _used_and_total(source: Any, epochs: float | None, saved: Any) -> tuple[int, int | None]:
@@ -125,27 +122,23 @@ class TrainFeed:
         return self.position if self._overruns_epochs else {"examples": self.position}
 
     def _items(self, steps: range, position: Any) -> Iterator[Item]:
+        source, layout, classes = self._data.train, self._layout, self._data.num_classes
         if self._stream:
-            return self._streamed(self._stream, steps, position)
-        source, classes = self._data.train, self._data.num_classes
-        return train_batches(
-            source, self._layout, steps, position, self._seed, classes, self._total
-        )
+            items = source.batches(layout, position, None, classes)
+        else:
+            items = train_batches(source, layout, steps, position, self._seed, classes, self._total)
+        for step in steps:
+            faults.trip("read", step)
+            if (item := next(items, None)) is None:  # only a stream ends
+                if source.divided or self._peers.rank == 0:
+                    whose = "This rank's" if source.divided else "The"
+                    log.warning(f"{whose} train stream has examples only up to step {step - 1}.")
+                return
+            yield item
 
     def _ranges(self) -> Iterator[range]:
         size, length = self._layout.batch_size, len(self._data.train)
         return batch_ranges(self.position, size, length, self._total)
-
-    def _streamed(self, stream: Stream, steps: range, position: Any) -> Iterator[Item]:
-        items = stream.batches(self._layout, position, None, self._data.num_classes)
-        for step in steps:
-            faults.trip("read", step)
-            if (item := next(items, None)) is None:
-                if stream.divided or self._peers.rank == 0:
-                    whose = "This rank's" if stream.divided else "The"
-                    log.warning(f"{whose} train stream has examples only up to step {step - 1}.")
-                return
-            yield item
 
 
 class EvalFeed:

@@ -24,10 +24,9 @@ def probed(source: Any, global_batches: bool, name: str = "eval", label: Any = N
     """Returns the opened `source`, with its `Traits`. `global_batches` is the runtime's."""
     if isinstance(source, Stream):
         if collates(source) and (examples := source.first(PROBED)):
-            with source.generators.preserved():
-                source.generators.seed("probe")
-                traits = _probe_collate(source, examples, global_batches, name)
-            source.probed_traits = traits._replace(generators=source.probed_traits.generators)
+            with chance.kept():
+                chance.seed_for_example("probe")
+                source.probed_traits = _probe_collate(source, examples, global_batches, name)
         return source
     indices, traits = Shuffled(len(source), 0).indices(0, PROBED).tolist(), Traits()
     seeds = [[index] for index in indices] if name == "train" else None
@@ -42,9 +41,7 @@ def probed(source: Any, global_batches: bool, name: str = "eval", label: Any = N
         draws = chance.drawn_since(before)
     if draws or may_draw(source):  # searched only now, as a source may make one at its first read
         traits = traits._replace(generators=Generators(source, [name, label]))
-    return (
-        Wrapper(source, probed_traits=traits) if traits.generators or collates(source) else source
-    )
+    return source if traits == Traits() else Wrapper(source, probed_traits=traits)
 
 
 def _probe_collate(source: Any, examples: list[Any], global_batches: bool, name: str) -> Traits:
@@ -53,8 +50,9 @@ def _probe_collate(source: Any, examples: list[Any], global_batches: bool, name:
 
     padding = learn_padding(collate(examples), [collate([example]) for example in examples])
     longest = most if isinstance(most := getattr(source, "max_length", None), int) else None
+    traits = traits_of(source)._replace(padding=padding, max_length=longest)
     if not global_batches:
-        return Traits(padding=padding, max_length=longest)
+        return traits
     if isinstance(source, Stream) and source.divided and (padding.groups or padding.rowless):
         raise UsageError(
             f"JAX's ranks need batches of one shape, and each has its own part of the {name} "
@@ -64,7 +62,7 @@ def _probe_collate(source: Any, examples: list[Any], global_batches: bool, name:
     if padding.fillers and buckets:
         fillers = ", ".join(f"{key} with {value}" for key, value in sorted(padding.fillers.items()))
         log.info(f"To compile for few lengths, {name} batches are padded further: {fillers}.")
-    return Traits(padding=padding, max_length=longest, buckets=buckets)
+    return traits._replace(buckets=buckets)
 
 
 def inspect_data(data: Data) -> DataSpec:

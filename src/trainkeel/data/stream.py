@@ -190,11 +190,9 @@ class Stream:
         return len(range(self._peers.data.rank, total, self.parts))
 
     def _assemble(self, examples: list[Any], indices: list[int]) -> Fields:
-        if not collates(self):
-            return assemble(self, examples, indices)
         # An example may fill several rows, and `collate` may change the dict that it gets.
         examples = [copy.copy(example) for example in examples]
-        if self.probed_traits.generators is None:
+        if not (collates(self) and self.probed_traits.generators):
             return assemble(self, examples, indices)
         with self.generators.preserved():  # its draws mustn't change the examples that follow
             self.generators.seed("collate", *self._labels, indices[0])
