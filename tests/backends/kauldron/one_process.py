@@ -26,6 +26,7 @@ from trainkeel.backends.kauldron.pipeline import ResumableIterator
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.safety.resumable_pass import EvalContext
 
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
 EVERY_4 = kd.evals.EveryNSteps(4, skip_first=True)
 
 
@@ -280,7 +281,7 @@ def test_overrides_reach_references_and_misspelt_ones_are_refused():
     cfg = config_file.load("tests/backends/kauldron/sample_config.py")
     config_file.override(cfg, "num_train_steps", 7)
     config_file.override(cfg, "model.width", 5)
-    record = config_file.record(cfg)
+    record = config_file.recorded_settings(cfg)
     assert (record["schedules.learning_rate.2"], record["model.width"]) == (7, 5)
     for key, hint in {"model.widht": "width", "modle.width": "model"}.items():
         with pytest.raises(UsageError, match=f"Did you mean {hint}"):

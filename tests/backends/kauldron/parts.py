@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 
 import flax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def examples(size, seed=0):
 
 
 def loader(size, seed=0):
-    return functools.partial(arrays, size, seed)
+    return functools.partial(arrays, size, seed + int(os.environ.get("OTHER_DATA", 0)))
 
 
 def grain(size, batch_size, **more):
@@ -139,6 +140,11 @@ class Norm(kd.evals.EvaluatorBase):
 
     def evaluate(self, state, step):
         self.writer.write_scalars(step, {"norm": optax.tree.norm(state.params)})
+
+
+class Exporter(kd.export.ModelExporter):
+    def export(self, *, model, state, element_spec, is_training):
+        (self.workdir / "exported.txt").write_text(f"{state.step} {element_spec['x'].shape}")
 
 
 def trainer(workdir, **changes):

@@ -18,7 +18,9 @@ def get_config(variant=""):
         cfg.train_ds = parts.grain(200, 16, shuffle=True, num_epochs=None)
     keys = {"logits": "preds.logits", "labels": "batch.label"}
     cfg.train_losses = {"xent": kd.losses.SoftmaxCrossEntropyWithIntLabels(**keys)}
-    cfg.train_metrics = {"accuracy": kd.metrics.Accuracy(**keys)}
+    # trainkeel logs a value called lr too.
+    cfg.train_metrics = {name: kd.metrics.Accuracy(**keys) for name in ("accuracy", "lr")}
+    cfg.exporter = parts.Exporter()
     cfg.train_summaries = {"seen": parts.Seen()}
     cfg.schedules = {"learning_rate": optax.linear_schedule(0.05, 0.0, cfg.ref.num_train_steps)}
     cfg.optimizer = optax.adam(cfg.ref.schedules["learning_rate"])

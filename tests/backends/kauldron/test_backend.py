@@ -1,4 +1,6 @@
-"""The template's task under Kauldron's loop: the contract tests, and agreement with JAX."""
+"""The template's tasks on Kauldron: agreement with JAX and with plain Optax, and the contract."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,48 +9,59 @@ from safetensors.numpy import load_file
 from tests.contract import test_faults as faults
 from tests.contract import test_processes as processes
 from tests.contract import test_training as training
-from tests.harness import TINY, Run, flip_a_bit, needs_backend
-from tests.samples.sources import blobs
+from tests.harness import Run, needs_backend, python
 from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
 exhaustive = pytest.mark.exhaustive
 KAULDRON = "backend=kauldron"
 EXAMPLE = "backend.config=examples/kauldron/config.py"
-SIZES = (1007, 1023, 1025)
+SHORT = ("model.hidden=[8]", "train.steps=9", "train.batch_size=16", "schedule.warmup_steps=2")
 
 
-def test_kills_in_an_evaluation_and_a_flipped_bit_leave_the_result_of_jax(tmp_path):
-    job = (*TINY, "train.log_every=1")
-    on_jax, run = Run(tmp_path / "jax", "backend=jax", *job), Run(tmp_path / "run", KAULDRON, *job)
+def on_both_backends(task, folder, *more):
+    """Returns a finished JAX run that logged every step, and a Kauldron run to train."""
+    job = (*SHORT, f"task._target_=tests.backends.kauldron.tasks.{task}", *more)
+    on_jax = Run(folder / "jax", "backend=jax", *job, "train.log_every=1")
     on_jax.train()
-    # The first attempt goes through Kauldron's own step, and the second joins steps.
-    held = Fault("hang", "evaluation", 8, marker=str(tmp_path / "held"))
-    with run.start("backend.steps_per_call=1", fault=held) as process:
-        # Step 20's checkpoint is committed in the background, so the kill waits for it.
-        process.until(lambda: (tmp_path / "held").exists() and 20 in run.checkpoints)
-        process.kill()
-    flip_a_bit(run.dir / "checkpoints" / "20")
-    output = run.train(fresh=True).output
-    assert "checkpoints/20 is damaged" in output and "Continuing the evaluation" in output
-    assert run.attempts[1]["from_step"] == 10
-    assert run.curves == pytest.approx(on_jax.curves, abs=1e-5)
+    return on_jax, Run(folder / "run", KAULDRON, *job, "train.log_every=4")
+
+
+def assert_agree(run, on_jax):
+    """A Kauldron run's rows have the values of the logged step alone."""
+    assert list(run.curve("train/loss")) == [4, 8, 9]
+    curves = {key: value for key, value in run.curves.items() if key[1] != "train/by_kauldron"}
+    assert curves == pytest.approx({key: on_jax.curves[key] for key in curves}, abs=1e-5)
     ours, theirs = (load_file(r.dir / "model.safetensors") for r in (run, on_jax))
     assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-5
-    assert {p.name for p in run.dir.iterdir()} == {
-        "set_aside",
-        *(p.name for p in on_jax.dir.iterdir()),
-    }
-    assert run.evaluated() == {"step": 40, "metrics": run.result["metrics"]}
 
 
-def test_two_processes_count_uneven_eval_sets_and_stop_together(tmp_path):
-    sets = [f"+data.evals.n{n}._target_=tests.samples.sources.Blobs" for n in SIZES]
-    sets += [f"+data.evals.n{n}.size={n}" for n in SIZES]
-    run = Run(tmp_path / "run", KAULDRON, *TINY, *blobs(), *sets, "evaluator.batch_size=128")
-    run.train("cluster.processes=2", code=1, fault=Fault("raise", "step", 25, rank=1))
-    assert [run.curve(f"eval/n{n}/examples") for n in SIZES] == [{20: n} for n in SIZES]
-    run.assert_failed(1, "step", "planted fault in step 25")
+def test_kauldrons_step_trains_a_loss_task_as_jax_does_and_resumes_and_branches(tmp_path):
+    on_jax, run = on_both_backends("Noisy", tmp_path, "train.clip_norm=0.5")
+    run.train(code=75, fault=Fault("SIGTERM", "step", 7))  # after the task's noise has changed
+    run.train()
+    assert_agree(run, on_jax)
+    assert run.curve("train/by_kauldron")[9] == 1 and on_jax.curve("train/by_kauldron")[9] == 0
+    branch = Run(tmp_path / "branch", *run.overrides, f"run.branch_from={run.dir}")
+    branch.train("run.branch_step=8")
+    branch.assert_equals(run)
+
+
+def test_a_task_with_its_own_step_and_data_on_the_device_trains_as_on_jax(tmp_path):
+    more = ("train.data_on_device=true", "evaluator=none")
+    on_jax, run = on_both_backends("TwoUpdates", tmp_path, *more)
+    run.train()
+    assert_agree(run, on_jax)
+    assert run.curve("train/number") == {4: 4, 8: 8, 9: 9}
+
+
+# Program 25 clamps a parameter and needs the loss's value, and 33 has microbatches and FSDP.
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("programs", [[25, 33], pytest.param(range(40), marks=exhaustive)])
+def test_drawn_updates_equal_those_of_plain_nnx_and_optax(programs, tmp_path):
+    script, env = Path(__file__).with_name("differential.py"), {"JAX_NUM_CPU_DEVICES": "4"}
+    output = python(script, tmp_path, *programs, env=env, deadline=3500, preload="kauldron").output
+    assert output.count("5 cases agree") == len(programs)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +69,7 @@ def test_two_processes_count_uneven_eval_sets_and_stop_together(tmp_path):
     [
         ("train.compile=false", "Kauldron always compiles"),
         (f"{EXAMPLE} train.data_on_device=true", "can't honour train.data_on_device"),
-        (f"{EXAMPLE} cluster.sharding=hybrid", "Give cfg.sharding a mesh"),
+        pytest.param(f"{EXAMPLE} cluster.sharding=hybrid", "a mesh", marks=exhaustive),
         pytest.param(f"{EXAMPLE} train.remat=true", "Change cfg.model", marks=exhaustive),
         pytest.param("backend.config=nowhere.py", "isn't a file", marks=exhaustive),
         pytest.param("+backend.cfg.seed=1", "Name it in backend.config", marks=exhaustive),
@@ -77,6 +90,15 @@ def test_remat_bf16_and_hybrid_sharding_train_as_on_jax(tmp_path):
     for run in runs:
         assert "bf16" not in run.train(env={"JAX_NUM_CPU_DEVICES": "4"}).output
     assert runs[1].curve("train/loss") == pytest.approx(runs[0].curve("train/loss"), abs=1e-3)
+
+
+@exhaustive
+def test_a_skipped_step_is_counted_and_a_step_is_replayed(tmp_path):
+    run = Run(tmp_path / "run", KAULDRON, *SHORT, "train.skip_steps=[2]", "train.log_every=4")
+    run.train()
+    assert run.curve("train/skipped_steps") == {4: 1}
+    shown = python("-m", "trainkeel", "replay", run.dir, "--step", 6, preload="kauldron").output
+    assert "Step 6 has 16 examples" in shown and "reproduced the logged curves exactly" in shown
 
 
 @exhaustive

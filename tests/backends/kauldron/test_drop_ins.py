@@ -19,7 +19,11 @@ def test_one_process_with_four_devices(tmp_path):
     assert " passed" in output and "skipped" not in output
 
 
-def test_two_processes(tmp_path):
-    commands = [[HERE / "two_processes.py", tmp_path]] * 2
+OTHER_SETS = pytest.param(["keep1007", "pad1025", "memory1007"], marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("eval_sets", [["drop1023"], OTHER_SETS])
+def test_two_processes(eval_sets, tmp_path):
+    commands = [[HERE / "two_processes.py", tmp_path, *eval_sets]] * 2
     with ranks(commands, {"JAX_NUM_CPU_DEVICES": "2"}, preload="kauldron") as nodes:
         [node.wait(deadline=550) for node in nodes]

@@ -18,11 +18,14 @@ SHORT = ("train.steps=20", "evaluator.save_every=2")
 
 
 def test_a_killed_run_ends_as_stock_kauldron_does(tmp_path):
-    run = Run(tmp_path / "run", *SAMPLE, *SHORT, "+backend.cfg.model.width=5", logger("Histograms"))
+    job = (*SAMPLE, *SHORT, "train.monitor=eval/metrics/lr", "train.monitor_mode=max")
+    run = Run(tmp_path / "run", *job, "+backend.cfg.model.width=5", logger("Histograms"))
     said = run.train(code=75, fault=Fault("SIGTERM", "evaluation", 5)).output
     for note in ("doesn't save its position", "evals.weights is a Norm", "keeps a last, short"):
         assert note in said
     assert (run.result["step"], run.checkpoints) == (10, [5, 8, 10])
+    assert (run.dir / "exported.txt").read_text() == "0 (16, 6)"
+    assert "gave other batches" in run.train(code=2, env={"OTHER_DATA": "1"}).output
     assert "Continuing the evaluation of eval after batch 5" in run.train().output
 
     python("-m", "tests.backends.kauldron.stock", tmp_path, preload="kauldron")
@@ -32,6 +35,7 @@ def test_a_killed_run_ends_as_stock_kauldron_does(tmp_path):
     names = {
         "loss": "losses/total",
         "accuracy": "metrics/accuracy",
+        "metrics/lr": "metrics/lr",
         "lr": "schedules/learning_rate",
     }
     for name, theirs in names.items():  # Kauldron numbers its updates from 0
@@ -44,7 +48,7 @@ def test_a_killed_run_ends_as_stock_kauldron_does(tmp_path):
 
     found = run.evaluated("checkpoint=best", "evaluator.batch_size=50")
     assert found["step"] == run.result["best"]["step"]
-    assert found["metrics"]["eval/loss"] == pytest.approx(run.result["best"]["value"], abs=1e-6)
+    assert found["metrics"]["eval/accuracy"] == pytest.approx(run.result["best"]["value"])
 
 
 @pytest.mark.exhaustive

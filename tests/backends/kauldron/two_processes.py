@@ -20,6 +20,7 @@ from trainkeel.backends.kauldron import (
 )
 from trainkeel.cluster import CollectiveError
 
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
 rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
 address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
 jax.distributed.initialize(
@@ -64,6 +65,7 @@ sets = {
 sets["memory1007"] = kd.data.InMemoryPipeline(
     loader=parts.loader(1007, 1), batch_size=128, num_epochs=1
 )
+sets = {name: sets[name] for name in sys.argv[2:]}
 evals = {name: CheckpointedEvaluator(run=kd.evals.Once(1), ds=ds) for name, ds in sets.items()}
 first, second = ({k: np.array(v) for k, v in layer.items()} for layer in weights(state).values())
 for name, evaluator in project(evals=evals).evals.items():

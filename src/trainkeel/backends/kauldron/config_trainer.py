@@ -23,8 +23,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
 from trainkeel.engine import eval_job, train_job
-from trainkeel.engine.parts import Inputs, Parts
-from trainkeel.engine.progress import Progress
+from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
 from trainkeel.run.checkpoints import Checkpoints
@@ -151,10 +150,8 @@ class ConfigParts(Parts):
         self._resumes = bool(position)
         return PipelineFeed(self.file, position)
 
-    def trainer(
-        self, inputs: Inputs, checkpoints: Checkpoints | None, progress: Progress
-    ) -> Trainer:
-        return ConfigTrainer(self, inputs, checkpoints, progress)
+    def trainer(self, *args: Any) -> Trainer:
+        return ConfigTrainer(self, *args)
 
     def evaluation(self, data: Data, num_classes: int | None) -> ConfigEvaluation:
         return ConfigEvaluation(self.file, self.eval_context(None))

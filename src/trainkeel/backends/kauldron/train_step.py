@@ -129,8 +129,9 @@ class PlacedByRuntime(kd.sharding.ShardingStrategy):
 
 
 def _has_stock_update(task: LossTask) -> bool:
-    own = getattr(task.train_step, "__func__", None), getattr(task.descent.step, "__func__", None)
-    return own == (LossTask.train_step, Descent.step)
+    if getattr(task.train_step, "__func__", None) is not LossTask.train_step:
+        return False
+    return type(task.descent).step is Descent.step
 
 
 @jax.custom_vjp
