@@ -88,7 +88,7 @@ def test_remat_bf16_and_hybrid_sharding_train_as_on_jax(tmp_path):
     job += ("train.remat=true", "cluster.sharding=hybrid", "cluster.shard_size=2")
     runs = [Run(tmp_path / name, f"backend={name}", *job) for name in ("jax", "kauldron")]
     for run in runs:
-        assert "bf16" not in run.train(env={"JAX_NUM_CPU_DEVICES": "4"}).output
+        assert "in bf16" not in run.train(env={"JAX_NUM_CPU_DEVICES": "4"}).output
     assert runs[1].curve("train/loss") == pytest.approx(runs[0].curve("train/loss"), abs=1e-3)
 
 

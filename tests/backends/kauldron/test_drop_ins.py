@@ -10,7 +10,6 @@ pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
 HERE = Path(__file__).parent
 
 
-@pytest.mark.exhaustive
 def test_one_process_with_four_devices(tmp_path):
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     env = {"JAX_NUM_CPU_DEVICES": "4", "PYTEST_ADDOPTS": ""}

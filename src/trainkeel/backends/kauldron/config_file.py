@@ -20,6 +20,7 @@ from kauldron import kd
 from omegaconf import OmegaConf
 
 from trainkeel.base.errors import UsageError, describe, did_you_mean
+from trainkeel.base.secrecy import scrub
 from trainkeel.base.tree import KeyPath, children, dotted, leaves
 from trainkeel.config.compose import OVERRIDE, default_conf
 from trainkeel.config.job import Job
@@ -103,6 +104,7 @@ def resolve(session: Session) -> ConfigFile:
 
     config = _effective_config(session, trainer, given)
     record = store_secrets(recorded_settings(cfg), "record")
+    record = {k: scrub(v, "message") if isinstance(v, str) else v for k, v in record.items()}
     if session.job.kind == "eval" and differences(config["backend"].get("record") or {}, record):
         notes.append("it differs from the one that trained this run.")
     config["backend"]["record"] = record
