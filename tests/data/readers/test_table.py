@@ -180,6 +180,13 @@ def test_cells_may_span_lines(tmp_path):
     assert (inputs.ravel().tolist(), labels) == ([1, 2], ["a", "b"])
 
 
+def test_a_file_of_several_pieces_may_be_cut_within_a_cell(tmp_path):
+    rows = "".join(f'{i * i},"{"word " * 999}\nend",{"ab"[i % 2]}\n' for i in range(300))
+    for content in (rows, rows.replace("\nend", "")):
+        inputs, labels = raw(written(tmp_path, "x,note,label\n" + content), ignore="note")
+        assert inputs.ravel().tolist() == [i * i for i in range(300)] and labels == ["a", "b"] * 150
+
+
 def test_zeros_that_merge_no_classes_are_dropped(tmp_path):
     labels = raw(written(tmp_path, "x,label\n1,01\n2,01.0\n3,0\n4,0.000\n5,10\n6,+10.00\n"))[1]
     assert labels == ["1", "1", "0", "0", "10", "10"]
@@ -204,7 +211,7 @@ def test_doubtful_classes_and_inputs_are_used_with_a_warning(tmp_path, caplog):
 
 def test_columns_that_number_the_rows_are_no_inputs(tmp_path, caplog):
     rows = "".join(
-        f"{i % 3},{i * 7},u{i},{i * 7 % 60},{i % 4},{i * i},{i // 30}\n" for i in range(60)
+        f"{i % 3},{10**11 + i * 7},u{i},{i * 7 % 60},{i % 4},{i * i},{i // 30}\n" for i in range(60)
     )
     path = written(tmp_path, "Unnamed: 0.1,PassengerId,user_id,day,shop_id,x,label\n" + rows)
     assert table(path).derived["columns"] == ["shop_id", "x"]

@@ -164,10 +164,7 @@ class Coding:
             problem = f"{sheet.path}, row {row}, has a value in column {int(number) + 1}"
             return self._note(f"{problem}, which has no name.", "ignore", number)
         if pa.types.is_nested(column.type):
-            problem = (
-                f"{sheet.path}, column {name!r}, holds {column.type}, and not one value a cell."
-            )
-            return self._note(problem, "ignore", name)
+            return self._note(_not_one_value(sheet, name), "ignore", name)
         forced = name in self._forced
         if not (forced or numeric) and _numbers_the_rows(sheet, name):
             log.warning(
@@ -208,9 +205,7 @@ class Coding:
 
     def _to_numbers(self, sheet: Sheet, names: list[str]) -> list[str]:
         """Converts to float64. Returns the columns which the refusal will say are categories."""
-        texts = {
-            name: _usual(sheet, name) for name in names if not _is_numeric(sheet.columns[name])
-        }
+        texts = {n: _usual(sheet, n) for n in names if not _is_numeric(sheet.columns[n])}
         wrong = [name for name in texts if self._note_if_no_number(sheet, name, texts[name])]
         mark = self._decimal_mark(sheet, {n: texts[n] for n in texts if n not in wrong})
         for name in (name for name in names if name not in wrong):
@@ -306,7 +301,8 @@ class Coding:
             where = sheet.at(name, int(np.argmax(codes == code)))
             if _canonical(first) != word and self.ignore_case is None:
                 problem = f"is {cell!r} the same as {first!r}? data.ignore_case is true or false."
-                return self._note(f"{where}: {problem}", "ignore_case", "true") or None
+                self._note(f"{where}: {problem}", "ignore_case", "true")
+                return
             if _is_whole(word) and _telling_zeros(first) != _telling_zeros(cell):
                 self._note(f"{where}: is {cell!r} the same class as {first!r}? If not, rename one.")
                 return
@@ -322,12 +318,9 @@ class Coding:
                 self._note(f"{sheet.path}: {name!r} has no values.", "ignore", name)
             elif self.missing == "refuse":
                 cell = written[name][row := column.is_null().to_numpy().argmax()].as_py()
-                what = f"{cell!r} stands for no {'label' if is_label else 'value'}"
-                what = (
-                    what
-                    if cell and isinstance(cell, str)
-                    else "the cell is empty, or marks a missing value"
-                )
+                what = "the cell is empty, or marks a missing value"
+                if cell and isinstance(cell, str):
+                    what = f"{cell!r} stands for no {'label' if is_label else 'value'}"
                 if "missing" not in self._fixes:
                     what += ". data.missing=drop leaves such rows out; data.missing=fill fills gaps"
                 self._note(f"{sheet.at(name, row)}: {what}.", "missing", "fill")
@@ -339,9 +332,8 @@ class Coding:
         if dropped.all():
             raise UsageError(f"{sheet.path}: every row has a gap. Try data.missing=fill.")
         if dropped.any():
-            log.warning(
-                f"{sheet.path}: dropping {dropped.sum():,} of {len(dropped):,} rows, for gaps."
-            )
+            count = f"{dropped.sum():,} of {len(dropped):,}"
+            log.warning(f"{sheet.path}: dropping {count} rows, for gaps.")
             sheet.keep(~dropped)
         if filled:
             log.info(f"{sheet.path}: filling {filled:,} gaps.")
@@ -409,13 +401,14 @@ def _check_classes(sheet: Sheet, label: str, names: list[str], labels: np.ndarra
 def _numbers_the_rows(sheet: Sheet, name: str) -> bool:
     """Whether it is named as an id and hardly repeats, or counts by ones beside other inputs."""
     column = sheet.columns[name]
-    if _ID.search(name) and 2 * len(column.unique()) > len(column):
-        return not pc.any(pc.match_substring(_text(sheet, name), ".")).as_py()
+    is_named = bool(_ID.search(name)) and 2 * len(column.unique()) > len(column)
     with suppress(pa.ArrowException):
         values = column.cast(pa.float64(), safe=False).to_numpy()
+        if is_named:
+            return not (values % 1 > 0).any()  # a price index has decimals
         if np.ptp(values) == len(values) - 1 > 6 and len(sheet.columns) > 2:
             return bool((np.diff(np.sort(values)) == 1).all())
-    return name.startswith("Unnamed: 0.")  # an index that pandas has saved twice
+    return is_named or name.startswith("Unnamed: 0.")  # an index that pandas has saved twice
 
 
 def _kind_of_most(sheet: Sheet, name: str) -> str:
@@ -424,15 +417,18 @@ def _kind_of_most(sheet: Sheet, name: str) -> str:
         return "number"
     column = _usual(sheet, name).drop_null()
     for kind, pattern in {"date": _DATE, "number": _AMOUNT}.items():
-        if 2 * pc.sum(pc.match_substring_regex(column, pattern), min_count=0).as_py() >= len(
-            column
-        ):
+        matches = pc.sum(pc.match_substring_regex(column, pattern), min_count=0).as_py()
+        if 2 * matches >= len(column):
             return kind if len(column) else "number"
     return "category"
 
 
 def _no_number(sheet: Sheet, name: str, row: int) -> str:
     return f"{sheet.at(name, row)}: {sheet.columns[name][row].as_py()!r:.60} isn't a usable number."
+
+
+def _not_one_value(sheet: Sheet, name: str) -> str:
+    return f"{sheet.path}, column {name!r}, holds {sheet.columns[name].type}, not one value a cell."
 
 
 def _is_numeric(column: Any) -> bool:
@@ -445,8 +441,7 @@ def _text(sheet: Sheet, name: str) -> Any:
     try:
         return pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null(""))
     except pa.ArrowException:
-        problem = f"{sheet.path}, column {name!r}, holds {column.type}, and not one value a cell."
-        raise UsageError(f"{problem} Leave it out with data.ignore.") from None
+        raise UsageError(f"{_not_one_value(sheet, name)} Leave it out with data.ignore.") from None
 
 
 def _usual(sheet: Sheet, name: str) -> Any:

@@ -264,7 +264,7 @@ class _Delimited:
         if table is None and types:  # a later row has more than a plain number
             table = self._parse_if_regular(types := {})
         if table is None:
-            table = self._parse([(self._tidied(), 0)], {})
+            table = self._parse([(self._tidied().encode(), 0)], {})
         table, kept = _without_blanks(self.path, table, self.header)
         decimal = "." if pa.float64() in types.values() else None
         return _named(self.path, table, kept + self.skip + 1, self.delimiter, self.header, decimal)
@@ -302,15 +302,16 @@ class _Delimited:
     def _parse_if_regular(self, types: dict[int, Any]) -> pa.Table | None:
         """Returns None if Arrow fails, or may have misread a quote or a decimal mark."""
 
-        def pieces() -> Iterator[tuple[str, int]]:
-            start, skip = self._rewind(), self.skip
+        def pieces() -> Iterator[tuple[bytes, int]]:
+            is_utf8 = self.file.encoding == "utf-8"  # as Arrow needs it, so it isn't decoded
+            source, skip = self.file.buffer if is_utf8 else self.file, self.skip
             size = max(2**20, 2**10 * len(self.names))  # each piece costs time for each column
-            while piece := start + self.file.read(size) + self.file.readline():
-                yield (
-                    piece if piece[-1] == "\n" else piece + "\n",
-                    skip,
-                )  # ends an open quote's cell
-                start, skip = "", 0
+            source.seek(0)
+            while piece := source.read(size) + source.readline():
+                piece = piece if is_utf8 else piece.encode()
+                # With a last line end, a quote that is left open shows in its cell.
+                yield piece if piece.endswith(b"\n") else piece + b"\n", skip
+                skip = 0
 
         try:
             table = self._parse(pieces(), types)
@@ -322,15 +323,15 @@ class _Delimited:
             None if any(pc.any(pc.match_substring_regex(c, odd)).as_py() for c in texts) else table
         )
 
-    def _parse(self, pieces: Iterable[tuple[str, int]], types: dict[int, Any]) -> pa.Table:
+    def _parse(self, pieces: Iterable[tuple[bytes, int]], types: dict[int, Any]) -> pa.Table:
         """Each piece is whole lines, with the number of rows to skip."""
         schema = {str(i): types.get(i, pa.string()) for i in range(len(self.names))}
         gaps = [*MISSING, "NA", "N/A", "NULL"]
         converting = pa.csv.ConvertOptions(column_types=schema, null_values=gaps)
 
-        def parse(piece: tuple[str, int]) -> pa.Table:
+        def parse(piece: tuple[bytes, int]) -> pa.Table:
             reading = pa.csv.ReadOptions(use_threads=False, column_names=schema)
-            content, reading.skip_rows_after_names = piece[0].encode(), piece[1]
+            content, reading.skip_rows_after_names = piece
             parsing = pa.csv.ParseOptions(delimiter=self.delimiter, quote_char=self.quote or False)
             parsing.ignore_empty_lines = False
             parsing.newlines_in_values = piece[1] > 0  # in one block, only skipping needs it
