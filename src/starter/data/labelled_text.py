@@ -12,7 +12,7 @@ from trainkeel import UsageError
 from trainkeel.base.wire import digest
 from trainkeel.data import Batch, Data
 from trainkeel.data.readers import sets
-from trainkeel.data.readers.coding import Coding, stored_coding
+from trainkeel.data.readers.coding import Coding
 from trainkeel.data.readers.sheet import Sheet
 
 log = logging.getLogger(__name__)
@@ -65,10 +65,9 @@ def labelled_text(
     missing: Literal["refuse", "drop", "fill"] = "refuse",
     previous: dict[str, Any] | None = None,
 ) -> Data:
-    keys: dict[str, Any] = dict(text=text, label=label, header=header, quoting=quoting)
-    keys |= dict(missing=missing, ignore_case=ignore_case)
-    learnt, coder = stored_coding(derived, previous, keys), _tokenizer(tokenizer, max_length)
-    coding = Coding(learnt, encoding=encoding, **keys)
+    stored = derived, previous
+    coding = Coding(stored, encoding, label, header, quoting, missing, ignore_case, text=text)
+    learnt, coder = coding.learnt, _tokenizer(tokenizer, max_length)
 
     def examples(sheet: Sheet) -> list[dict[str, Any]]:
         found = _tokenized(sheet, learnt["columns"][0], coder, max_length)

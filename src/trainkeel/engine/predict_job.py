@@ -68,7 +68,7 @@ def predict(session: Session) -> str:
         item = evaluation.first_item(data.eval)
         trials = merging.gather([step_on(item, 0), step_on(item, 0, 1)], peers)
         _check_task(trials, missing)
-        columns = {*trials[0], *item.texts}
+        columns = {*trials[0], *(item.texts or ())}
         rank_zero_call(peers, "reading the output", lambda: _check_replaceable(output, columns))
         try:
             with one_evaluation():  # so that the progress lasts until the file is written
@@ -175,7 +175,7 @@ def _write(evaluated: Path | None, output: Path, columns: set[str]) -> int:
     lines, header, undefined = (evaluated / "predictions.jsonl").open("rb"), None, 0
     with lines, replacing(output) as draft, draft.open("wb") as file:
         for number, found in enumerate(map(json.loads, lines), 1):
-            row = {"file": found["file"]} if "file" in found else {"row": number}
+            row: dict = {"file": found["file"]} if "file" in found else {"row": number}
             row |= {k: found[k] for k in sorted(found, key=_is_predicted) if k != "index"}
             if row.get("probability", 0) is None:  # the largest of NaNs is no class
                 row["prediction"] = None

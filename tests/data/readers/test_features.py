@@ -10,6 +10,7 @@ import pytest
 
 from tests.data.readers.released import written
 from trainkeel import UsageError
+from trainkeel.run import migrate
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")
@@ -220,3 +221,17 @@ def test_a_row_means_the_same_alone_as_within_any_file(seed, tmp_path):
             assert [inputs([row]) for row in rows] == [[row] for row in together], rows
             compared += 1
     assert compared
+
+
+def test_a_released_run_keeps_the_coding_that_it_had(tmp_path):
+    """It trained on Id, took NA for a gap, and stored no decimal mark."""
+    rows = "".join(f'{i},1.250,"2,5",{["EU", "NA"][i % 2]},{"ab"[i // 5]}\n' for i in range(10))
+    keys = {"path": written(tmp_path, "Id,km,l,region,label\n" + rows), "eval_fraction": 0}
+    keys |= {"missing": "fill", "categorical": ["region"], "normalize": False}
+    derived = {"label": "label", "columns": ["Id", "km", "l", "region"], "dates": []}
+    derived |= {"categories": {"region": ["EU"]}, "class_names": ["a", "b"]}
+    derived |= {"mean": [0] * 4, "scale": [1] * 4}
+    node = keys | {"_target_": "trainkeel.data.readers.table.table"}
+    previous = migrate.data_record({"data": node}, {"derived": derived})["derived"]
+    inputs = table(**keys, previous=previous).train.arrays["inputs"]
+    assert inputs[:2].tolist() == [[0, 1250, 2.5, 1], [1, 1250, 2.5, 0]]

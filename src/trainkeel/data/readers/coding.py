@@ -10,7 +10,7 @@ import re
 import shlex
 import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,28 +36,43 @@ _NUMBER = {m: rf"^[-+]?({whole}([{m}]\d*)?|[{m}]\d+)(e[-+]?\d+)?$" for m, whole 
 _SPELLINGS = {"[\xa0\u202f\u2009'\u2019]": " ", "\u2212": "-", "^true$": "1", "^false$": "0"}
 _AMOUNT = r"^[^\pL\d]{0,2}\d[-+\d.,e ]*(\W|\s\pL{1,4})?$"  # also $5, 50% and 12 kg
 _DATE = r"^(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})|\pL{3,9}\.? \d\d?)[-/., ]+\d{2,4}(\D|$)"
+_INDEX = re.compile(r"Unnamed: 0|__index_level_|0 \(unnamed\)")  # as pandas and R save theirs
 _ID = re.compile(r"(?i:^(idx|index|no|nr|row[ _]?(no|number)?)\.?$|(^|[^a-z])id$)|[a-z]I[dD]$")
 
 
 @dataclass
 class Coding:
-    """`learnt` is what training has decided, or is filled by the first file that is read."""
+    """The fields are a builder's keys. `learnt` is what training decided from its first file."""
 
-    learnt: dict[str, Any]
-    label: str | int
+    stored: InitVar[tuple[Any, Any]]  # the builder's `derived` and `previous`
     encoding: str | None
+    label: str | int
     header: bool | str
     quoting: bool | str
     missing: str
     ignore_case: bool | None
-    text: str | int | None = None  # if given, this column is the only input, and stays as it is
     regress: bool = False
-    decimal: str | None = None  # point or comma
-    listed: dict[str, list[str]] = field(default_factory=dict)  # ignore, categorical and numeric
+    decimal: str | None = None
+    normalize: bool = True
+    ignore: Any = None
+    categorical: Any = None
+    numeric: Any = None
+    text: str | int | None = None  # if given, this column is the only input, and stays as it is
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, stored: tuple[Any, Any]) -> None:
+        (derived, previous), keys = stored, asdict(self)
+        # A run that continues keeps its coding, unless a key that decides it has changed.
+        before = (previous or {}).get("keys", {})
+        if any(before.get(key, value) != value for key, value in keys.items() if key != "encoding"):
+            previous = sets.decisions(previous)
+        self.learnt: dict[str, Any] = sets.decisions(None) | {"keys": keys}
+        self.learnt |= derived or previous or {}
         self._mark = {"point": ".", "comma": ","}.get(self.decimal or "")
         self._forced: set[str] = set()  # the columns of data.categorical
+        self._listed = {
+            key: [] if keys[key] is None else list(map(str, np.atleast_1d(keys[key])))
+            for key in ("ignore", "categorical", "numeric")
+        }
 
     def file_sets(self, path: sets.Paths, eval_path: sets.Paths | None) -> dict[str, list[Path]]:
         def has_labels(file: Path) -> bool:
@@ -125,15 +140,15 @@ class Coding:
         if not (labelled or options.header) and learnt.get("width") == 2:
             options.delimiters = learnt.get("delimiter", ",")  # one column can't show its own
         if labelled and self.text is None and (self._mark or learnt.get("decimal")) != ",":
-            categories = learnt.get("categories", self.listed["categorical"])
+            categories = learnt.get("categories", self._listed["categorical"])
             options.words = [*categories, *([] if self.regress else [label])]
         return sheets.read_sheet(files, options)
 
     def _choose_inputs(self, sheet: Sheet) -> None:
-        wanted = {name: f"data.{key}" for key, names in self.listed.items() for name in names}
+        wanted = {name: f"data.{key}" for key, names in self._listed.items() for name in names}
         wanted |= {} if self.text is None else {str(self.text): "data.text"}
         own = sheet.find(wanted | {str(self.label): "data.label"})
-        listed = {key: {own[name] for name in names} for key, names in self.listed.items()}
+        listed = {key: {own[name] for name in names} for key, names in self._listed.items()}
         label, kinds = own[str(self.label)], {}
         if self.text is not None:
             kinds[own[str(self.text)]] = "text"
@@ -159,7 +174,7 @@ class Coding:
     def _kind(self, sheet: Sheet, name: str, numeric: bool) -> str:
         """Returns "number", "date" or "category", or "" for a column that is no input."""
         column, rows = sheet.columns[name], len(sheet.rows)
-        if name.endswith(sheets.UNNAMED):
+        if name.endswith(sheets.UNNAMED) and not _INDEX.match(name):
             row, number = sheet.rows[first_true(pc.not_equal(column, ""))], name.split()[0]
             problem = f"{sheet.path}, row {row}, has a value in column {int(number) + 1}"
             return self._note(f"{problem}, which has no name.", "ignore", number)
@@ -196,7 +211,7 @@ class Coding:
         if labelled:
             asked[learnt["label"]] = _name(self.label, learnt["label"]), "data.label"
         own = sheet.find(dict(asked.values()), by_position=not learnt.get("header"))
-        if self.text is not None and any(name.endswith(sheets.UNNAMED) for name in sheet.columns):
+        if self.text is not None and any(name.endswith(sheets.UNNAMED) for name in sheet.names[1:]):
             log.warning(
                 f"{sheet.path} has values in columns with no name, which are left out. If they are "
                 f"the ends of texts, put quotes around each text that has a {sheet.delimiter!r}."
@@ -309,7 +324,7 @@ class Coding:
 
     def _mind_gaps(self, sheet: Sheet, written: dict[str, Any], drop: bool) -> None:
         """A label is never made up, so a row with none is dropped even where gaps are filled."""
-        dropped, filled = np.zeros(len(sheet.rows), bool), 0
+        dropped = np.zeros(len(sheet.rows), bool)
         for name, column in sheet.columns.items():
             is_label = name == self.learnt["label"]
             if not column.null_count or (self.text is not None and not is_label):
@@ -327,7 +342,7 @@ class Coding:
             elif drop or is_label:
                 dropped |= column.is_null().to_numpy()
             else:
-                filled += column.null_count
+                log.info(f"{sheet.path}: filling {column.null_count:,} gaps in {name!r}.")
         self._refuse_if_problems()
         if dropped.all():
             raise UsageError(f"{sheet.path}: every row has a gap. Try data.missing=fill.")
@@ -335,15 +350,13 @@ class Coding:
             count = f"{dropped.sum():,} of {len(dropped):,}"
             log.warning(f"{sheet.path}: dropping {count} rows, for gaps.")
             sheet.keep(~dropped)
-        if filled:
-            log.info(f"{sheet.path}: filling {filled:,} gaps.")
 
     def _note(self, problem: str, key: str = "", value: str = "") -> str:
         """Keeps a problem for the one refusal, with the value of a key that gets past it."""
         self._problems.append(problem)
-        if key in self.listed:
+        if key in self._listed:
             if self._deciding and value != self.learnt.get("label"):
-                self._fixes.setdefault(key, list(self.listed[key])).append(value)
+                self._fixes.setdefault(key, list(self._listed[key])).append(value)
         elif key:
             self._fixes[key] = value
         return ""
@@ -357,14 +370,6 @@ class Coding:
             lines.append(f"Fix the file, or add: {shlex.join(overrides)}")
         if lines:
             raise UsageError(("\n" if len(self._problems) > 1 else " ").join(lines))
-
-
-def stored_coding(derived: Any, previous: Any, keys: dict[str, Any]) -> dict[str, Any]:
-    """Returns `learnt`. A run that continues keeps its own, unless one of `keys` has changed."""
-    before = (previous or {}).get("keys", {})
-    if derived or (previous and all(before.get(key, keys[key]) == keys[key] for key in keys)):
-        return sets.decisions(None) | (derived or previous)
-    return sets.decisions(previous) | {"keys": keys}
 
 
 def in_order(words: list[str]) -> list[str]:
@@ -408,7 +413,7 @@ def _numbers_the_rows(sheet: Sheet, name: str) -> bool:
             return not (values % 1 > 0).any()  # a price index has decimals
         if np.ptp(values) == len(values) - 1 > 6 and len(sheet.columns) > 2:
             return bool((np.diff(np.sort(values)) == 1).all())
-    return is_named or name.startswith("Unnamed: 0.")  # an index that pandas has saved twice
+    return is_named or bool(_INDEX.match(name))
 
 
 def _kind_of_most(sheet: Sheet, name: str) -> str:

@@ -177,9 +177,9 @@ def _text_bytes(path: Path) -> int:
 
 
 def _read(path: Path, options: Options) -> Sheet:
-    if _magic(path) in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
+    if (magic := _magic(path)) in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
         raise UsageError(f"{path} is a workbook or a zip file. Save the table as CSV.")
-    if _magic(path) == b"PAR1":
+    if magic == b"PAR1":
         table = pq.ParquetFile(path).read()
     elif is_jsonl(path) or path.name.endswith((".json", ".json.gz")):
         table = _read_jsonl(path, options.encoding(path))
@@ -202,24 +202,15 @@ def _read_jsonl(path: Path, encoding: str) -> pa.Table:
 
 
 def _named(path: Path, table: pa.Table, rows: np.ndarray, *more: Any) -> Sheet:
-    """Leaves out empty columns that have no name, and the index that pandas or R has saved."""
+    """Leaves out empty columns that have no name."""
     names, columns = [name.strip() for name in table.column_names], {}
     for i, (name, column) in enumerate(zip(names, table.columns, strict=True)):
         if name in columns:
             raise UsageError(f"{path} has two columns named {name!r}. Rename one.")
-        if re.fullmatch(r"Unnamed: 0|__index_level_\d__", name) or (
-            not name and i == 0 and _is_index(column)
-        ):
-            log.info(f"{path}: leaving out column {i + 1}, which only names the rows.")
-        elif name or first_true(pc.not_equal(column, "")) is not None:
+        if name or first_true(pc.not_equal(column, "")) is not None:
             names[i] = name or f"{i} {UNNAMED}"
             columns[names[i]] = column
     return Sheet(path, names, columns, rows, np.broadcast_to(np.array(path), len(rows)), *more)
-
-
-def _is_index(column: Any) -> bool:
-    """Whether it has names of rows, or their numbers, which repeat where pandas joined tables."""
-    return len(column.unique()) == len(column) or pc.all(pc.ascii_is_decimal(column)).as_py()
 
 
 def _joined(shards: list[Sheet]) -> Sheet:
@@ -264,7 +255,8 @@ class _Delimited:
         if table is None and types:  # a later row has more than a plain number
             table = self._parse_if_regular(types := {})
         if table is None:
-            table = self._parse([(self._tidied().encode(), 0)], {})
+            tidied, self.quote = self._tidied().encode(), '"'
+            table = self._parse([(tidied, 0)], {})
         table, kept = _without_blanks(self.path, table, self.header)
         decimal = "." if pa.float64() in types.values() else None
         return _named(self.path, table, kept + self.skip + 1, self.delimiter, self.header, decimal)
@@ -289,8 +281,8 @@ class _Delimited:
         if self.options.words is None:
             return {}
         top = "\n".join(itertools.chain(*self.top))
-        point = self.delimiter == "," or re.search(r"(?m)^-?0\.\d+$|^-?\d+\.(\d\d?|\d{4,})$", top)
-        point = point and not re.search(r"\d,\d", top)  # else 1.250 may be over a thousand
+        shown = self.delimiter == "," or re.search(r"(?m)^-?0\.\d+$|^-?\d+\.(\d\d?|\d{4,})$", top)
+        point = shown and not re.search(r"\d,\d", top)  # else 1.250 may be over a thousand
         number = re.compile(r"-?[\d.]+([eE][-+]?\d+)?" if point else r"-?\d+")
         words, types = set(map(_plain, self.options.words)), {}
         for i, (name, *cells) in enumerate(zip(self.names, *self.top, strict=False)):
@@ -319,9 +311,8 @@ class _Delimited:
             return None
         odd = '^ +"|[\r\n\x1a]' + (r"|^[-+\d. ]*\d,\d+ *$" if types else "")
         texts = (cells for cells in table.columns if cells.type == pa.string())
-        return (
-            None if any(pc.any(pc.match_substring_regex(c, odd)).as_py() for c in texts) else table
-        )
+        is_odd = any(pc.any(pc.match_substring_regex(cells, odd)).as_py() for cells in texts)
+        return None if is_odd else table
 
     def _parse(self, pieces: Iterable[tuple[bytes, int]], types: dict[int, Any]) -> pa.Table:
         """Each piece is whole lines, with the number of rows to skip."""
@@ -359,9 +350,7 @@ class _Delimited:
         spaces = re.compile(rf'(?<!")((?:"")*") +(?=[{self.delimiter}\n])|\x1a$')
         lines = (spaces.sub(r"\1", line) for line in itertools.chain([self._rewind()], self.file))
         reader = csv.reader(filter(None, lines), strict=True, **self._dialect(self.delimiter))
-        out = io.StringIO(newline="")
-        quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
-        writer = csv.writer(out, delimiter=self.delimiter, quotechar=self.quote, quoting=quoting)
+        writer = csv.writer(out := io.StringIO(newline=""), delimiter=self.delimiter)
         row, width = self.skip, len(self.names)
         try:
             for row, cells in enumerate(itertools.islice(reader, self.skip, None), self.skip + 1):
@@ -397,7 +386,8 @@ def _naming(rows: Rows, column: str) -> Rows:
     """Returns those of the first rows that have this name. A position isn't looked for."""
     if _NUMERIC.fullmatch(column):
         return []
-    return [row for row in rows[:51] if _plain(column) in map(_plain, row)]
+    name = _plain(column)  # whole rows are searched first, which is quicker
+    return [row for row in rows[:51] if name in _plain("".join(row)) and name in map(_plain, row)]
 
 
 def _fit(rows: Rows, column: str) -> tuple[bool, int]:

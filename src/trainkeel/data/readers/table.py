@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainkeel.base.errors import UsageError
 from trainkeel.data.fields import LARGEST_EXACT
 from trainkeel.data.readers import sets
 from trainkeel.data.readers.arrays import label_scale, without_offset
-from trainkeel.data.readers.coding import Coding, in_order, stored_coding
+from trainkeel.data.readers.coding import Coding, in_order
 from trainkeel.data.readers.sheet import Sheet, in_threads
 from trainkeel.data.source import ArraySource, Data
 
@@ -42,12 +41,9 @@ def table(
     quoting: Literal["auto"] | bool = "auto",
     previous: dict[str, Any] | None = None,
 ) -> Data:
-    given = {"ignore": ignore, "categorical": categorical, "numeric": numeric}
-    listed = {k: [] if v is None else list(map(str, np.atleast_1d(v))) for k, v in given.items()}
-    keys = dict(label=label, header=header, quoting=quoting, missing=missing, regress=regress)
-    keys |= dict(ignore_case=ignore_case, decimal=decimal)
-    learnt = stored_coding(derived, previous, keys | given | {"normalize": normalize})
-    coding = Coding(learnt, encoding=encoding, listed=listed, **keys)
+    given = encoding, label, header, quoting, missing, ignore_case, regress, decimal, normalize
+    coding = Coding((derived, previous), *given, ignore, categorical, numeric)
+    learnt = coding.learnt
     if predict_path:
         sheet = coding.read_input(predict_path)
         return Data(None, Rows(sheet, {"inputs": _encode(sheet, learnt)}))
@@ -55,9 +51,8 @@ def table(
     others = coding.file_sets(path, eval_path)
     sheet = coding.read(others.pop("train"))
     labels, fraction = coding.labels(sheet), 0 if others else eval_fraction
-    held = sets.hold_out(labels, _keys(sheet, learnt), sheet.rows, learnt, fraction, folds, fold)
-    if held.all():
-        raise UsageError(f"{path} has only held-out rows. To evaluate, give it as data.eval_path.")
+    keys = sets.example_keys(*(_as_numbers(sheet.columns[name]) for name in learnt["columns"]))
+    held = sets.hold_out(labels, keys, sheet.rows, learnt, fraction, folds, fold)
     if folds and "eval" in others:
         others["other"] = others.pop("eval")
     if "mean" not in learnt:
@@ -86,16 +81,17 @@ class Rows(ArraySource):
         return f"{self._files[index]}, row {self._rows[index]}"
 
 
+def _each(sheet: Sheet) -> Any:
+    """Returns the `map` to use over columns. Threads pay only for long ones."""
+    return in_threads if len(sheet.rows) > 20_000 else map
+
+
 def _as_numbers(column: Any) -> np.ndarray:
     """Returns a column's numbers, or a hash of each of its words."""
     if column.type != pa.string():
         return column.to_numpy()
     words = column.fill_null("").combine_chunks().dictionary_encode()
     return sets.example_keys(words.dictionary.to_pylist())[words.indices.to_numpy()]
-
-
-def _keys(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
-    return sets.example_keys(*(_as_numbers(sheet.columns[name]) for name in learnt["columns"]))
 
 
 def _learn(
@@ -128,7 +124,7 @@ def _learn(
         return mean, float(np.sqrt(total(np.square(values, out=values)) / len(values)))
 
     learnt["fill"], learnt["scale"] = map(
-        list, zip(*in_threads(measure, learnt["columns"]), strict=True)
+        list, zip(*_each(sheet)(measure, learnt["columns"]), strict=True)
     )
     learnt["mean"] = [mean * normalize for mean in learnt["fill"]]
 
@@ -153,8 +149,8 @@ def _encode(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
     parts = np.split(inputs, np.cumsum(widths)[:-1])
 
     def fill(i: int) -> None:
-        part = parts[i]
-        column = sheet.columns.pop(name := learnt["columns"][i])
+        part, name = parts[i], learnt["columns"][i]
+        column = sheet.columns.pop(name)
         if name in categories:
             known = pa.array(categories[name], pa.string())
             codes = pc.index_in(column, known).fill_null(-1).to_numpy()
@@ -167,5 +163,5 @@ def _encode(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
             if np.abs(part).max() > LARGEST_EXACT:
                 log.warning(f"{name!r} is too large for float32 to hold. Set data.normalize=true.")
 
-    list(in_threads(fill, range(len(parts))))
+    list(_each(sheet)(fill, range(len(parts))))
     return inputs.T
