@@ -198,7 +198,9 @@ def test_a_branch_onto_other_data_has_its_own_best_even_after_a_kill(tmp_path):
     assert child.curve("eval/examples")[20] == 41
 
 
-@pytest.mark.parametrize("more", [(), ("hooks=ema", "train.monitor=eval/ema/loss")])
+@pytest.mark.parametrize(
+    "more", [pytest.param((), marks=exhaustive), ("hooks=ema", "train.monitor=eval/ema/loss")]
+)
 def test_a_best_step_that_the_parent_has_pruned_is_made_again(more, tmp_path):
     job = (*JOB, "evaluator.every=8", "checkpointer.keep=1", "schedule=constant", *more)
     parent, short = Run(tmp_path / "parent", *job), Run(tmp_path / "short", *job)

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
             _step_forward(session, route, parent, scratch)
         elif peers.rank == 0:
             rewind.warn_of_changed_code(session, [_segment_at(parent, step)])
-        progress, changed = _progress(session, scratch, step), _changed_keys(config, session)
+        progress = _progress(session, scratch, step)
+        changed = differences(flatten(config), flatten(session.job.config))
         best = None if any(map(decides_scores, changed)) else progress.best
         has_best = best and _fetch_best(session, parent, best, scratch)
         session.activity.enter("start-up", session.activity.long_grace)
@@ -49,25 +51,23 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
             setup, file = read_setup(parent), exports.path_of(scratch, "best")
             assert setup
             _cut_curves(scratch / "metrics.jsonl", progress)
-            return folder.adopt(
-                scratch,
-                (config, setup[1]),
-                step=step,
-                parent={"id": read_result(parent)["id"], "dir": str(parent), "step": step},
-                best_since=min(step, _segment_at(parent, step).best_since) if has_best else step,
-                exports={"best": exports.describe(file, best["step"])}
-                if best and file.exists()
-                else {},
-            )
+            kept = {"best": exports.describe(file, best["step"])} if best and file.exists() else {}
+            since = min(step, _segment_at(parent, step).best_since) if has_best else step
+            lineage = {"id": read_result(parent)["id"], "dir": str(parent), "step": step}
+            fields = {"step": step, "parent": lineage, "best_since": since, "exports": kept}
+            return folder.adopt(scratch, (config, setup[1]), **fields)
 
         result = rank_zero_call(peers, "branching", adopt)
-    return result, _may_differ(config, session)
+    # Any setting may differ, but the data's contents only if other data was asked for.
+    sections = {key.partition(".")[0] for key in (*flatten(config), *changed, "hooks")}
+    other_data = any(is_under(key, ["data"]) and not has_role(key, FREE) for key in changed)
+    return result, sorted(sections if other_data else sections - {"data"})
 
 
 def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -> None:
     """Makes the steps since the checkpoint again, and refuses unless they were the parent's."""
     step, peers = route.segments[-1].end, session.peers
-    row = rank_zero_call(peers, "the parent", lambda: step_to_check_at(parent, step, step - 1))
+    row = rank_zero_call(peers, "the check", lambda: step_to_check_at(parent, step, step - 1))
     try:
         rewind.take_and_save(rewind.follow(session, route, scratch), step, then_to=row)
     except NotFinite as error:
@@ -76,7 +76,7 @@ def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -
         raise UsageError(f"In the parent, {error}. {fix}") from None
     session.activity.enter("start-up", session.activity.long_grace)
     doubt = rank_zero_call(
-        peers, "the parent", lambda: _doubt(session, route, row, parent, scratch)
+        peers, "the check", partial(_doubt, session, route, row, parent, scratch)
     )
     allowed = session.config.run.allow_changes
     if doubt and "step" not in ([allowed] if isinstance(allowed, str) else allowed):
@@ -171,18 +171,3 @@ def _check(session: Session, parent: Path) -> tuple[int, dict[str, Any]]:
                 "parent's overrides too, or use run.init_from to keep only the weights."
             )
     return step, config
-
-
-def _changed_keys(parents: dict[str, Any], session: Session) -> list[str]:
-    return list(differences(flatten(parents), flatten(session.job.config)))
-
-
-def _may_differ(parents: dict[str, Any], session: Session) -> list[str]:
-    """Any setting may. The data's contents may only if other data was asked for."""
-    sections = {
-        "hooks",
-        *(key.partition(".")[0] for key in flatten(parents) | flatten(session.job.config)),
-    }
-    changed = _changed_keys(parents, session)
-    other_data = any(is_under(key, ["data"]) and not has_role(key, FREE) for key in changed)
-    return sorted(sections if other_data else sections - {"data"})

@@ -145,19 +145,14 @@ def _load(
         checkpoints = _with_remote(checkpoints, url)
     result = rank_zero_call(session.peers, "reading the run", lambda: read_result(session.path))
     wanted, recorded = config.checkpoint, exports.recorded(session.path, result)
-    if wanted == "best":
-        if not (best := result.get("best")):
-            raise UsageError(
-                "This run has no evaluation yet, so no best step. Use checkpoint=last."
-            )
-        # The best weights may be a hook's, such as an average, which the checkpoint's model isn't.
-        is_the_model = not best.get("weights")
-        if (
-            checkpoints
-            and is_the_model
-            and ("best" not in recorded or _is_whole(checkpoints, best["step"]))
-        ):
-            wanted = best["step"]
+    if wanted == "best" and not result.get("best"):
+        raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
+    # The best weights may be a hook's, such as an average, which no checkpoint's model has.
+    if wanted == "best" and checkpoints and not result["best"].get("weights"):
+        steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.known_steps)
+        best = result["best"]["step"]
+        if "best" not in recorded or (best in steps and not checkpoints.damage(best)):
+            wanted = best
     if checkpoints is None and wanted in ("last", result.get("step")):
         wanted = "model"
     if checkpoints is None or (isinstance(wanted, str) and wanted != "last"):
@@ -205,11 +200,6 @@ def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> in
     return step
 
 
-def _is_whole(checkpoints: Checkpoints, step: int) -> bool:
-    steps = rank_zero_call(checkpoints.peers, "listing checkpoints", checkpoints.known_steps)
-    return step in steps and not checkpoints.damage(step)
-
-
 def _load_export(
     session: Session, recorded: exports.Recorded, name: str, state: State
 ) -> tuple[State, int]:
@@ -221,8 +211,6 @@ def _load_export(
     path, step = exports.path_of(session.path, name), recorded[name]["step"]
 
     def is_as_recorded() -> bool:
-        if exports.is_as_recorded(session.path, name, recorded):
-            return True
         if (url := session.config.run.remote) and not path.exists():
             with (remote := Location(url)).reaching():
                 remote.download(path.name, path)

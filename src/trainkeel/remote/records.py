@@ -180,31 +180,23 @@ def _set_aside(folder: Path, checkpoints: list[Path]) -> Path:
     return shelf
 
 
-def fetch_records(url: str, folder: Path) -> None:
-    """Gets what eval.py needs before it can choose a checkpoint. `folder` is empty, or a cache."""
-    remote = Location(url)
-    with remote.reaching():
-        if not remote.result():
+def fetch_records(url: str, copy: Path) -> None:
+    """Gets what eval.py needs before it can choose weights. `copy` is empty, or a cache."""
+    with (remote := Location(url)).reaching():
+        if not (result := remote.result()):
             raise UsageError(f"{url} holds no run. Check run.remote.")
-        _refresh(remote, folder)
-
-
-def _refresh(remote: Location, copy: Path) -> None:
-    """Updates eval.py's copy of a run. The URL may since have been given to another run."""
-    earlier = read_result(copy)
-    if earlier and earlier.get("id") != remote.result().get("id"):
-        shutil.rmtree(copy)
-    for path in list(copy.glob(f"checkpoints/*/{manifest.NAME}")):
-        if path.read_bytes() != remote.read(path.relative_to(copy).as_posix()):
-            shutil.rmtree(path.parent)
-    recorded = remote.result().get("exports", {})
-    for path in copy.glob("*.safetensors"):
-        if not exports.is_as_recorded(copy, path.stem, recorded):
-            path.unlink()
-    # An export that is recorded is downloaded when it is asked for.
-    unrecorded = () if recorded or remote.steps() else filter(remote.exists, EXPORTS)
-    for name in ("result.json", "config.yaml", "data.json", *unrecorded):
-        remote.download(name, copy / name)
+        if read_result(copy).get("id", result.get("id")) != result.get("id"):
+            shutil.rmtree(copy)  # the URL has since been given to another run
+        for path in list(copy.glob(f"checkpoints/*/{manifest.NAME}")):
+            if path.read_bytes() != remote.read(path.relative_to(copy).as_posix()):
+                shutil.rmtree(path.parent)
+        recorded = result.get("exports", {})  # these are downloaded when they are asked for
+        for path in copy.glob("*.safetensors"):
+            if not exports.is_as_recorded(copy, path.stem, recorded):
+                path.unlink()
+        unrecorded = () if recorded or remote.steps() else filter(remote.exists, EXPORTS)
+        for name in ("result.json", *SETUP, *unrecorded):
+            remote.download(name, copy / name)
     mark_home(copy)
 
 

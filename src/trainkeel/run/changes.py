@@ -11,7 +11,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.base.errors import UsageError, did_you_mean, listed
 from trainkeel.config.job import Job
 from trainkeel.config.keys import differences, flatten, has_role, is_under, lookup, schema_default
 from trainkeel.config.schema import FIXED, FREE, MOVABLE
@@ -42,9 +42,9 @@ def check_changes(
     """
     allowed = [allowed] if isinstance(allowed, str) else allowed
     old, new = _shaping(*before, decays), _shaping(*after, decays)
-    also, cadences = [*left_out], [_cadence(config) for config, _ in (before, after)]
-    if cadences[0] != cadences[1] and _evaluations_steer(after[0]):
-        also += [key for key in cadences[0] if cadences[0][key] != cadences[1][key]]
+    also, was, now = [*left_out], _cadence(before[0]), _cadence(after[0])
+    if was != now and _evaluations_steer(after[0]):
+        also += [key for key in was if was[key] != now[key]]
     if _skipped(before[0]) - _skipped(after[0]):
         also += ["train.skip_steps"]
     old |= {key: value for key, value in flatten(before[0]).items() if key in also}
@@ -55,7 +55,7 @@ def check_changes(
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")
     old["optimizer.groups"], new["optimizer.groups"] = _group_orders(before[0], after[0])
     changed = differences(old, new, lambda key: _default(key, new))
-    changes = {key: f"{key}: {was} -> {now}" for key, (was, now) in changed.items()}
+    changes = {key: f"{key}: {a} -> {b}" for key, (a, b) in changed.items()}
     if "data.contents" in changes or _other_samples(before[1], after[1]):
         changes["data.contents"] = f"data.contents: {_other_data(before[1], after[1], data_folder)}"
     changes |= {key: f"{changes[key]}, as it was left out" for key in left_out if key in changes}
@@ -196,20 +196,9 @@ def _other_data(before: dict, after: dict, folder: Path) -> str:
         elif was != now or name in _other_samples(before, after):
             told.append(f"the {name} set has other contents")
     old, new = before.get("files", {}), after["files"]
-    old_sums, new_sums = set(old.values()), set(new.values())
-    files = {
-        "Changed": [k for k in new if k in old and old[k] != new[k]],
-        "New": [k for k in new if old and k not in old and new[k] not in old_sums],
-        "Gone": [k for k in old if k not in new and old[k] not in new_sums],
-    }
-    if not any(files.values()):
-        files = {"Read from": [k for k in new if k not in old] or list(new)}
-    lines = ["; ".join(told)]
-    for how, names in files.items():
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        if names:
-            lines.append(f"{how}: {', '.join(str(folder / name) for name in names[:5])}{more}")
-    return "\n    ".join(lines)
+    in_both = set(old.values()) & set(new.values())
+    files = [str(folder / name) for name, found in (old | new).items() if found not in in_both]
+    return "; ".join(told) + (f"\n    Changed: {listed(files)}" if files else "")
 
 
 def _default(key: str, keys: dict[str, Any]) -> Any:

@@ -75,8 +75,8 @@ class Checkpoints:
         return self.root / str(step)
 
     def steps(self, committed: bool = True) -> list[int]:
-        """Newest first."""
-        return committed_steps(self.root.parent) if committed else _all_steps(self.root.parent)
+        """Returns them newest first."""
+        return committed_steps(self.root.parent) if committed else _steps(self.root.glob("*"))
 
     def known_steps(self) -> list[int]:
         """Returns the steps that `damage` can be asked about, newest first."""
@@ -334,12 +334,11 @@ class Checkpoints:
 
 
 def committed_steps(run: Path) -> list[int]:
-    return [s for s in _all_steps(run) if (run / "checkpoints" / str(s) / manifest.NAME).exists()]
+    return _steps(path.parent for path in run.glob(f"checkpoints/*/{manifest.NAME}"))
 
 
-def _all_steps(run: Path) -> list[int]:
-    found = (p.name for p in run.glob("checkpoints/*") if p.name.isdecimal() and p.is_dir())
-    return sorted(map(int, found), reverse=True)
+def _steps(folders: Iterable[Path]) -> list[int]:
+    return sorted((int(p.name) for p in folders if p.name.isdecimal() and p.is_dir()), reverse=True)
 
 
 def find_damage(

@@ -20,7 +20,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from trainkeel.base.arrays import dtype_named
-from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.errors import RunError, UsageError, listed
 from trainkeel.base.files import replacing
 
 log = logging.getLogger(__name__)
@@ -171,12 +171,12 @@ def matching_weights(
         ) from None
     if not fitting:
         raise UsageError(
-            f"No weight in {path} fits the model: it has {_some(keys)}, and the model has "
-            f"{_some(arrays)}. Check the model and the backend."
+            f"No weight in {path} fits the model: it has {listed(sorted(keys), 3)}, and the "
+            f"model has {listed(sorted(arrays), 3)}. Check the model and the backend."
         )
     for problem, odd in (problems | {"not in the model, so ignored": list(unused)}).items():
         if problem and odd:
-            log.warning(f"run.init_from: {problem}: {_some(odd, 20)}")
+            log.warning(f"run.init_from: {problem}: {listed(sorted(odd), 20)}")
     return _Unread(file, fitting)
 
 
@@ -215,8 +215,3 @@ def _is_in_parts(value: np.ndarray, target: Any) -> bool:
 
 def _joined(parts: np.ndarray) -> np.ndarray:
     return parts.view(np.complex128)[..., 0]
-
-
-def _some(names: Iterable[str], most: int = 3) -> str:
-    names = sorted(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
