@@ -20,8 +20,8 @@ from trainkeel.cluster import Peers, signals
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.watchdog import Watchdog
-from trainkeel.engine import train_job
 from trainkeel.engine.session import Session
+from trainkeel.jobs import train_job
 from trainkeel.safety import readiness
 
 FAILS_AT = 25  # a step that is logged, so that the others wait for it

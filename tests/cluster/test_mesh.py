@@ -1,7 +1,7 @@
 import pytest
 
 from trainkeel.base.errors import UsageError
-from trainkeel.cluster.mesh import mesh_shape
+from trainkeel.cluster.placement import mesh_shape
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.cluster.threads import Shelf, Store, on_ranks
 from tests.data.sources import indexed
 from trainkeel.base import wire
 from trainkeel.cluster import Peers
-from trainkeel.cluster.heartbeats import Heartbeats, intervals
+from trainkeel.cluster.watchdog import Heartbeats, intervals
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.safety import Evaluator, StatsAllgather
 from trainkeel.stats import Predictions

@@ -7,8 +7,8 @@ import pytest
 
 from trainkeel.base import wire
 from trainkeel.cluster import merging
+from trainkeel.cluster.merging import Stacked
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.stacked import Stacked
 from trainkeel.stats import Concat, Confusion, LatestValue, Loss, Max, Work
 
 ROOM = 40

@@ -10,8 +10,9 @@ import pytest
 
 from tests.harness import Run, needs_backend, tiny
 from tests.samples.sources import Blobs, blobs
-from trainkeel.base import chance, wire
+from trainkeel.base import wire
 from trainkeel.base.faults import Fault
+from trainkeel.base.rng import drawn_since, rng_states
 from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data
 from trainkeel.data.batches import Layout
@@ -97,14 +98,14 @@ def test_an_example_follows_from_the_seed_the_epoch_and_its_index(noise):
     def source(name="train", label=None):
         return probed(Noisy(NOISES[noise]()), False, name, label)
 
-    first, before = source(), chance.states()
+    first, before = source(), rng_states()
     whole = trained(first)
     assert trained(source(), ranks=3, start=2) == whole[16:]
     assert len({value for _, value in whole + trained(first, seed=1)}) == 144
     a, b = (examples([EvalFeed(source("eval"), Layout(n), None, None).items()]) for n in (5, 3))
     assert a == b and len({value for _, value in a}) == 24
     assert len({value for _, value in trained(FirstExamples(source(), 4))}) == 4
-    assert not chance.drawn_since(before)
+    assert not drawn_since(before)
     if noise.startswith("own"):  # the seeds in its config count
         assert trained(source(label=[("train.seed", 1)])) != whole
 

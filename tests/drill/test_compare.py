@@ -5,8 +5,7 @@ import json
 import pytest
 
 from trainkeel.drill.compare import check_attempt, check_end
-from trainkeel.drill.runs import Attempt, Run
-from trainkeel.drill.verdict import Failed
+from trainkeel.drill.runs import Attempt, Failed, Run
 
 ROWS = [{"step": 3, "train/loss": 0.5}, {"step": 6, "eval/loss": 0.25}]
 

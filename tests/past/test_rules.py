@@ -14,7 +14,7 @@ from tests.past.samples import BAD, indices_of, rows, steps_with_the_bad_example
 from trainkeel import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
-from trainkeel.engine import rewind
+from trainkeel.rewind import replay
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -219,7 +219,7 @@ def test_a_full_disk_isnt_blamed_on_the_checkpoint(trunk, tmp_path, monkeypatch)
     monkeypatch.setattr(shutil, "copyfile", full)
     session, route = SimpleNamespace(peers=Peers()), SimpleNamespace(folder=trunk.dir)
     with pytest.raises(UsageError, match=r"No space left.*The checkpoint is whole"):
-        rewind.copy_checkpoint(session, route, 20, tmp_path)
+        replay.copy_checkpoint(session, route, 20, tmp_path)
 
 
 def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):

@@ -13,9 +13,8 @@ from tests.samples.frozen import Store
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster import Peers
 from trainkeel.remote.checkpoints import MirroredCheckpoints, ScatteredCheckpoints
-from trainkeel.remote.disks import find_disk_owner
 from trainkeel.remote.location import Location
-from trainkeel.remote.mirror import Owner
+from trainkeel.remote.mirror import Owner, find_disk_owner
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run.checkpoints import Checkpoints
 

@@ -12,7 +12,7 @@ from tests.harness import PLAIN, ROOT, Run, python
 from tests.samples.sources import Blobs
 from trainkeel import UsageError
 from trainkeel.base.faults import Fault
-from trainkeel.engine.predict_job import _check_replaceable, _write
+from trainkeel.jobs.predict_job import _check_replaceable, _write
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive

@@ -6,7 +6,7 @@ from trainkeel.cluster.collective import (
     propagate_error,
     rank_zero_call,
 )
-from trainkeel.cluster.oom import is_oom_error
+from trainkeel.cluster.failure import is_oom_error
 from trainkeel.cluster.peers import CollectiveError, Peers
 
 __all__ = [

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from trainkeel.base import attributes, chance
+from trainkeel.base import attributes
+from trainkeel.base.rng import seed_for_example
 from trainkeel.run import user_code
 
 # The search for a source's generators takes the nearest objects first, and stops at these counts.
@@ -30,7 +31,7 @@ class Generators:
         self.drawn = False  # whether one has changed under `preserved`
 
     def seed(self, *labels: object) -> None:
-        chance.seed_for_example(*labels)
+        seed_for_example(*labels)
         for number, generator in self.own.items():
             seed = xxhash.xxh3_64_intdigest(repr((self._label, number, labels)).encode())
             if isinstance(generator, np.random.Generator):

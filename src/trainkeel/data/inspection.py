@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from trainkeel.base import chance
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.base.rng import drawn_since, preserve_rng_state, rng_states, seed_for_example
 from trainkeel.data.batches import Shuffled
 from trainkeel.data.fields import arrays_by_name
 from trainkeel.data.generators import Generators
@@ -24,21 +24,21 @@ def probed(source: Any, global_batches: bool, name: str = "eval", label: Any = N
     """Returns the opened `source`, with its `Traits`. `global_batches` is the runtime's."""
     if isinstance(source, Stream):
         if collates(source) and (examples := source.first(PROBED)):
-            with chance.kept():
-                chance.seed_for_example("probe")
+            with preserve_rng_state():
+                seed_for_example("probe")
                 source.probed_traits = _probe_collate(source, examples, global_batches, name)
         return source
     indices, traits = Shuffled(len(source), 0).indices(0, PROBED).tolist(), Traits()
     seeds = [[index] for index in indices] if name == "train" else None
-    with chance.kept():
-        chance.seed_for_example("probe")
-        before = chance.states()
+    with preserve_rng_state():
+        seed_for_example("probe")
+        before = rng_states()
         if collates(source):
             traits = _probe_collate(source, fetch(source, indices, seeds), global_batches, name)
         else:
             with suppress(Exception):  # the step that reads a bad example reports it
                 fetch(source, indices, seeds)
-        draws = chance.drawn_since(before)
+        draws = drawn_since(before)
     if draws or may_draw(source):  # searched only now, as a source may make one at its first read
         traits = traits._replace(generators=Generators(source, [name, label]))
     return source if traits == Traits() else Wrapper(source, probed_traits=traits)

@@ -22,9 +22,10 @@ import msgpack
 import numpy as np
 import xxhash
 
-from trainkeel.base import chance, wire
+from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import UsageError, describe
+from trainkeel.base.rng import preserve_rng_state, seed_for_example
 from trainkeel.cluster.collective import collective_call, rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Batcher, Item, Layout
@@ -223,8 +224,8 @@ class Stream:
     def _open(self, position: Position) -> "_Reader":
         """Returns a reader at the position's state, which is `behind` the position itself."""
         state = position.state
-        with chance.kept():
-            chance.seed_for_example("stream", *self._labels)
+        with preserve_rng_state():
+            seed_for_example("stream", *self._labels)
             saved = wire.decode(position.generators) if position.generators else self._own_start
             self.generators.restore(saved)  # first, since the stream's state may have its own say
             if methods := _state_methods(self._source):
@@ -291,7 +292,7 @@ class _Reader:
     def take(self, count: int) -> list[Any]:
         if not self._may_draw:
             return self._take(count)
-        with chance.kept():
+        with preserve_rng_state():
             self._generators.restore(self._global)
             taken = self._take(count)
             self._global = get_states(global_generators())

@@ -20,8 +20,9 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from trainkeel.base import chance, wire
+from trainkeel.base import wire
 from trainkeel.base.errors import RunError, describe
+from trainkeel.base.rng import drawn_since, rng_states, seed_for_building
 from trainkeel.base.secrecy import filter_output
 from trainkeel.config.build import build
 from trainkeel.config.keys import flatten
@@ -62,10 +63,10 @@ class Recipe(NamedTuple):
         """Returns the data, and the global generators that building it drew from."""
         if self.draws_from_torch:  # it must be imported to be seeded
             importlib.import_module("torch")
-        chance.seed_for_building(self.seed, "data")
-        before = chance.states()
+        seed_for_building(self.seed, "data")
+        before = rng_states()
         data = adapt(build("data", self.node, **self.offered), self.keep_dtypes)
-        return data, chance.drawn_since(before)
+        return data, drawn_since(before)
 
 
 class Workers:

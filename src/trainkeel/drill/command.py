@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, UsageError
+from trainkeel.drill.runs import Verdict
 from trainkeel.drill.trials import STEPS, TRIALS, run_drill
-from trainkeel.drill.verdict import Verdict
 
 
 def main(args: list[str]) -> int:

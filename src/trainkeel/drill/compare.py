@@ -6,8 +6,7 @@ from typing import Any
 
 from trainkeel.base.errors import BAD_INPUT
 from trainkeel.base.files import checksum
-from trainkeel.drill.runs import Run
-from trainkeel.drill.verdict import Failed
+from trainkeel.drill.runs import Failed, Run
 from trainkeel.run.compare import (
     Trace,
     first_in_batches,

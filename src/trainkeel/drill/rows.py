@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.base import chance
 from trainkeel.base.errors import FINISHED
+from trainkeel.base.rng import seed_for_building
 from trainkeel.base.tree import map_leaves
 from trainkeel.data.source import Batch
 from trainkeel.drill.compare import ROUNDING
 from trainkeel.drill.plan import Plan
-from trainkeel.drill.runs import Runs
-from trainkeel.drill.verdict import Failed, Skipped
+from trainkeel.drill.runs import Failed, Runs, Skipped
 from trainkeel.engine import LiveRun
 from trainkeel.stats import Loss, Max, Stats
 from trainkeel.task import call_with_info
@@ -59,7 +58,7 @@ class CompareHalves:
             task.metrics = task.loss  # of a LossTask, the training loss is the one that matters
 
         def loss(model: Any, batch: Batch) -> Any:
-            chance.seed_for_building("rows")
+            seed_for_building("rows")
             return call_with_info(own, model, batch)["loss"]
 
         def eval_step(model: Any, batch: Batch) -> Stats:

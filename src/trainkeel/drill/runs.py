@@ -9,16 +9,36 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainkeel.base import faults, trace
 from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
 from trainkeel.drill.plan import Plan
-from trainkeel.drill.verdict import Failed
 from trainkeel.launch.launcher import LAUNCH
 from trainkeel.run.checkpoints import committed_steps
 from trainkeel.run.compare import Trace, read_lines, read_trace
 from trainkeel.run.folder import read_result
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trial: str
+    status: Literal["pass", "fail", "skip"]
+    detail: str  # what was seen
+    cause: str = ""  # of a failure: the likely cause, and the mend
+
+
+class Skipped(Exception):
+    """The config rules the trial out."""
+
+
+class Failed(Exception):
+    def __init__(self, detail: str, cause: str = "") -> None:
+        super().__init__(detail)
+        self.detail, self.cause = detail, cause
+
+    def verdict(self, trial: str) -> Verdict:
+        return Verdict(trial, "fail", self.detail, self.cause)
 
 
 @dataclass

@@ -10,12 +10,10 @@ from pathlib import Path
 from trainkeel.base.errors import BAD_INPUT, FINISHED, PREEMPTED, UsageError, did_you_mean
 from trainkeel.base.faults import Fault
 from trainkeel.drill import compare
-from trainkeel.drill.chain import chain
-from trainkeel.drill.kills import random_kills
+from trainkeel.drill.faults import chain, random_kills
 from trainkeel.drill.plan import Plan, make_plan
 from trainkeel.drill.rows import check_rows
-from trainkeel.drill.runs import Runs
-from trainkeel.drill.verdict import Failed, Skipped, Verdict
+from trainkeel.drill.runs import Failed, Runs, Skipped, Verdict
 
 CHAINED = ("sigterm", "kill-step", "kill-evaluation", "kill-save", "read", "damage")
 TRIALS = ("repeat", *CHAINED, "frozen", "processes", "rows")

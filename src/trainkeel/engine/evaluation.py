@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
+from trainkeel.base.rng import seed_for_step
 from trainkeel.cluster import merging
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.keys import flatten, has_role
@@ -114,7 +114,7 @@ class Evaluation:
     def step_on(self, eval_step: EvalStep, step: int, name: str, item: Item, number: int) -> Stats:
         """Evaluates batch `number` of a set, with random numbers that no other batch has."""
         labels = "evaluation", step, name, number
-        chance.seed_for_step(self.config.seed, *labels, self.runtime.peers.data.rank)
+        seed_for_step(self.config.seed, *labels, self.runtime.peers.data.rank)
         return eval_step(item.batch, item.index, step, (name, number))
 
     def monitor_mode(self, better: dict[str, str | None]) -> str:

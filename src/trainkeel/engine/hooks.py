@@ -13,9 +13,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from trainkeel.base import chance, trace, wire
+from trainkeel.base import trace, wire
 from trainkeel.base.arrays import is_array
 from trainkeel.base.errors import RunError, UsageError, did_you_mean
+from trainkeel.base.rng import seed_for_step
 from trainkeel.config.build import build
 from trainkeel.config.schema import Config, Open
 from trainkeel.stats import Summary
@@ -172,7 +173,7 @@ def call_hooks(run: LiveRun, hooks: list[Hook], method: str, *dicts: dict[str, A
         run._begin_call(hook.phase(method))
         trainer.activity.enter(run._phase)
         trainer.runtime.reseed(run.step, hook.name, method)
-        chance.seed_for_step(trainer.config.seed, run.step, hook.name, method)
+        seed_for_step(trainer.config.seed, run.step, hook.name, method)
         entries = set(trainer.state)
         getattr(hook.object, method)(run, *map(dict, dicts))
         if odd := entries ^ trainer.state.keys():  # a resume restores only what `init` makes

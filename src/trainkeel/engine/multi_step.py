@@ -8,7 +8,7 @@ from trainkeel.base import trace
 from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import leaves
 from trainkeel.cluster import merging
-from trainkeel.cluster.stacked import Stacked
+from trainkeel.cluster.merging import Stacked
 from trainkeel.data.batches import Item
 from trainkeel.data.feed import ResidentFeed
 from trainkeel.engine.progress import LOSSES_KEPT

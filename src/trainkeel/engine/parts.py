@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.base import chance
 from trainkeel.base.errors import UsageError
+from trainkeel.base.rng import seed_for_building
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
@@ -137,7 +137,7 @@ class Parts:
         return build("schedule", node, steps=node.get("steps") or steps)
 
     def task(self, setup: Setup) -> Task:
-        chance.seed_for_building(self.config.seed, "task")  # and the hooks, which are built next
+        seed_for_building(self.config.seed, "task")  # and the hooks, which are built next
         task = build("task", self.config.task, setup=setup)
         if getattr(task, "coupled_rows", False) and setup.microbatches > 1:
             raise UsageError(

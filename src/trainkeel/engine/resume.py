@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainkeel.base import chance
 from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.rng import seed_for_building
 from trainkeel.data.source import Data
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import Runtime
@@ -68,7 +68,7 @@ def starting_state(
     parts: "Parts", task: Task, data: Data, checkpoints: Checkpoints | None, progress: Progress
 ) -> State:
     runtime = parts.runtime
-    chance.seed_for_building(parts.config.seed, "init")
+    seed_for_building(parts.config.seed, "init")
     state = runtime.init(task)
     if parts.groups:
         parts.groups.check()

@@ -10,8 +10,8 @@ import numpy as np
 
 from trainkeel.base.errors import UsageError
 from trainkeel.base.probe import Probe
+from trainkeel.cluster.merging import Stacked
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch

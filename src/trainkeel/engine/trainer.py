@@ -9,8 +9,9 @@ from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainkeel.base import chance, faults, trace
+from trainkeel.base import faults, trace
 from trainkeel.base.errors import NotFinite, RunError, Stopped, UsageError
+from trainkeel.base.rng import seed_for_building, seed_for_step
 from trainkeel.cluster import merging
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.cluster.peers import CollectiveError
@@ -18,12 +19,11 @@ from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
 from trainkeel.data.batches import Item
 from trainkeel.engine.evaluation import Scores
-from trainkeel.engine.exporter import Exporter
 from trainkeel.engine.hook_state import HookState
 from trainkeel.engine.hooks import LiveRun, build_hooks, call_hooks
 from trainkeel.engine.performance import Performance
 from trainkeel.engine.progress import Progress
-from trainkeel.engine.records import Records
+from trainkeel.engine.records import Exporter, Records
 from trainkeel.engine.resume import starting_state
 from trainkeel.engine.witness import Witness
 from trainkeel.loggers.console import ProgressBar, number
@@ -103,7 +103,7 @@ class Trainer:
         self._logged_twice: set[str] = set()
         self._monitored = False  # whether this evaluation has given train.monitor yet
         self._begin_run: Callable[[], Records] | None = None
-        chance.seed_for_building(config.seed, progress.step, peers.data.rank, "reads")
+        seed_for_building(config.seed, progress.step, peers.data.rank, "reads")
 
     def train(self, begin_run: Callable[[], Records]) -> str:
         """Returns "finished" or "preempted"."""
@@ -185,7 +185,7 @@ class Trainer:
         if self._lr_scale != progress.lr_scale:
             self._lr_scale = progress.lr_scale
             self.state = self.runtime.scale_lr(self.state, self._lr_scale)
-        chance.seed_for_step(self.config.seed, step, self.peers.data.rank)
+        seed_for_step(self.config.seed, step, self.peers.data.rank)
         if step in self.skip_steps:
             self.flush()  # steps that are held back must be consecutive
             stats = {SKIPPED: Max(1)}

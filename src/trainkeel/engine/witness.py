@@ -21,9 +21,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from trainkeel.base import chance, tree, wire
+from trainkeel.base import tree, wire
 from trainkeel.base.arrays import is_array, to_numpy
 from trainkeel.base.errors import NotFinite, Stopped, UsageError, listed
+from trainkeel.base.rng import drawn_since, rng_states, seed_for_step
 from trainkeel.base.secrecy import scrub
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import CollectiveError
@@ -204,8 +205,8 @@ class Witness:
         trainer, peers, runtime = self._trainer, self._trainer.peers, self._trainer.runtime
         rows = _digest_rows(item) if peers.data.counted else {}
         attributes, before = self._attributes(), _sample(runtime.arrays.parameters(trainer.flush()))
-        chance.seed_for_step(trainer.config.seed, trainer.progress.step + 1, peers.data.rank)
-        generators = chance.states()
+        seed_for_step(trainer.config.seed, trainer.progress.step + 1, peers.data.rank)
+        generators = rng_states()
         trainer.make_step(item)
         trainer.read_stats()
         weights, loss = runtime.arrays.parameters(trainer.state), trainer.latest_stats.get("loss")
@@ -214,7 +215,7 @@ class Witness:
         independent = (
             runtime.had_independent_rows
             and not getattr(trainer.task, "coupled_rows", False)
-            and not set(chance.drawn_since(generators)) - {"torch"}
+            and not set(drawn_since(generators)) - {"torch"}
             and attributes == self._attributes()
             and len(trainer.progress.hooks) <= 1
         )

@@ -33,8 +33,8 @@ from trainkeel.config.build import build
 from trainkeel.config.compose import quote
 from trainkeel.config.job import WORKER, Job, exit_with_parent
 from trainkeel.config.schema import BY_KIND, Config
-from trainkeel.engine import eval_job, predict_job, replay_job, train_job
 from trainkeel.engine.session import Session
+from trainkeel.jobs import eval_job, predict_job, replay_job, train_job
 from trainkeel.run.folder import read_result, record_failure
 from trainkeel.run.logs import RankLog
 
@@ -44,7 +44,7 @@ JOBS = {
     "train": train_job.train,
     "eval": eval_job.evaluate,
     "predict": predict_job.predict,
-    "replay": replay_job.replay,
+    "replay": replay_job.replay_step,
 }
 CLEANUP_SECONDS = 35.0
 FAILED_RANK_SECONDS = 1.0  # for it to report the cause itself, before another rank does

@@ -1,4 +1,4 @@
-"""The command line of `trainkeel replay`. The work is in engine/replay_job.py."""
+"""The command line of `trainkeel replay`. The work is in jobs/replay_job.py."""
 
 import argparse
 import tempfile

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainkeel.cluster.stacked import Stacked
+from trainkeel.cluster.merging import Stacked
 from trainkeel.data.feed import MOST_JOINED_STEPS
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stats, Summary

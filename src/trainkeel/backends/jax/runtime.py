@@ -41,8 +41,8 @@ from trainkeel.base import heap, wire
 from trainkeel.base.errors import RunError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
+from trainkeel.cluster.merging import Stacked
 from trainkeel.cluster.placement import Placement
-from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.fields import Whole, arrays_by_name

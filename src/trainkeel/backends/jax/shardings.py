@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from trainkeel.cluster.mesh import AXES, mesh_shape
+from trainkeel.cluster.placement import AXES, mesh_shape
 from trainkeel.config.schema import Cluster
 from trainkeel.data.source import Batch
 from trainkeel.stats import Stat, Stats

@@ -11,8 +11,9 @@ from flax import nnx
 
 from trainkeel.backends.jax.arrays import as_numbers, copy_to, from_numbers
 from trainkeel.backends.jax.shardings import Shardings
-from trainkeel.base import attributes, chance, wire
+from trainkeel.base import attributes, wire
 from trainkeel.base.errors import RunError
+from trainkeel.base.rng import seed_for_step
 from trainkeel.base.tree import dotted
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
@@ -38,7 +39,7 @@ class Constants:
         self._reads, self.changed_by_step = {}, []
 
         def watched(*args: Any) -> Any:
-            chance.seed_for_step(self._seed, "trace")
+            seed_for_step(self._seed, "trace")
             objects = attributes.find_objects({"task": self._task})
             before = wire.digest(get_states(generators := _generators_of(objects)))
             with attributes.recording_reads(objects) as reads:

@@ -22,10 +22,10 @@ from trainkeel.base import faults
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.data.batches import Item
 from trainkeel.data.source import ArraySource, Data, DataSpec
-from trainkeel.engine import eval_job, train_job
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
+from trainkeel.jobs import eval_job, train_job
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.schedules import Constant
 from trainkeel.stats import Loss, Stats, Summary

@@ -15,9 +15,8 @@ import torch.distributed as dist
 
 from trainkeel.cluster import gloo
 from trainkeel.cluster.gpus import own_gpus, visible_gpus
-from trainkeel.cluster.mesh import AXES, mesh_shape
 from trainkeel.cluster.peers import CollectiveError, Peers
-from trainkeel.cluster.placement import Placement, check_world, find_placement
+from trainkeel.cluster.placement import AXES, Placement, check_world, find_placement, mesh_shape
 from trainkeel.config.schema import Cluster, Config
 
 PART_BYTES = 4 * 2**20  # TCPStore refuses values over 8 MB

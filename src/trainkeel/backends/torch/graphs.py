@@ -15,10 +15,11 @@ import torch
 from trainkeel.backends.torch import rates
 from trainkeel.backends.torch.descent import Descent, LossTask
 from trainkeel.backends.torch.to_device import Resident
-from trainkeel.base import attributes, chance
+from trainkeel.base import attributes
 from trainkeel.base.errors import RunError, UsageError
+from trainkeel.base.rng import drawn_since, rng_states
 from trainkeel.base.tree import leaves, map_leaves
-from trainkeel.cluster.stacked import Stacked
+from trainkeel.cluster.merging import Stacked
 from trainkeel.config.schema import Train
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import State, StepInfo, in_step, named_arguments
@@ -148,7 +149,7 @@ class GraphedSteps:
         self._outputs = [v.detach() for v in _fields(self._stats) if isinstance(v, torch.Tensor)]
 
     def _update(self, state: State) -> Stats:
-        descent, before = state["optimizer"], chance.states()
+        descent, before = state["optimizer"], rng_states()
         loss = partial(self._task.loss, state["model"])
         index = self._data.index(self._rows) if "index" in self._names else None
         with in_step(StepInfo(self._rng, self._step, index)):
@@ -156,7 +157,7 @@ class GraphedSteps:
         with _overriding(descent.optimizer, "lr", self._rates):
             descent.update()
         on_host = {"python", "numpy"} | ({"torch"} if self._rows.is_cuda else set())
-        if on_host.intersection(chance.drawn_since(before)):
+        if on_host.intersection(drawn_since(before)):
             raise RunError(
                 "the loss draws random numbers on the CPU, which backend.cuda_graph would draw "
                 "only once. Draw them with torch, on the batch's device."

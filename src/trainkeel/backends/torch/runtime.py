@@ -27,8 +27,8 @@ from trainkeel.base.errors import RunError
 from trainkeel.base.heap import keep_freed_memory
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import assert_same
+from trainkeel.cluster.merging import Stacked
 from trainkeel.cluster.placement import Placement
-from trainkeel.cluster.stacked import Stacked
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch

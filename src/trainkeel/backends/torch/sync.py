@@ -9,7 +9,7 @@ import torch.distributed as dist
 import xxhash
 from torch import nn
 
-from trainkeel.cluster.mesh import AXES
+from trainkeel.cluster.placement import AXES
 
 BUCKET_BYTES = 64 * 2**20
 # FSDP gives an unused parameter zeros. sharding.py keeps this attribute of it, to tell them apart.

@@ -32,7 +32,7 @@ def seed_for_example(*labels: object) -> None:
 
 
 @contextmanager
-def kept() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     """Afterwards the generators are as they were before."""
     torch = sys.modules.get("torch")
     before: Any = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
@@ -45,7 +45,7 @@ def kept() -> Iterator[None]:
             torch.set_rng_state(before[2])
 
 
-def states() -> dict[str, str]:
+def rng_states() -> dict[str, str]:
     """Compare two results with `drawn_since` to tell whether some code used a generator."""
     found = {"python": random.getstate(), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):
@@ -54,7 +54,7 @@ def states() -> dict[str, str]:
 
 
 def drawn_since(before: dict[str, str]) -> list[str]:
-    now = states()
+    now = rng_states()
     if "torch" in now and "torch" not in before:  # it was imported meanwhile
         torch = sys.modules["torch"]
         unused = torch.Generator().manual_seed(torch.initial_seed()).get_state()

@@ -30,9 +30,9 @@ from trainkeel.data.inspection import inspect_data
 from trainkeel.data.opening import open_data
 from trainkeel.data.record import data_record, spec_from
 from trainkeel.data.source import Data, DataSpec
-from trainkeel.engine.eval_job import check_examples, load_model, read_run
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
+from trainkeel.jobs.eval_job import check_examples, load_model, read_run
 from trainkeel.loggers.csv import csv_line
 from trainkeel.run.weights import digest_weights
 from trainkeel.safety.resumable_pass import one_evaluation

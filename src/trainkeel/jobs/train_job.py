@@ -15,8 +15,6 @@ from typing import Any
 from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.data.record import sample_contents
-from trainkeel.engine.branch import branch
-from trainkeel.engine.nan_hunt import raise_with_cause
 from trainkeel.engine.parts import Inputs, Parts
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import Records, summary
@@ -25,6 +23,8 @@ from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
 from trainkeel.loggers import RunInfo
 from trainkeel.remote.mirror import Mirror
+from trainkeel.rewind.branch import branch
+from trainkeel.rewind.diagnosis import raise_with_cause
 from trainkeel.run.attempts import Attempt
 from trainkeel.run.changes import (
     changes_scores,

@@ -12,9 +12,9 @@ from trainkeel.base.errors import NotFinite, UsageError
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.config.keys import differences, flatten, has_role, is_under
 from trainkeel.config.schema import FIXED, FREE
-from trainkeel.engine import rewind
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.session import Session
+from trainkeel.rewind import replay
 from trainkeel.run import exports
 from trainkeel.run.changes import decides_scores
 from trainkeel.run.checkpoints import Checkpoints, committed_steps
@@ -30,16 +30,16 @@ def branch(session: Session, folder: RunFolder) -> tuple[dict[str, Any], list[st
     """Returns the new result.json, and the keys in which the branch may differ from its parent."""
     run, peers = session.config.run, session.peers
     parent = Path(str(run.branch_from)).expanduser().absolute()
-    with rewind.scratch_folder(session, session.path / ".branching") as scratch:
+    with replay.scratch_folder(session, session.path / ".branching") as scratch:
         step, config = rank_zero_call(peers, "reading the parent", lambda: _check(session, parent))
-        route = rewind.plan_replay(session, parent, step, step, scratch)
+        route = replay.plan_replay(session, parent, step, step, scratch)
         log.info(f"Branching from {parent}, at step {step}.")
         if earlier_best := _progress(session, scratch, route.checkpoint).best_step:
-            rewind.copy_checkpoint(session, route, earlier_best, scratch)
+            replay.copy_checkpoint(session, route, earlier_best, scratch)
         if route.segments:
             _step_forward(session, route, parent, scratch)
         elif peers.rank == 0:
-            rewind.warn_of_changed_code(session, [_segment_at(parent, step)])
+            replay.warn_of_changed_code(session, [_segment_at(parent, step)])
         progress = _progress(session, scratch, step)
         changed = differences(flatten(config), flatten(session.job.config))
         best = None if any(map(decides_scores, changed)) else progress.best
@@ -69,7 +69,7 @@ def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -
     step, peers = route.segments[-1].end, session.peers
     row = rank_zero_call(peers, "the check", lambda: step_to_check_at(parent, step, step - 1))
     try:
-        rewind.take_and_save(rewind.follow(session, route, scratch), step, then_to=row)
+        replay.take_and_save(replay.follow(session, route, scratch), step, then_to=row)
     except NotFinite as error:
         session.activity.enter("start-up", session.activity.long_grace)  # so it is a refusal
         fix = f"Branch from before that, with run.branch_step={error.step - 1}."
@@ -90,12 +90,12 @@ def _step_forward(session: Session, route: Route, parent: Path, scratch: Path) -
 
 def _doubt(session: Session, route: Route, row: int, parent: Path, scratch: Path) -> str | None:
     """Returns why the state that was made again isn't the parent's, or may not be."""
-    if mismatch := rewind.mismatch(route, parent, scratch):
+    if mismatch := replay.mismatch(route, parent, scratch):
         return f"The parent's steps weren't reproduced: {mismatch}"
     compared = shared(read_curves(scratch), read_curves(parent)).get(row, ())
     if any(key.startswith("train/") for key in compared):
         return None
-    cause = rewind.changed_code(route.segments)
+    cause = replay.changed_code(route.segments)
     if any(segment.processes != session.peers.size for segment in route.segments):
         cause = "The parent had another number of processes."
     return cause and f"{cause} No logged row can show that its steps were reproduced."
@@ -125,16 +125,16 @@ def _fetch_best(session: Session, parent: Path, best: dict[str, Any], scratch: P
         return True
     log.info(f"The weights of the parent's best step, {best['step']}, have been pruned.")
     found = None
-    with rewind.scratch_folder(session, scratch / "best") as folder, suppress(UsageError):
-        route = rewind.plan_replay(session, parent, best["step"], best["step"] - 1, folder)
-        again = rewind.follow(session, route, folder)
+    with replay.scratch_folder(session, scratch / "best") as folder, suppress(UsageError):
+        route = replay.plan_replay(session, parent, best["step"], best["step"] - 1, folder)
+        again = replay.follow(session, route, folder)
         trainer = again.trainer
-        rewind.go_to(trainer, best["step"] - 1)
+        replay.go_to(trainer, best["step"] - 1)
         trainer.evaluate_if_due()
         trainer.checkpoints, trainer.replays_best = None, True
         trainer.take_steps(until=best["step"])
         trainer.evaluate_if_due()
-        rewind.close(again)
+        replay.close(again)
         if (found := trainer.progress.best) == best and session.peers.rank == 0:
             (folder / ".best.next").replace(exports.path_of(scratch, "best"))
     if found != best:

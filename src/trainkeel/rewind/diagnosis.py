@@ -1,20 +1,87 @@
-"""Finding why a run has stopped being finite. Nothing here runs until it has."""
+"""Looking into one step: its examples and their losses, and why it stopped being finite."""
 
 import logging
 import math
 import shlex
 import threading
-from typing import NoReturn
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
 
+import numpy as np
+
+from trainkeel.base import tree
+from trainkeel.base.arrays import widen
 from trainkeel.base.errors import NotFinite, RunError, Stopped, describe
 from trainkeel.base.probe import Probe
-from trainkeel.engine import rewind
-from trainkeel.engine.examination import Example, examples_of, score
+from trainkeel.base.rng import seed_for_step
+from trainkeel.cluster import merging
+from trainkeel.data.batches import Item
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
+from trainkeel.rewind import replay
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Example:
+    index: int
+    origin: str | None = None  # its file or row, where the source knows
+    bad_input: str | None = None  # the first of its fields that isn't finite
+    loss: float | None = None
+
+    def __str__(self) -> str:
+        return f"example {self.index}" + (f" ({self.origin})" if self.origin else "")
+
+
+def examples_of(trainer: Trainer, step: int) -> tuple[Item, list[Example]]:
+    """This rank's rows of a step that is still to come, and all ranks' examples."""
+    item, indices = trainer.feed.look_at(step, ahead=step - 1 - trainer.progress.step)
+    fields = [(tree.dotted(path), a) for path, a in tree.leaves(item.batch) if _has_rows(a, item)]
+    floats = [(name, widen(array)) for name, array in fields if array.dtype.kind not in "iub"]
+    mine: list[Any] = [
+        [index, next((name for name, a in floats if not np.isfinite(a[row]).all()), None)]
+        for row, index in enumerate(indices)
+    ]
+    peers = trainer.runtime.peers
+    found = peers.fold("a step's examples", mine if peers.data.counted else [], list.__add__)
+    return item, [Example(index, trainer.feed.origin(index), bad) for index, bad in found]
+
+
+def score(trainer: Trainer, item: Item, examples: list[Example], coupled_rows: bool) -> None:
+    """Gives each example the loss that the task's `eval_step` finds for it alone."""
+    runtime, peers = trainer.runtime, trainer.runtime.peers
+    real = [int(item.batch["mask"].sum())] if peers.data.counted else []
+    counts = peers.fold("rows of a batch", real, list.__add__)
+    places = [(rank, row) for rank, count in enumerate(counts) for row in range(count)]
+    coupled_rows |= not all(_has_rows(array, item) for _, array in tree.leaves(item.batch))
+    with runtime.evaluating(trainer.flush()) as eval_step:
+        for example, (rank, row) in zip(examples, places, strict=True):
+            trainer.activity.enter("evaluation", trainer.activity.long_grace)
+            seed_for_step(trainer.config.seed, "evaluation", peers.data.rank)
+            batch, index = item.batch, item.index
+            if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
+                rows = [row if rank == peers.data.rank else 0] * runtime.devices
+                batch, index = tree.map_leaves(partial(_take, rows), (batch, index))
+                row = 0
+            counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.data.rank)
+            stats = eval_step(
+                batch | {"mask": counted.astype(np.float32)}, index, trainer.progress.step
+            )
+            losses = {name: stat for name, stat in stats.items() if name == "loss"}
+            loss = merging.report(merging.gather([losses], peers)[0]).get("loss")
+            example.loss = None if loss is None else float(loss)
+
+
+def _has_rows(array: np.ndarray, item: Item) -> bool:
+    return array.shape[:1] == item.batch["mask"].shape
+
+
+def _take(rows: list[int], _path: Any, array: Any) -> Any:
+    return array[rows]
+
 
 SECONDS_TO_SEARCH = 60.0
 SKIP = "To go on without such steps, add train.on_non_finite=skip."
@@ -87,13 +154,13 @@ def _go_back(session: Session, failed: Trainer, step: int) -> tuple[int, str]:
     deadline.daemon = True
     deadline.start()
     log.info(f"Looking for the cause of a NaN, for at most {SECONDS_TO_SEARCH:.0f} s.")
-    with rewind.scratch_folder(session, session.path / ".searching") as scratch:
-        route = rewind.plan_replay(session, session.path, step, step - 1, scratch)
-        trainer = rewind.follow(session, route, scratch).trainer
+    with replay.scratch_folder(session, session.path / ".searching") as scratch:
+        route = replay.plan_replay(session, session.path, step, step - 1, scratch)
+        trainer = replay.follow(session, route, scratch).trainer
         trainer.checkpoints = None
         if trainer.feed.can_seek and (cause := _spoilt_by_input(trainer, step)):
             return step, cause
-        rewind.go_to(trainer, step - 2)
+        replay.go_to(trainer, step - 2)
         for suspect in range(trainer.progress.step + 1, step + 1):
             if cause := _examine(trainer, suspect):
                 return suspect, cause
@@ -119,7 +186,7 @@ def _examine(trainer: Trainer, step: int) -> str | None:
     probe = Probe(layers=True)
     try:
         with trainer.runtime.probing(trainer.state, probe):
-            rewind.go_to(trainer, step)
+            replay.go_to(trainer, step)
         trainer.read_stats()
         trainer.check_finite()
     except NotFinite:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.base import chance
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.base.files import check_output, write_json
+from trainkeel.base.rng import seed_for_building
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import EvalConfig
 from trainkeel.data.inspection import inspect_data
@@ -33,6 +33,7 @@ from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
+
 
 TRIES = 5  # a live job may prune the checkpoint that is being read
 
@@ -88,7 +89,7 @@ def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
     session, config = parts.session, parts.config
     assert isinstance(config, EvalConfig)
     task = parts.task(parts.setup(spec, steps=1))
-    chance.seed_for_building(config.seed, "init")
+    seed_for_building(config.seed, "init")
     blank = session.runtime.init(task, model_only=True)
     state, step = _load(session, config, parts.checkpoints(session.path), blank)
     session.activity.step = step

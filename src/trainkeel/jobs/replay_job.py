@@ -10,32 +10,32 @@ from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.base.files import write_json
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
-from trainkeel.engine import rewind
-from trainkeel.engine.examination import Example, examples_of, score
-from trainkeel.engine.nan_hunt import cause_in
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import number, table
+from trainkeel.rewind import replay
+from trainkeel.rewind.diagnosis import Example, cause_in, examples_of, score
 from trainkeel.run.compare import read_curves, shared
 
 log = logging.getLogger(__name__)
 
+
 MOST_EXAMPLES_SHOWN = 10
 
 
-def replay(session: Session) -> str:
+def replay_step(session: Session) -> str:
     """The job's request is described in launch/replays.py. Its run.dir is a scratch folder."""
     request, scratch = session.job.request, session.path
     source, step = Path(request["run"]), request["step"]
-    route = rewind.plan_replay(session, source, request["until"], request["since"], scratch)
+    route = replay.plan_replay(session, source, request["until"], request["since"], scratch)
     found: dict[str, Any] = {"step": step}
     try:
-        again = rewind.follow(session, route, scratch)
+        again = replay.follow(session, route, scratch)
         trainer = again.trainer
         trainer.checkpoints = None
         if step:
-            rewind.go_to(trainer, step - 1)
+            replay.go_to(trainer, step - 1)
             found |= _examine(again, step, request)
-        rewind.go_to(trainer, request["until"])
+        replay.go_to(trainer, request["until"])
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
@@ -45,7 +45,7 @@ def replay(session: Session) -> str:
     trainer.bar.close()
 
     def report() -> str | None:
-        mismatch = rewind.mismatch(route, source, scratch)
+        mismatch = replay.mismatch(route, source, scratch)
         if not mismatch and max(read_curves(source), default=0) > request.get(
             "failed_at", math.inf
         ):
@@ -61,7 +61,7 @@ def replay(session: Session) -> str:
     return "finished"
 
 
-def _examine(again: rewind.Replay, step: int, request: dict[str, Any]) -> dict[str, Any]:
+def _examine(again: replay.Replay, step: int, request: dict[str, Any]) -> dict[str, Any]:
     trainer = again.trainer
     trainer.evaluate_if_due()
     item, examples = examples_of(trainer, step)
@@ -72,7 +72,7 @@ def _examine(again: rewind.Replay, step: int, request: dict[str, Any]) -> dict[s
         _debug(trainer.task, trainer.flush(), item.batch, examples)
     try:
         with trainer.runtime.probing(trainer.state, probe):
-            rewind.go_to(trainer, step)
+            replay.go_to(trainer, step)
         trainer.read_stats()
     except NotFinite as error:
         log.info(f"In the replay, {error}.")
