@@ -32,7 +32,7 @@ class Freezing(Store):
 
 @pytest.mark.parametrize("silent", [7, 0], ids=["a rank", "rank 0, whose store lives on"])
 def test_every_rank_names_the_one_that_falls_silent(silent, monkeypatch):
-    monkeypatch.setattr(watchdog, "BEATS_A_SECOND", RANKS)
+    monkeypatch.setattr("trainkeel.cluster.watchdog.BEATS_A_SECOND", RANKS)
     shelf, verdicts, watchdogs = Shelf(), queue.SimpleQueue(), []
     stores = [Freezing(shelf, rank) for rank in range(RANKS)]
     for store in stores:
