@@ -63,14 +63,14 @@ def cases(tested_elsewhere=()):
             yield pytest.param(overrides, curve, id=f"{name}-{backend}", marks=marks)
 
 
-@pytest.mark.parametrize(("overrides", "curve"), list(cases()))
+@pytest.mark.parametrize(("overrides", "curve"), list(cases(tested_elsewhere=["unet"])))
 def test_the_loss_falls_on_one_batch(overrides, curve, shared_run):
     first, *_, last = shared_run(*overrides).curve(curve).values()
     assert last < first - 0.1 * abs(first), "Do gradients reach the model's parameters?"
 
 
-# The machinery's own tests resume the MLP in every way.
-@pytest.mark.parametrize(("overrides", "curve"), list(cases(tested_elsewhere=["mlp"])))
+# The machinery's own tests resume the MLP in every way. The U-Net is slow to compile.
+@pytest.mark.parametrize(("overrides", "curve"), list(cases(tested_elsewhere=["mlp", "unet"])))
 def test_a_seed_repeats_and_resume_is_exact(overrides, curve, shared_run, tmp_path):
     whole, again = shared_run(*overrides), Run(tmp_path / "run", *overrides)
 
