@@ -31,7 +31,7 @@ from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import RunFolder
 from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.stats import SKIPPED, Max, Stats, Sum, Summary, Work
-from trainkeel.task import State
+from trainkeel.task import State, StepInfo, in_step
 
 if TYPE_CHECKING:
     from trainkeel.engine.parts import Inputs, Parts
@@ -303,8 +303,9 @@ class Trainer:
         return rates | merging.report(self.progress.window) | self._summaries
 
     def _learning_rates(self) -> dict[str, float]:
-        if (rates := self.runtime.learning_rates(self.state)) is not None:
-            return rates
+        with in_step(StepInfo(None, self.progress.step, None)):
+            if (rates := self.runtime.learning_rates(self.state)) is not None:
+                return rates
         factor = float(self.setup.schedule(self.progress.step - 1))
         return {"lr": self.config.optimizer.lr * factor * self._lr_scale}
 
