@@ -26,7 +26,6 @@ from trainkeel.backends.kauldron.pipeline import ResumableIterator
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.safety.resumable_pass import EvalContext
 
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
 EVERY_4 = kd.evals.EveryNSteps(4, skip_first=True)
 
 

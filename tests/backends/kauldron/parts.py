@@ -6,6 +6,7 @@ import functools
 import os
 
 import flax
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,6 +15,8 @@ from flax import nnx
 from kauldron import kd
 from kauldron.contrib.modules import knnx
 from kauldron.train.metric_writer import NoopWriter
+
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
 
 
 def arrays(size, seed=0):

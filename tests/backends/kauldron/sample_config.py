@@ -10,7 +10,7 @@ with konfig.imports():
 
 
 def get_config(variant=""):
-    cfg = kd.train.Trainer(seed=3, num_train_steps=500, log_metrics_every=4, log_summaries_every=6)
+    cfg = kd.train.Trainer(seed=3, num_train_steps=500, log_metrics_every=4, log_summaries_every=4)
     cfg.train_ds = kd.data.InMemoryPipeline(loader=parts.loader(200), batch_size=16, shuffle=True)
     cfg.model = parts.Net()
     if variant == "nnx":

@@ -9,6 +9,8 @@ import optax
 from trainkeel.backends.jax import LossTask
 from trainkeel.stats import Loss, Max
 
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
+
 
 class Noisy(LossTask):
     """Names rng, step and index, and reads a plain attribute that changes during the run."""

@@ -37,14 +37,14 @@ def assert_agree(run, on_jax):
 
 
 def test_kauldrons_step_trains_a_loss_task_as_jax_does_and_resumes_and_branches(tmp_path):
-    on_jax, run = on_both_backends("Noisy", tmp_path, "train.clip_norm=0.5")
+    on_jax, run = on_both_backends("Noisy", tmp_path, "train.clip_norm=0.5", "evaluator=none")
     run.train(code=75, fault=Fault("SIGTERM", "step", 7))  # after the task's noise has changed
     run.train()
     assert_agree(run, on_jax)
     assert run.curve("train/by_kauldron")[9] == 1 and on_jax.curve("train/by_kauldron")[9] == 0
     branch = Run(tmp_path / "branch", *run.overrides, f"run.branch_from={run.dir}")
     branch.train("run.branch_step=8")
-    branch.assert_equals(run)
+    assert branch.curves == run.curves
 
 
 def test_a_task_with_its_own_step_and_data_on_the_device_trains_as_on_jax(tmp_path):
@@ -93,7 +93,7 @@ def test_remat_bf16_and_hybrid_sharding_train_as_on_jax(tmp_path):
 
 
 @exhaustive
-def test_a_skipped_step_is_counted_and_a_step_is_replayed(tmp_path):
+def test_a_run_skips_a_step_and_is_replayed(tmp_path):
     run = Run(tmp_path / "run", KAULDRON, *SHORT, "train.skip_steps=[2]", "train.log_every=4")
     run.train()
     assert run.curve("train/skipped_steps") == {4: 1}

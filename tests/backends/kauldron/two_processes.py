@@ -20,7 +20,6 @@ from trainkeel.backends.kauldron import (
 )
 from trainkeel.cluster import CollectiveError
 
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the cost
 rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
 address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
 jax.distributed.initialize(
