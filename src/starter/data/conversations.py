@@ -1,13 +1,53 @@
-"""From one line of chat JSONL to its tokens, and which of them the model is to learn."""
+"""From a record of a chat file to its tokens, and which of them the model is to learn.
 
-from typing import Any
+The first half brings the usual forms of a record to one list of messages. The second, `Template`,
+finds the answers in what the chat template prints. Both raise ValueError with what is wrong.
+"""
+
+import datetime
+import json
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkeel import UsageError
+from trainkeel.base import wire
+from trainkeel.data.readers.decoding import encodings, read_text
+from trainkeel.data.readers.sets import existing
 
+Row = Message = dict[str, Any]
+Tokens = tuple[list[int], np.ndarray]  # and for each, whether it is learnt
+
+FIELDS = (
+    *("messages", "prompt", "completion", "system", "reasoning"),
+    *("tools", "text", "chosen", "rejected"),
+)
+OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "completion": ("output", "response"),
+    "system": ("system_prompt", "system_message"),
+    "tools": ("functions",),
+}
+INSTRUCTION = ("instruction", "input", "context")  # the parts of Alpaca's and Dolly's prompts
+REASONING = ("reasoning_content", "thinking", "reasoning")
+# A field with one of these names is a part of the conversation, so it can't be left out unasked.
+CONVERSATION_FIELDS = {
+    *("messages", "prompt", "completion", "system", "tools", "history", "documents"),
+    *("question", "query", "answer", "instructions", "assistant"),
+    *INSTRUCTION,
+    *REASONING,
+    *(name for names in OTHER_NAMES.values() for name in names),
+}
 ROLES = ("system", "developer", "user", "assistant", "tool")
-Tokens = tuple[list[int], np.ndarray]  # and a flag for each
+OTHER_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
+OTHER_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
+MARK = "Zq7markZq7"  # takes the place of a text, to show where a template prints it
+OTHER_TEMPLATE = "set data.template_path to a template that prints it"
 
 
 def load_tokenizer(key: str, name: str) -> Any:
@@ -22,91 +62,521 @@ def load_tokenizer(key: str, name: str) -> Any:
         ) from None
 
 
-def encode(row: Any, tokenizer: Any) -> Tokens:
-    """Raises ValueError with what is wrong with the row."""
-    if not isinstance(row, dict):
-        raise ValueError("it isn't a JSON object. Write one object a line")
-    row = {key: value for key, value in row.items() if value is not None}  # as tables export gaps
-    if "messages" in row:
-        return _conversation(_messages(row["messages"]), 0, row.get("tools"), tokenizer)
-    if "prompt" in row and "completion" in row:
-        prompt, completion = row["prompt"], row["completion"]
-        if isinstance(prompt, str) and isinstance(completion, str) and not tokenizer.chat_template:
-            return _plain(prompt, completion, tokenizer)
-        asked, answered = _messages(prompt, "user"), _messages(completion, "assistant")
-        return _conversation(asked + answered, len(asked), row.get("tools"), tokenizer)
-    if isinstance(row.get("text"), str) and row["text"]:
-        return _plain("", row["text"], tokenizer)
-    found = ", ".join(key for key in row if row[key] != "") or "no content"
-    raise ValueError(f"it has {found}. Give it messages, or prompt and completion, or text")
+def rename_fields(row: Row, fields: dict[str, str | None] | None) -> Row:
+    """Returns the row under the names in FIELDS, without its nulls. `fields` is data.fields."""
+    json.dumps(row, ensure_ascii=False, default=str).encode()  # fails on half of an escaped emoji
+    row = {name: value for name, value in row.items() if value is not None}
+    fields = fields or {}
+    pairs = [_source_and_target(key, value, row) for key, value in fields.items()]
+    renamed = {name: value for name, value in row.items() if name not in dict(pairs)}
+    for target in {target for source, target in pairs if target and source in row}:
+        sources = [source for source, own in pairs if own == target and source in row]
+        if target in renamed and target not in fields:
+            raise ValueError(
+                f"it has {target} as well as {sources[0]}. Join them with +data.fields.{target}="
+                f"{target}, or leave it out with +data.fields.{target}=null"
+            )
+        renamed[target] = _joined(row, sources)
+    for name, others in OTHER_NAMES.items():
+        if name not in renamed and (found := [other for other in others if other in renamed]):
+            renamed[name] = renamed.pop(found[0])
+    if not {"prompt", "messages"} & renamed.keys() and {"instruction", "input"} & renamed.keys():
+        parts = [name for name in INSTRUCTION if name in renamed]
+        renamed |= dict.fromkeys(parts, "") | {"prompt": _joined(renamed, parts)}
+    return renamed
 
 
-def _messages(value: Any, role: str | None = None) -> list[dict[str, Any]]:
+def _source_and_target(key: str, value: str | None, row: Row) -> tuple[str, str | None]:
+    """An entry of data.fields may be written either way round."""
+    if value is None or (value in FIELDS and (key not in FIELDS or key in row)):
+        return key, value
+    if key not in FIELDS:
+        raise UsageError(f"data.fields.{key}={value} must name one of {', '.join(FIELDS)}.")
+    return value, key
+
+
+def _joined(row: Row, names: list[str]) -> Any:
+    values = [str(row[name]) if type(row[name]) in (int, float) else row[name] for name in names]
+    if len(values) > 1 and not all(isinstance(value, str) for value in values):
+        raise ValueError(f"{' and '.join(names)} can't be joined. Make each of them text")
+    return "\n\n".join(filter(None, values)) if len(values) > 1 else values[0]
+
+
+def _check_nothing_dropped(row: Row, used: Collection[str], texts: list[str]) -> None:
+    """A field that only repeats one of the conversation's `texts` isn't lost."""
+    for name, value in row.items():
+        if name.lower() not in CONVERSATION_FIELDS or name in used:
+            continue
+        if isinstance(value, str):
+            is_lost = not any(value.strip() in text for text in texts)
+        else:
+            is_lost = isinstance(value, list | dict) and bool(value)
+        if is_lost:
+            raise ValueError(
+                f"its field {name} would be left out of the conversation. Say what it is, as in "
+                f"+data.fields.{name}=prompt, or leave it out with +data.fields.{name}=null"
+            )
+
+
+def _unknown_form(row: Row, answer: str = "completion") -> ValueError:
+    found = ", ".join(name for name in row if row[name] != "") or "no content"
+    wanted = "messages, or prompt and completion, or text"
+    return ValueError(
+        f"it has {found}. Give it {wanted if answer == 'completion' else f'prompt and {answer}'}, "
+        f"or name its fields, as in +data.fields.question=prompt +data.fields.answer={answer}"
+    )
+
+
+def _opening(row: Row, messages: list[Message]) -> list[Message]:
+    """Returns what the row's `system` and `history` put before its `messages`."""
+    opening = _messages(row.get("system") or [], "system")
+    if opening and messages and messages[0]["role"] in ("system", "developer"):
+        if opening[0]["content"].strip() not in messages[0]["content"]:
+            raise ValueError(
+                "it has a system field, and another system message. Remove one, or leave the "
+                "field out with +data.fields.system=null"
+            )
+        opening = []
+    for turn in _listed(row.get("history") or [], "history"):
+        if isinstance(turn, list) and len(turn) == 2:
+            opening += _messages(turn[0], "user") + _messages(turn[1], "assistant")
+        else:
+            opening += _messages([turn])
+    return opening
+
+
+def _messages(value: Any, role: str | None = None) -> list[Message]:
     """With `role`, the value may be the text of one message."""
-    if role and isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
-        raise ValueError(f"expected a list of messages, not {value!r:.60}")
-    messages = []
-    for message in value:
-        # A template passes over a role that it doesn't know, and prints content that is no text.
-        if message.get("role") not in ROLES:
-            raise ValueError(f"a message's role is {message.get('role')!r}. Use one of {ROLES}")
-        content = message.get("content")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        elif content is None and message.get("tool_calls"):
-            content = ""
-        if not isinstance(content, str):
-            raise ValueError(f"a message's content is {content!r:.60}. Make it text")
-        messages.append({k: v for k, v in message.items() if v is not None} | {"content": content})
-    return messages
+    if role and isinstance(value, str | int | float):
+        return [{"role": role, "content": str(value)}]
+    return [_message(message) for message in _objects(value, "messages")]
+
+
+def _message(given: Message) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.pop("role", None) or message.pop("from", None)
+    content = message.pop("content") if "content" in message else message.pop("value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role == "function_call":  # ShareGPT's
+        calls, content = content, None
+    # A template passes over a role that it doesn't know, and prints content that is no text.
+    role = OTHER_ROLES.get(str(role).lower(), str(role).lower())
+    if role not in ROLES:
+        raise ValueError(f"a message's role is {role!r}. Use one of {', '.join(ROLES)}")
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    elif content is None and calls:
+        content = ""
+    elif role == "tool" and isinstance(content, dict | list):
+        content = json.dumps(content, ensure_ascii=False)
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content is {content!r:.60}. Make it text")
+    if message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"a message's weight is {message['weight']!r}. Make it 0 or 1")
+    if calls:
+        message["tool_calls"] = [_call(call) for call in _objects(calls, "tool calls")]
+    return {"role": role, "content": content} | message
 
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
-def _plain(prompt: str, answer: str, tokenizer: Any) -> Tokens:
-    encoded = tokenizer(prompt + answer, return_offsets_mapping=True, verbose=False)
-    tokens, learnt = encoded["input_ids"], [end > len(prompt) for _, end in encoded.offset_mapping]
-    if tokenizer.eos_token_id is None:
-        return tokens, np.array(learnt, bool)
-    if tokens and tokens[-1] == tokenizer.eos_token_id:  # the tokenizer or the text has added it
-        tokens, learnt = tokens[:-1], learnt[:-1]
-    return [*tokens, tokenizer.eos_token_id], np.array([*learnt, True])
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns the call as templates expect it, with its arguments as an object."""
+    if not isinstance(call.get("function"), dict):
+        own = {key: call[key] for key in ("name", "arguments") if key in call}
+        call = {key: call[key] for key in call if key not in own} | {"function": own}
+    arguments = _parsed(call["function"].get("arguments") or {})
+    if not (isinstance(call["function"].get("name"), str) and isinstance(arguments, dict)):
+        raise ValueError(
+            f"a tool call is {call['function']!r:.80}. Give it a name, and arguments that are a "
+            "JSON object"
+        )
+    function = call["function"] | {"arguments": arguments}
+    return call | {"type": call.get("type") or "function", "function": function}
 
 
-def _conversation(messages: list[dict[str, Any]], first: int, tools: Any, tokenizer: Any) -> Tokens:
-    """An answer is what the template adds for the assistant's message, after its own prompt for it.
+def _parsed(value: Any) -> Any:
+    """OpenAI's files, and columns of Parquet, hold nested values as JSON in a string."""
+    with suppress(json.JSONDecodeError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
 
+
+def _listed(value: Any, what: str) -> list[Any]:
+    if not isinstance(parsed := _parsed(value), list | dict):
+        raise ValueError(f"expected a list of {what}, not {value!r:.60}")
+    return [parsed] if isinstance(parsed, dict) else [_parsed(item) for item in parsed]
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    if not all(isinstance(item, dict) for item in _listed(value, what)):
+        raise ValueError(f"expected a list of {what}, not {value!r:.60}")
+    return _listed(value, what)
+
+
+def _settings(row: Row) -> dict[str, Any]:
+    """Returns what the template is given besides the messages."""
+    given = _objects(row.get("chat_template_kwargs") or [], "settings")
+    tools = _objects(row.get("tools") or [], "tools")
+    return (given[0] if given else {}) | {"tools": tools or None}
+
+
+class Answer(NamedTuple):
+    text: str  # the conversation up to the end of this answer
+    start: int
+
+
+class Template:
+    """A tokenizer and its chat template.
+
+    An answer is what the template prints for the assistant's message, after its own prompt for it.
     That includes the token that ends the turn, so the model learns to stop.
     """
-    if not tokenizer.chat_template:
-        raise ValueError("the tokenizer has no chat template. Give one as data.template_path")
 
-    def render(count: int, prompting: bool = False) -> str:
-        return tokenizer.apply_chat_template(
-            messages[:count], tools=tools, add_generation_prompt=prompting, tokenize=False
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, max(tokenizer.get_vocab().values()) + 1
+        self._start, self._end = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self._probes: dict[tuple[str | None, bool], str] = {}
+
+    @classmethod
+    def load(
+        cls, name: str, path: str | None, learnt: dict[str, Any], stored: dict[str, Any] | None
+    ) -> "Template":
+        """Adds what a run must keep to `learnt`. `stored` is what it has kept so far."""
+        tokenizer, stored = load_tokenizer("data.tokenizer", name), stored or {}
+        learnt["tokenizer"] = wire.digest(sorted(tokenizer.get_vocab().items()))
+        if stored.get("tokenizer", learnt["tokenizer"]) != learnt["tokenizer"]:
+            raise UsageError(
+                "This run was trained with another tokenizer. Set data.tokenizer to it."
+            )
+        template = tokenizer.chat_template
+        if path:
+            file = existing("data.template_path", path)
+            template = "".join(read_text(file, encodings([file], None, dict(learnt))[0]))
+        if "strftime_now" in str(template):
+            learnt["date"] = stored.get("date") or datetime.date.today().isoformat()
+            template = _with_date(template, datetime.date.fromisoformat(learnt["date"]))
+        if template:
+            learnt["chat_template"] = tokenizer.chat_template = template
+        return cls(tokenizer)
+
+    def encode(self, row: Row) -> list[Tokens]:
+        """Returns one example, or several if the template rewrites earlier answers."""
+        if "messages" in row:
+            return self._conversation(row, [], _messages(row["messages"]), ["messages"])
+        if "prompt" in row and "completion" in row:
+            return self._exchange(row, "completion")
+        if isinstance(row.get("text"), str) and row["text"]:
+            _check_nothing_dropped(row, [], [row["text"]])
+            return [self._plain("", row["text"])]
+        raise _unknown_form(row)
+
+    def encode_answer(self, row: Row, field: str) -> Tokens:
+        """Returns the row's prompt and the answer in `field`, which may hold the prompt too."""
+        if field not in row:
+            raise _unknown_form(row, field)
+        messages = _messages(row[field], "assistant")
+        if messages and messages[0]["role"] != "assistant":
+            row = row | {"prompt": messages[:-1], field: messages[-1:]}
+        elif "prompt" not in row and "messages" in row:
+            row = row | {"prompt": row["messages"]}
+        elif "prompt" not in row:
+            raise _unknown_form(row, field)
+        first, *others = self._exchange(row | {"messages": []}, field)
+        if others:
+            raise ValueError(f"the chat template rewrites the answers in {field}. Leave one there")
+        return first
+
+    def encode_prompt(self, row: Row) -> list[int]:
+        """Returns the tokens after which the model is to answer."""
+        if (prompt := row.get("prompt", row.get("messages"))) is None:
+            raise ValueError("it has no prompt. Name its field, as in +data.fields.question=prompt")
+        if isinstance(prompt, str) and not self.tokenizer.chat_template:
+            tokens, _ = self._plain(self._plain_prompt(row, "completion"), "")
+            return tokens[:-1] if self._end else tokens
+        messages = _messages(prompt, "user")
+        messages = self._without_special_ends(_opening(row, messages) + messages)
+        text = self._render(messages, _settings(row), prompting=True)
+        self._check_prompt(text, messages, 0, _settings(row))
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _exchange(self, row: Row, field: str) -> list[Tokens]:
+        is_text = isinstance(row["prompt"], str) and isinstance(row[field], str)
+        if is_text and not self.tokenizer.chat_template:
+            return [self._plain(self._plain_prompt(row, field), row[field])]
+        asked, answered = _messages(row["prompt"], "user"), _messages(row[field], "assistant")
+        return self._conversation(row, asked, answered, ["prompt", field])
+
+    def _plain_prompt(self, row: Row, answer: str) -> str:
+        if needs := [name for name in ("system", "history", "tools") if row.get(name)]:
+            raise ValueError(f"its {needs[0]} needs a chat template. Set data.template_path")
+        _check_nothing_dropped(row, [answer], [row["prompt"], str(row.get(answer, ""))])
+        return row["prompt"] + ("\n\n" if "instruction" in row else "")
+
+    def _plain(self, prompt: str, answer: str) -> Tokens:
+        """The text has one start token and one end token, even if it brings its own."""
+        encoded = self.tokenizer(prompt + answer, return_offsets_mapping=True, verbose=False)
+        tokens, ends = encoded["input_ids"], [end for _, end in encoded.offset_mapping]
+        while tokens[:2] == [self.tokenizer.bos_token_id] * 2:
+            del tokens[0], ends[0]
+        while tokens[-1:] == [self.tokenizer.eos_token_id]:
+            del tokens[-1], ends[-1]
+        learnt = [end > len(prompt) for end in ends]
+        if self._end:
+            tokens, learnt = [*tokens, self.tokenizer.eos_token_id], [*learnt, True]
+        return tokens, np.array(learnt, bool)
+
+    def _conversation(
+        self, row: Row, asked: list[Message], answered: list[Message], used: list[str]
+    ) -> list[Tokens]:
+        """The assistant's messages in `answered` are learnt. `used` names their fields."""
+        asked = _opening(row, asked + answered) + asked
+        messages, settings = self._without_special_ends(asked + answered), _settings(row)
+        numbers = [
+            number
+            for number, message in enumerate(messages)
+            if number >= max(len(asked), 1)
+            and message["role"] == "assistant"
+            and message.get("weight") != 0
+        ]
+        if not numbers:
+            raise ValueError("it has no answer by the assistant to learn. Add one, or remove it")
+        used = [*used, "system", "history", "tools"]
+        last = messages[numbers[-1]]
+        if row.get("reasoning") and not any(last.get(name) for name in REASONING):
+            last["reasoning_content"] = row["reasoning"]
+        texts = [message["content"] for message in asked + answered]
+        _check_nothing_dropped(row, used, texts + _reasoning(last))
+        answers = []
+        for earlier, number in zip([0, *numbers], numbers, strict=False):
+            answers.append(answer := self._answer(messages[: number + 1], settings))
+            self._check_answer(answer, messages[: number + 1], settings)
+            self._check_prompt(answer.text[: answer.start], messages[:number], earlier, settings)
+        return [self._tokens(*example, texts) for example in self._examples(answers)]
+
+    def _without_special_ends(self, messages: list[Message]) -> list[Message]:
+        """The template prints the start and the end token, so a file's own would be doubled."""
+        messages = [dict(message) for message in messages]
+        for message in messages if self._end and self._ends_turns else ():
+            if message["content"].rstrip().endswith(self._end):
+                message["content"] = message["content"].rstrip().removesuffix(self._end)
+        if messages and self._start and self._start in self._probe(prompting=True):
+            messages[0]["content"] = messages[0]["content"].removeprefix(self._start)
+        return messages
+
+    def _answer(self, messages: list[Message], settings: dict[str, Any]) -> Answer:
+        """Finds the last message in the template's text."""
+        prompt = self._render(messages[:-1], settings, prompting=True)
+        text, start = self._render(messages, settings), len(prompt)
+        if not text.startswith(prompt):
+            text, start = self._align(prompt, text, messages[:-1], settings)
+        if self._end:
+            _, end, after = text[start:].rpartition(self._end)
+            if end and after.strip() and prompt.endswith(after):  # it always prompts for more
+                text = text.removesuffix(after)
+            elif not end and self._end_of_turn == "":
+                text += self._end
+        return Answer(text, start)
+
+    def _align(
+        self, prompt: str, text: str, asked: list[Message], settings: dict[str, Any]
+    ) -> Answer:
+        """Finds the answer in a text that doesn't start with the template's own prompt for it."""
+        marked = self._render([*asked, {"role": "assistant", "content": MARK}], settings)
+        content = _shared_length(text, marked)
+        header = _shared_length(prompt, self._render(asked, settings))
+        # The prompt only opens something that this answer lacks, such as <think>.
+        if (start := min(_shared_length(prompt, text), content)) >= header:
+            return Answer(text, start)
+        # The earlier turns differ, as when Mistral's drops the system message once it is answered.
+        ending = prompt[max(header - 4, 0) :]
+        if (found := text.rfind(ending, 0, content)) >= 0:
+            return Answer(prompt + text[found + len(ending) :], len(prompt))
+        if all(m["content"].strip() in text[:content] for m in asked if m["role"] != "assistant"):
+            return Answer(text, content)
+        raise ValueError(
+            "the chat template's prompt doesn't lead up to its answer. Set data.template_path to "
+            "another template"
         )
 
-    answers = [
-        number
-        for number, message in enumerate(messages)
-        if number >= max(first, 1) and message["role"] == "assistant" and message.get("weight") != 0
-    ]
-    if not answers:
-        raise ValueError("it has no answer by the assistant to learn from. Add one, or remove it")
-    text = render(answers[-1] + 1)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(encoded.offset_mapping).T
-    learnt = np.zeros(len(starts), bool)
-    for number in answers:
-        before, after = render(number, prompting=True), render(number + 1)
-        if not (text.startswith(after) and after.startswith(before)):
+    def _examples(self, answers: list[Answer]) -> list[tuple[str, list[range]]]:
+        """Returns texts and their answers' spans. An answer joins a later text that repeats it."""
+        unanswered = self._probe()
+        closes = unanswered.endswith(self._end) and unanswered not in self._probe(prompting=True)
+        examples: list[tuple[str, list[range]]] = []
+        for text, start in reversed(answers):
+            # Some templates put an end token after the whole conversation, whoever spoke last.
+            turns = text.removesuffix(self._end) if closes else text
+            later = [spans for whole, spans in examples if whole.startswith(turns)]
+            if later:
+                later[0].append(range(start, len(turns)))
+            else:
+                examples.append((text, [range(start, len(text))]))
+        return examples[::-1]
+
+    def _tokens(self, text: str, spans: list[range], contents: list[str]) -> Tokens:
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        tokens, (starts, ends) = encoded["input_ids"], np.array(encoded.offset_mapping).T
+        learnt = np.zeros(len(tokens), bool)
+        for span in spans:
+            learnt |= (ends > span.start) & (starts < span.stop)
+        for at in np.flatnonzero(learnt & (np.array(tokens) == self.tokenizer.unk_token_id)):
+            lost = text[starts[at] : ends[at]]
+            if lost != self.tokenizer.unk_token and any(lost in content for content in contents):
+                raise ValueError(
+                    f"the tokenizer has no token for {lost!r:.40} in an answer's text. Replace it, "
+                    "or use another data.tokenizer"
+                )
+        return tokens, learnt
+
+    def _check_answer(
+        self, answer: Answer, messages: list[Message], settings: dict[str, Any]
+    ) -> None:
+        """Each part of the last message must be in the answer, but for its spaces."""
+        message, printed = messages[-1], _without_spaces(answer.text[answer.start :])
+        thought, _, said = message["content"].rpartition("</think>")
+        thoughts = [*re.split("</?think>", thought), *_reasoning(message)]
+        parts = [("reasoning", text) for text in thoughts]
+        parts += [("text", text) for text in said.split("<think>")]
+        lost = [part for part, text in parts if _without_spaces(text) not in printed]
+        # Each template spells a call in its own way, and may print one part's words for another.
+        if not lost and (message.get("tool_calls") or _reasoning(message)):
+            marked, marks = _marked(message)
+            text, start = self._answer([*messages[:-1], marked], settings)
+            lost = [part for mark, part in marks.items() if mark not in text[start:]]
+        if lost:
             raise ValueError(
-                "the chat template rewrites earlier turns, so its answers can't be told apart. "
-                "Give each a prompt and completion line of its own, or set data.template_path"
+                f"the chat template doesn't print the {lost[0]} of the answer in message "
+                f"{len(messages)}, so the model wouldn't learn it. Remove it, or {OTHER_TEMPLATE}"
             )
-        learnt |= (ends > len(before)) & (starts < len(after))
-    return encoded["input_ids"], learnt
+
+    def _check_prompt(
+        self, prompt: str, messages: list[Message], first: int, settings: dict[str, Any]
+    ) -> None:
+        """The tools must be in the prompt, and what others have said from message `first` on."""
+        for tool in settings["tools"] or []:
+            function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+            if str(name := function.get("name", "")) not in prompt:
+                raise ValueError(
+                    f"the chat template doesn't print the tool {name}. Remove the tools, as in "
+                    f"+data.fields.tools=null, or {OTHER_TEMPLATE}"
+                )
+        for number, message in list(enumerate(messages))[first:]:
+            if message["role"] == "assistant" or message["content"].strip() in prompt:
+                continue
+            marked = [*messages[:number], message | {"content": MARK}, *messages[number + 1 :]]
+            if MARK not in self._render(marked, settings, prompting=True):  # or it's only respelt
+                raise ValueError(
+                    f"the chat template doesn't print message {number + 1}, whose role is "
+                    f"{message['role']}. Give it another role, or {OTHER_TEMPLATE}"
+                )
+
+    def _render(
+        self, messages: list[Message], settings: dict[str, Any], prompting: bool = False
+    ) -> str:
+        if not self.tokenizer.chat_template:
+            raise ValueError("the tokenizer has no chat template. Give one as data.template_path")
+        if self._takes_parts:
+            messages = _with_parts(messages)
+        keys = settings | {"add_generation_prompt": prompting, "tokenize": False}
+        try:
+            try:
+                return self.tokenizer.apply_chat_template(messages, **keys)
+            except TypeError:  # a few templates add a call's arguments to a string
+                return self.tokenizer.apply_chat_template(_with_json_arguments(messages), **keys)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(
+                f"the chat template fails on it ({error!s:.200}). Change it, or set "
+                "data.template_path to another template"
+            ) from None
+
+    @cached_property
+    def _end_of_turn(self) -> str | None:
+        """What it prints after an answer's text, if that is known."""
+        _, found, rest = self._probe(MARK).partition(MARK)
+        return rest.strip() if found else None
+
+    @cached_property
+    def _ends_turns(self) -> bool:
+        """Whether an answer gets a special token at its end, from the template or else from us."""
+        ending = self._end_of_turn
+        return ending == "" or any(t in (ending or "") for t in self.tokenizer.get_added_vocab())
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether it prints content only from a list of parts, as those of vision models do."""
+        messages, printed = [{"role": "user", "content": MARK}], []
+        for form in (messages, _with_parts(messages)):
+            printed.append(False)
+            with suppress(Exception):
+                printed[-1] = MARK in self.tokenizer.apply_chat_template(form, tokenize=False)
+        return printed == [False, True]
+
+    def _probe(self, answer: str | None = None, prompting: bool = False) -> str:
+        """Returns the text of the shortest conversation, or none if the template refuses that."""
+        if (answer, prompting) not in self._probes:
+            messages = _messages("Hello", "user") + _messages(answer or [], "assistant")
+            self._probes[answer, prompting] = ""
+            with suppress(ValueError):
+                self._probes[answer, prompting] = self._render(messages, {}, prompting)
+        return self._probes[answer, prompting]
+
+
+def _with_date(template: Any, day: datetime.date) -> Any:
+    """Returns the template with its own strftime_now, to which it is always that day."""
+    if isinstance(template, dict):  # a few tokenizers have several, by name
+        return {name: _with_date(text, day) for name, text in template.items()}
+    codes = sorted(set(re.findall("%-?[aAbBcCdDeFhHIjmMpSTuUwWxXyYzZ]", template)))
+    replaced = "".join(f".replace('{code}', '{day.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(f) %}{{ f" + replaced + " }}{% endmacro %}\n" + template
+
+
+def _reasoning(message: Message) -> list[str]:
+    return [str(message[name]) for name in REASONING if message.get(name)]
+
+
+def _shared_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these aren't paths)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def _marked(message: Message) -> tuple[Message, dict[str, str]]:
+    """Returns the message with a mark added to each of its parts, and the part of each mark."""
+    marked, marks = dict(message), dict[str, str]()
+
+    def mark(part: str) -> str:
+        marks[new := f"{MARK}{len(marks)}x"] = part
+        return new
+
+    if names := [name for name in REASONING if message.get(name)]:
+        marked |= dict.fromkeys(names, mark("reasoning"))
+    if message["content"].strip():
+        marked["content"] += mark("text")
+    for number, call in enumerate(message.get("tool_calls", [])):
+        part = f"tool call {call['function']['name']}"
+        arguments = {name: mark(part) for name in call["function"]["arguments"]}
+        function = {"name": call["function"]["name"] + mark(part), "arguments": arguments}
+        marked["tool_calls"] = [*marked["tool_calls"][:number], call | {"function": function}]
+    return marked, marks
+
+
+def _with_parts(messages: list[Message]) -> list[Message]:
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+def _with_json_arguments(messages: list[Message]) -> list[Message]:
+    def spelt(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        m | {"tool_calls": [*map(spelt, m["tool_calls"])]} if "tool_calls" in m else m
+        for m in messages
+    ]
