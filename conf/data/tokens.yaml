@@ -7,4 +7,6 @@ seq_len: 128 # tokens in an example
 dtype: null # of files with no header, such as uint32; asked for unless they are clearly uint16
 vocab_size: null # by default from the tokenizer, meta.pkl, llm.c's header or the largest token
 tokenizer: null # the Hugging Face name or folder of the one that made the tokens
+mask_documents: false # let no token attend to an earlier document
+end_token: null # the number of the token between documents; by default, the tokenizer's or llm.c's
 workers: 0 # processes that read for each rank; they help a slow source, and change no result

@@ -51,8 +51,10 @@ OTHER_TEMPLATE = "set data.template_path to a template that prints it"
 
 
 def load_tokenizer(key: str, name: str) -> Any:
-    from transformers import AutoTokenizer  # slow to import, so only when it is needed
-
+    try:
+        from transformers import AutoTokenizer  # slow to import, so only when it is needed
+    except ImportError:
+        raise UsageError(f"{key} needs transformers here. Run: pip install transformers") from None
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:

@@ -114,6 +114,7 @@ class Joined:
         self.names, self.sources = list(sources), list(sources.values())
         self.starts = np.cumsum([0, *map(len, self.sources)])
         self.uses_rng = any(map(may_draw, self.sources))
+        self.has_positions = any(getattr(source, "has_positions", False) for source in self.sources)
         collating = [source for source in self.sources if hasattr(source, "collate")]
         if collating:
             self.collate = collating[0].collate
@@ -123,6 +124,13 @@ class Joined:
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    def example(self, number: int, index: int) -> Any:
+        """Beside sources that keep documents apart, another source's row is one document."""
+        example = self.sources[number][index]
+        if self.has_positions and "positions" not in example:
+            return example | {"positions": np.arange(len(example["inputs"]), dtype=np.int32)}
+        return example
 
     def fingerprint(self) -> str:
         return wire.digest([self.names, [identify(source) for source in self.sources]])
@@ -141,8 +149,7 @@ class Pooled(Joined):
             for number, (taken, before) in enumerate(turns):
                 places[taken, 0], places[taken, 1] = number, before + np.arange(len(taken))
             located = self._located = block, places.tolist()
-        number, own = located[1][offset]
-        return self.sources[number][own]
+        return self.example(*located[1][offset])
 
 
 class Weighted(Joined):
@@ -155,7 +162,7 @@ class Weighted(Joined):
     def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
         number = np.searchsorted(self.starts, index, side="right") - 1
-        original = self.sources[number][index - int(self.starts[number])]
+        original = self.example(int(number), index - int(self.starts[number]))
         if not hasattr(self, "augment"):
             return original
         is_pair = isinstance(original, tuple | list)

@@ -14,8 +14,9 @@ from typing import Any, Literal
 
 import numpy as np
 import xxhash
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
+from starter.data.documents import isolate, load_with_end_token
 from trainkeel import UsageError
 from trainkeel.data import Batch, Data, fingerprint_files
 from trainkeel.data.readers.sets import decisions, file_sets, hold_out_end
@@ -27,6 +28,7 @@ MOST_BYTES_READ = 2**31  # to find the vocabulary's size, or a set's fingerprint
 HEADER_INTS = 256
 # llm.c's magic number and version, to the tokens' type and the vocabulary: GPT-2's and Llama 3's.
 LLM_C = {(20240520, 1): ("<u2", 50257), (20240801, 7): ("<u4", 128256)}
+LLM_C_END_TOKENS = {50257: 50256, 128256: 128000}  # what it writes between documents
 LARGEST_VOCABULARY = 2**21
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
@@ -39,6 +41,8 @@ def tokens(
     dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None,
     vocab_size: PositiveInt | None = None,
     tokenizer: str | None = None,
+    mask_documents: bool = False,
+    end_token: NonNegativeInt | None = None,
     derived: dict[str, Any] | None = None,
     previous: dict[str, Any] | None = None,
 ) -> Data:
@@ -71,8 +75,9 @@ def tokens(
         where = some[0].path.name + (f" and {len(some) - 1:,} more" if len(some) > 1 else "")
         log.info(f"The {name} set has {sum(s.length for s in some):,} tokens of {types}: {where}.")
     first = learnt["checksums"] = dict((derived or previous or {}).get("checksums", {}))
+    end = _end_token(end_token, tokenizer, whole[0], vocab_size) if mask_documents else None
     sets = {
-        name: ShardWindows(some, seq_len, vocab_size, _contents(name, some, first))
+        name: ShardWindows(some, seq_len, vocab_size, _contents(name, some, first), end)
         for name, some in shards.items()
     }
     learnt |= {"vocab_size": vocab_size} | ({"tokenizer": coder.identity} if coder else {})
@@ -105,7 +110,16 @@ class ShardWindows:
 
     uses_rng = False  # so it may be read beside the steps
 
-    def __init__(self, shards: list[Shard], length: int, vocab_size: int, contents: str) -> None:
+    def __init__(
+        self,
+        shards: list[Shard],
+        length: int,
+        vocab_size: int,
+        contents: str,
+        end_token: int | None = None,
+    ) -> None:
+        """With `end_token`, documents are kept apart."""
+        self._end_token, self.has_positions = end_token, end_token is not None
         self._shards, self._length, self._vocab_size = shards, length, vocab_size
         self._starts = np.cumsum([0, *(-(-(shard.length - 1) // length) for shard in shards)])
         forms = [(shard.dtype.str, shard.offset, shard.length) for shard in shards]
@@ -135,10 +149,21 @@ class ShardWindows:
                     f"vocabulary of {self._vocab_size:,}. Check data.vocab_size and data.dtype."
                 )
             rows[row, : len(window)], weights[row, : len(window) - 1] = window, 1
-        return {"inputs": rows[:, :-1].copy(), "targets": rows[:, 1:].copy(), "weights": weights}
+        batch = {"inputs": rows[:, :-1].copy(), "targets": rows[:, 1:].copy(), "weights": weights}
+        return batch if self._end_token is None else isolate(batch, self._end_token)
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+
+def _end_token(given: int | None, tokenizer: str | None, shard: Shard, vocab_size: int) -> int:
+    fix = "Set data.end_token to the number of the token between documents."
+    end = LLM_C_END_TOKENS.get(shard.vocab_size or 0) if given is None else given
+    if end is None and tokenizer:
+        end = load_with_end_token(tokenizer, vocab_size, fix).eos_token_id
+    if end is None or end >= vocab_size:
+        raise UsageError(f"data.mask_documents needs one of the {vocab_size:,} tokens. {fix}")
+    return end
 
 
 def _is_shard(file: Path) -> bool:

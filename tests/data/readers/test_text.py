@@ -53,11 +53,6 @@ def test_a_folder_is_read_in_order_without_stray_files(tmp_path):
     assert bytes(tokens(data.eval)) == b"three\none\ntwo"
 
 
-def test_json_lines_are_not_learnt_as_text(tmp_path):
-    with pytest.raises(UsageError, match="data=chat"):
-        text(written(tmp_path / "a.jsonl", b'{"text": "caf\\u00e9"}'))
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [

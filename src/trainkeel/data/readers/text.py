@@ -1,14 +1,15 @@
 """`data=text`: text files as bytes, or as a Hugging Face tokenizer's tokens."""
 
-import importlib.util
 import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+from hydra.utils import get_object
 from pydantic import PositiveInt
 
 from trainkeel.base import wire
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _CACHE_FORMAT = 2
 _PIECES_AT_A_TIME = 16
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
+_HAS_DOCUMENTS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.IGNORECASE)
 
 
 def text(
@@ -33,26 +35,33 @@ def text(
     seq_len: PositiveInt = 128,
     tokenizer: str | None = None,
     encoding: str | None = None,
+    column: str | None = "text",
+    mask_documents: bool = False,
+    documents: str = "starter.data.documents.Documents",
     derived: dict[str, Any] | None = None,
     previous: dict[str, Any] | None = None,
 ) -> Data:
     coder = Tokenizer(tokenizer) if tokenizer else Bytes()
     if (derived or {}).get("tokenizer", coder.identity) != coder.identity:
         raise UsageError("This run was trained with another tokenizer. Set data.tokenizer to it.")
-
     learnt = decisions(derived or previous) | {"tokenizer": coder.identity}
     files = file_sets(path or str(_python_reference()), eval_path, learnt, free_names=True)
-    read = {name: _tokens(some, coder, encoding, learnt) for name, some in files.items()}
+    windows, tokenize = Windows, _tokens
+    typical = (max(some, key=lambda f: (is_jsonl(f), f.stat().st_size)) for some in files.values())
+    if mask_documents or (column and any(_HAS_DOCUMENTS.search(file.name) for file in typical)):
+        reader = get_object(documents)(coder, tokenizer, column, mask_documents)
+        windows, tokenize = reader.windows, reader.tokens
+    read = {name: tokenize(some, coder, encoding, learnt) for name, some in files.items()}
     tokens, contents = read.pop("train")
     fraction = 0 if read else eval_fraction
     start, stop = hold_out_end(len(tokens), lambda a, b: tokens[a:b], learnt, fraction)
     if stop < len(tokens):  # text has been added after the held-out part
-        train = Windows(tokens, seq_len, [contents, start, stop], coder, range(start, stop))
+        train = windows(tokens, seq_len, [contents, start, stop], coder, range(start, stop))
     else:
-        train = Windows(tokens[:start], seq_len, [contents, 0], coder)
-    sets = {name: Windows(own, seq_len, [found, 0], coder) for name, (own, found) in read.items()}
+        train = windows(tokens[:start], seq_len, [contents, 0], coder)
+    sets = {name: windows(own, seq_len, [found, 0], coder) for name, (own, found) in read.items()}
     if fraction:
-        sets["eval"] = Windows(tokens[start:stop], seq_len, [contents, start], coder)
+        sets["eval"] = windows(tokens[start:stop], seq_len, [contents, start], coder)
     return Data(train, sets.pop("eval", None), coder.size, sets, derived=learnt)
 
 
@@ -75,9 +84,8 @@ class Windows:
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         at = np.asarray(indices)[:, None] * self._length + np.arange(self._length + 1)
-        tokens = self._tokens.take(
-            at + (at >= self._skipped.start) * len(self._skipped), mode="clip"
-        )
+        places = at + (at >= self._skipped.start) * len(self._skipped)
+        tokens = self._tokens.take(places, mode="clip")
         return {
             "inputs": tokens[:, :-1].astype(np.int32),
             "targets": tokens[:, 1:].astype(np.int32),
@@ -109,21 +117,18 @@ class Tokenizer:
     """Through `tokenizers`, which loads in a moment, imports no framework and runs no code."""
 
     def __init__(self, name: str) -> None:
-        if importlib.util.find_spec("tokenizers") is None:
-            raise UsageError("data.tokenizer needs tokenizers. Run: pip install tokenizers")
-        import tokenizers
-
-        local = Path(name).expanduser()
         try:
-            if local.exists():
+            import tokenizers
+
+            if (local := Path(name).expanduser()).exists():
                 file = local / "tokenizer.json" if local.is_dir() else local
                 self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
             else:
                 self._tokenizer = tokenizers.Tokenizer.from_pretrained(name)
         except Exception as error:
             raise UsageError(
-                f"Can't load data.tokenizer={name} ({describe(error).splitlines()[0]}). It must be "
-                "a Hugging Face model or a folder with a tokenizer.json, as save_pretrained writes."
+                f"Can't load data.tokenizer={name} ({describe(error).splitlines()[0]}). It needs "
+                "pip install tokenizers, and a Hugging Face name or a folder with a tokenizer.json."
             ) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -146,8 +151,6 @@ def _tokens(
     files: list[Path], coder: Bytes | Tokenizer, encoding: str | None, learnt: dict[str, Any]
 ) -> tuple[np.ndarray, str]:
     """Returns the tokens, memory-mapped from the cache, and their fingerprint."""
-    if is_jsonl(large := max(files, key=lambda file: file.stat().st_size)):
-        raise UsageError(f"{large} would be learnt with its braces and escapes. Use data=chat.")
     dtype = np.min_scalar_type(coder.size - 1).newbyteorder("<")
     names = encodings(files, encoding, learnt)
     key = wire.digest([_CACHE_FORMAT, fingerprint_files(files), coder.rules, names])
@@ -191,9 +194,6 @@ def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
 
 def _python_reference() -> Path:
     """The language reference that Python ships for help(), by the Python Software Foundation."""
-    from pydoc_data.topics import topics
-
     content = "\n".join(dict.fromkeys(topics.values())).encode()
-    return cached(
-        "text", f"python-{wire.digest(content)}.txt", lambda draft: draft.write_bytes(content)
-    )
+    name = f"python-{wire.digest(content)}.txt"
+    return cached("text", name, lambda draft: draft.write_bytes(content))
