@@ -124,9 +124,8 @@ def test_what_bf16_cant_reach_is_said_once(said):
     state = runtime.init(task)
     for rows in (4, 2):  # each shape is traced
         state, _ = runtime.train_step(state, jax.tree.map(lambda a, n=rows: a[:n], BATCH), 1)
-    products, lookup = said.messages
-    assert "100% of the arithmetic" in products and "float32[4, 6, 16]" in products
-    assert "rows of a bf16 array of shape (97, 16)" in lookup
+    (message,) = said.messages
+    assert "100% of the matmul FLOPs" in message and "float32[4, 6, 16]" in message
 
 
 def test_an_optimizer_may_multiply_in_float32(said):

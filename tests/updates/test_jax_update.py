@@ -14,12 +14,12 @@ from flax import nnx  # noqa: E402
 
 from tests.updates.jax_bench import STORE, runtime_on, save, setup_for  # noqa: E402
 from trainkeel.backends.jax import Descent, LossTask, Network  # noqa: E402
-from trainkeel.backends.jax.arrays import checksums, named  # noqa: E402
+from trainkeel.backends.jax.arrays import check_batch, checksums, named  # noqa: E402
 from trainkeel.backends.jax.orbax import OrbaxStore  # noqa: E402
-from trainkeel.backends.jax.state_arrays import check_batch  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 from trainkeel.schedules import Cosine  # noqa: E402
 from trainkeel.stats import Image, Loss, Max, Text  # noqa: E402
+from trainkeel.task import StepInfo, in_step  # noqa: E402
 
 BATCH = {"x": np.ones((4, 2), np.float32), "mask": np.ones(4, np.float32)}
 
@@ -167,7 +167,8 @@ def test_the_rate_follows_the_runs_step_and_not_the_count_of_updates():
     state, _ = train(runtime, state, steps=4)
     second, fourth = 0.1 * Cosine(4)(1), 0.1 * Cosine(4)(3)
     assert float(state["model"]["body"]) == pytest.approx(-second - fourth)
-    assert runtime.learning_rates(state) == pytest.approx({"lr": fourth})
+    with in_step(StepInfo(None, 4, None)):
+        assert runtime.learning_rates(state) == pytest.approx({"lr": fourth})
 
 
 def test_lr_scale_reaches_the_configs_optimizer_with_no_descent(said):
@@ -268,16 +269,26 @@ def test_a_draw_that_doesnt_reach_the_program_isnt_refused():
     assert train(*drawing)[1] == train(*start(partial(Line, forward=lambda model: False)))[1]
 
 
-def test_text_and_images_survive_a_compiled_eval_step():
+def test_text_and_images_survive_joined_steps_and_an_eval_step():
     class Shows(Task):
-        def metrics(self, model, batch):
-            return {"note": Text("héllo"), "picture": Image(batch["x"] / 2)}
+        def loss(self, model, batch, step):
+            shown = {"note": Text("héllo"), "picture": Image(batch["x"] * step)}
+            return super().loss(model, batch) | shown | {"step": Max(step)}
 
-    runtime, state = start(task=Shows)
+    runtime, state = start(task=Shows, steps_per_call=4)
+    for step in (1, 2, 3):
+        state, held = runtime.train_step(state, BATCH, step)
+    state = runtime.flush(state)
+    steps, _ = runtime.cache_dataset(state, {"x": BATCH["x"]}, BATCH["mask"])
+    state, stacked = steps(state, np.zeros((27, 4), np.int32), 4)  # two, and then a scan
+    scanned = list(stacked.on_host().each())
+    assert [stats["step"].value for stats in (held, *scanned)] == list(range(3, 31))
+    assert float(state["model"]["body"]) == pytest.approx(-0.1 * 30)
     with runtime.evaluating(state) as eval_step:
-        stats = eval_step(BATCH)
-    assert stats["note"] == Text("héllo") and isinstance(stats["picture"], Image)
-    np.testing.assert_array_equal(stats["picture"].value, BATCH["x"] / 2)
+        evaluated = eval_step(BATCH, step=31)
+    for step, stats in {3: held, 30: scanned[-1], 31: evaluated}.items():
+        assert stats["note"] == Text("héllo") and isinstance(stats["picture"], Image)
+        np.testing.assert_array_equal(stats["picture"].value, BATCH["x"] * step)
 
 
 def test_checksums_tell_apart_a_last_bit_an_order_and_two_signs():

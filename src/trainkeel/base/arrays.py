@@ -3,6 +3,7 @@
 Arrays are told apart by their public attributes, so that no framework is imported.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ def spans_ranks(value: Any) -> bool:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """An array that this process holds whole. Waits for the device work that makes it."""
+    """Converts an array that this process holds whole, once the device has computed it."""
     if not hasattr(value, "detach"):
         return np.asarray(value)
     try:
@@ -57,12 +58,9 @@ def zero_where(condition: Any, array: Any) -> Any:
 
 
 def like(example: Any, array: np.ndarray) -> Any:
-    """`array` as the same kind of array as `example`, on the same device."""
+    """Returns `array` in the framework of `example`, and on its device."""
     if hasattr(example, "detach"):
-        on_host = example.new_empty(0, device="cpu").double()
-        if array.dtype.kind in "biu":
-            on_host = on_host.long()
-        result = on_host.new_tensor(widen(array))
+        result = sys.modules["torch"].from_numpy(widen(array))
         if array.dtype == to_numpy(example.new_empty(0)).dtype:
             result = result.to(example.dtype)
         return result.to(example.device)

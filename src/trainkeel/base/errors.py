@@ -36,14 +36,14 @@ class Stopped(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """The error as one message, which is safe to print and to save."""
+    """Returns the error as one message, which is safe to print and to save."""
     if isinstance(error, UsageError | RunError):
         return printable(scrub(str(error), "message"))
     return printable(scrub(f"{type(error).__name__}: {error}".removesuffix(": ")))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and then each one that led to it."""
+    """Yields the error, and then each one that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -13,7 +13,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Slower. But gathered blocks leave gaps among the shards, until the heap exceeds the model."""
+    """This is slower, but FSDP's gathered blocks would fragment the heap past the model's size."""
     _tune_malloc(kept=8 * 2**20, largest=2**19)
 
 

@@ -1,4 +1,4 @@
-"""What a step shows of its insides while it is examined. In training, `active` is None."""
+"""A step's activations and gradients, as a replay examines them. In training, `active` is None."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Probe:
         return next((layer for layer, finite in self.finite.items() if not finite), None)
 
     def bad_gradient(self) -> str | None:
-        """The first in the backward pass, and so of the layer that ran last."""
+        """Returns the first non-finite gradient of the backward pass."""
         order = {layer: place for place, layer in enumerate(self.finite)}
         bad = [name for name, norm in self.gradients.items() if not math.isfinite(norm)]
         return max(bad, key=lambda name: order.get(name.rpartition(".")[0], -1), default=None)

@@ -13,19 +13,19 @@ from trainkeel.base import wire
 
 
 def seed_for_building(*labels: object) -> None:
-    """Before something is built from the config. torch's is seeded if torch has been imported."""
+    """Seeds them before a `_target_` is built, and torch's too if torch has been imported."""
     seed = _seed(labels)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
 def seed_for_step(*labels: object) -> None:
-    """Before a step or a hook's call. The runtime seeds its framework's generator."""
+    """Seeds them before a step or a hook. The runtime seeds its framework's generator."""
     _seed(labels)
 
 
 def seed_for_example(*labels: object) -> None:
-    """Before a source is read. torch.manual_seed would be slow, and seed the GPUs too."""
+    """Seeds them before a read. torch.manual_seed would be slow, and seed the GPUs too."""
     seed = _seed(("example", *labels))
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)

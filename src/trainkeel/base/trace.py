@@ -1,4 +1,4 @@
-"""Digests of each step's examples and state, from which the drill tells where two runs part.
+"""Digests of each step's examples and state, from which the drill tells where two runs diverge.
 
 With TRAINKEEL_TRACE set to a folder, each rank appends a JSON line a step to rank<N>.jsonl there,
 and waits for the device to do so.
@@ -62,7 +62,7 @@ def _digests(value: Any) -> dict[str, str]:
 
 
 def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
-    """Arrays and plain values. Other objects are left out."""
+    """Yields arrays and plain values. Other objects are left out."""
     for path, leaf in tree.leaves(value, _children):
         if is_array(leaf) or isinstance(leaf, int | float | str | bytes):
             yield tree.dotted(path), leaf
@@ -82,7 +82,7 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _digest(leaf: Any) -> str:
-    """Of the part that this rank holds."""
+    """Hashes the part that this rank holds."""
     digest = xxhash.xxh3_64()
     try:
         if hasattr(leaf, "addressable_shards"):

@@ -30,7 +30,7 @@ def map_leaves(
     path: KeyPath = (),
     plain: bool = False,
 ) -> Any:
-    """The same dicts, lists and tuples, with `function(path, leaf)` in place of each leaf.
+    """Returns the same dicts, lists and tuples, with `function(path, leaf)` in place of each leaf.
 
     Any mapping becomes a dict. A subclass of list or tuple keeps its type, unless `plain` is set.
     """

@@ -40,7 +40,7 @@ def unseal(data: bytes) -> Any:
 
 
 def digest(value: Any) -> str:
-    """A hash that ignores the order of dict keys."""
+    """Returns a hash that ignores the order of dict keys."""
     return xxhash.xxh3_128_hexdigest(encode(_sorted(value)))
 
 

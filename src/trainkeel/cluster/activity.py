@@ -38,7 +38,7 @@ class Activity:
 
 
 def read_note(note: Path) -> tuple[str, int]:
-    """The phase and the step."""
+    """Returns the phase and the step."""
     text = note.read_text(errors="ignore").strip() if note.exists() else ""
     step, phase = (text or "0 start-up").split(" ", 1)
     return phase, int(step)

@@ -105,7 +105,7 @@ def _checked(peers: Peers) -> Peers:
 
 
 def _digests(value: Any) -> dict[str, str]:
-    """A hash of each leaf, under a name such as `layers[0].width`."""
+    """Returns a hash of each leaf, under a name such as `layers[0].width`."""
     return {
         "".join(path).removeprefix("."): wire.digest(to_numpy(leaf) if is_array(leaf) else leaf)
         for path, leaf in leaves(value, _labelled_children)

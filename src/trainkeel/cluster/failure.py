@@ -20,7 +20,7 @@ _SIGNS = re.compile(
     # Orbax's storage uses XLA's code too, for a full disk or too many open files.
     r"|RESOURCE_EXHAUSTED(?![\s\S]*os_error_code)|Out of memory (allocating|while trying)"
 )
-# A kernel needs more shared memory than the GPU has, which no smaller batch mends. torch raises
+# A kernel needs more shared memory than the GPU has, which no smaller batch fixes. torch raises
 # that as an OutOfMemoryError, and XLA as RESOURCE_EXHAUSTED.
 _KERNEL_LIMIT = re.compile(r"out of resource: |Shared memory size limit exceeded")
 

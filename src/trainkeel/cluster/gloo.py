@@ -21,7 +21,7 @@ SIOCGIFADDR = 0x8915
 
 
 def interface() -> str | None:
-    """torch takes a list, and JAX only one."""
+    """Returns the first one that is named: torch takes a list, and JAX only one."""
     return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0] or None
 
 
@@ -71,7 +71,7 @@ def _try_next(peers: Peers) -> str | None:
 
 
 def _listen_as_gloo() -> socket.socket | None:
-    """None where we can't tell the address. Raises OSError for an interface that isn't there."""
+    """Returns None if the address is unknown, and raises OSError if the interface is missing."""
     if name := interface():
         socket.if_nametoindex(name)
         if sys.platform == "linux":

@@ -23,7 +23,7 @@ class Gpu(NamedTuple):
 
 
 def visible_gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that this process may use, numbered as CUDA does. This doesn't start CUDA."""
+    """Returns the NVIDIA GPUs that this process may use, in CUDA's order, without starting CUDA."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen == "":
         return []
@@ -45,13 +45,13 @@ def visible_gpus() -> list[Gpu]:
 
 
 def driver_cuda_version() -> float | None:
-    """The newest CUDA that the driver supports. None if the driver doesn't answer."""
+    """Returns the newest CUDA that the driver supports, or None if the driver doesn't answer."""
     match = re.search(r"CUDA (?:UMD )?Version: *(\d+\.\d)", _nvidia_smi())
     return float(match[1]) if match else None
 
 
 def own_gpus(peers: Peers, seen: Sequence[str], most: int | None = None) -> list[int]:
-    """This rank's GPUs, as indices into the ids that it has `seen`. Empty if no rank sees any.
+    """Returns this rank's GPUs, as indices into the ids that it has `seen`.
 
     A launcher's variables can't tell this: with cgroups, two ranks that both have
     CUDA_VISIBLE_DEVICES=0 may or may not mean one GPU. So the ranks compare what they see.
@@ -107,7 +107,7 @@ def _deal(seen: list[list[str]], each: int) -> list[list[int]] | None:
 
 
 def _present_gpus() -> list[Gpu]:
-    """Those that the machine, the container or the job's cgroup holds."""
+    """Returns the GPUs of the machine, the container or the job's cgroup."""
     if listed := re.findall(r"(?m)^GPU \d+: (.+) \(UUID: (\S+)\)", _nvidia_smi("-L")):
         return [Gpu(uuid, name) for name, uuid in listed]
     files = sorted(path for path in glob.glob(DEVICE_FILES) if os.access(path, os.R_OK))

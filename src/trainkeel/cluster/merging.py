@@ -1,8 +1,8 @@
-"""Bringing steps' stats to the host, and merging them across ranks and steps."""
+"""Bringing arrays and stats to the host, and merging stats across ranks and steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,61 @@ from trainkeel.base.arrays import is_array, spans_ranks, to_numpy, widen
 from trainkeel.base.errors import RunError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.shards import fetch
 from trainkeel.stats import LatestValue, Loss, Stat, Stats, Summary
+
+Piece = tuple[tuple[int, ...], np.ndarray]  # where a shard starts, and its values
+
+
+def fetch(value: Any, peers: Peers, label: str, share: bool = True) -> np.ndarray:
+    """Returns any array whole, with no device collective. If it spans ranks, all must call this.
+
+    Without `share`, only rank 0 gets such an array, and the others get an empty one.
+    """
+    if not spans_ranks(value):
+        return to_numpy(value)
+    if hasattr(value, "device_mesh"):
+        if all(placement.is_replicate() for placement in value.placements):
+            return to_numpy(value.to_local())
+        local = _torch_pieces(value)
+    elif value.is_fully_replicated:
+        return np.asarray(value.addressable_data(0))
+    else:
+        local = _jax_pieces(value)
+    pieces = peers.fold(f"fetch {label}", local, list.__add__, share=share)
+    if peers.rank > 0 and not share:
+        return np.empty(0)
+    whole = np.empty(tuple(value.shape), pieces[0][1].dtype)
+    if sum(piece.size for _, piece in pieces) != whole.size:
+        raise ValueError(f"{label} has shards on ranks outside this group")
+    for start, piece in pieces:
+        whole[tuple(slice(i, i + n) for i, n in zip(start, piece.shape, strict=True))] = piece
+    return whole
+
+
+def _jax_pieces(value: Any) -> list[Piece]:
+    return [
+        (tuple(span.start or 0 for span in shard.index), np.asarray(shard.data))
+        for shard in value.addressable_shards
+        if shard.replica_id == 0
+    ]
+
+
+def _torch_pieces(value: Any) -> list[Piece]:
+    mesh = value.device_mesh
+    start, size = [0] * value.ndim, list(value.shape)
+    for placement, ranks, at in zip(
+        value.placements, mesh.shape, mesh.get_coordinate(), strict=True
+    ):
+        if placement.is_shard():  # cut as torch.chunk does
+            axis = placement.dim
+            chunk = -(-size[axis] // ranks)
+            start[axis] += min(at * chunk, size[axis])
+            size[axis] = max(0, min(chunk, size[axis] - at * chunk))
+        elif not placement.is_replicate():
+            raise ValueError(f"can't read a DTensor placed as {placement}: redistribute it first")
+        elif at > 0:
+            return []
+    return [(tuple(start), to_numpy(value.to_local()))]
 
 
 def merge(first: Stats, second: Stats) -> Stats:
@@ -20,7 +73,7 @@ def merge(first: Stats, second: Stats) -> Stats:
 
 
 def gather(steps: Sequence[Stats], peers: Peers, share: bool = True) -> list[Stats]:
-    """Each step's stats over all ranks, on the host.
+    """Returns each step's stats over all ranks, on the host.
 
     Steps stay apart so that callers add them in step order: the rounding then doesn't depend on
     where a checkpoint fell. Without `share`, only rank 0's result is over all ranks.
@@ -43,13 +96,13 @@ def report(stats: Stats) -> dict[str, Any]:
 
 
 def finite_or_none(value: Any) -> Any:
-    """A scalar of any framework as a Python number, or None, since JSON has no NaN."""
+    """Returns a scalar of any framework as a Python number, or None, since JSON has no NaN."""
     number = None if value is None else to_numpy(value).item()
     return number if number is not None and np.isfinite(number) else None
 
 
 def summaries(stats: Stats) -> dict[str, Summary]:
-    """Those of one step. Of several microbatches, the last one's."""
+    """Returns one step's summaries, from its last microbatch."""
     latest = {name: v[-1] if isinstance(v, list) else v for name, v in stats.items()}
     return {name: value for name, value in latest.items() if isinstance(value, Summary)}
 
@@ -60,7 +113,7 @@ def non_finite_losses(stats: Stats) -> list[str]:
 
 
 def pack(stats: Stats) -> dict[str, Any]:
-    """Host stats as plain data."""
+    """Returns host stats as plain data."""
     return {name: [type(stat).__qualname__, vars(stat)] for name, stat in stats.items()}
 
 
@@ -79,8 +132,7 @@ def _share(stats: Stats, peers: Peers) -> Stats:
                 f"the step returned a {type(parts[0]).__name__} for {name!r}. "
                 "Wrap it in a class from trainkeel.stats, such as Mean(total, weight)."
             )
-        read = partial(fetch, peers=peers, label=name)
-        merged = reduce(lambda a, b: a.merge(b), (part.on_host(read) for part in parts))
+        merged = _merge(parts, partial(fetch, peers=peers, label=name))
         # A value that spans ranks is already global, so only one rank may count it.
         is_global = any(map(spans_ranks, vars(parts[0]).values()))
         if peers.rank == 0 if is_global else peers.data.counted:
@@ -88,17 +140,13 @@ def _share(stats: Stats, peers: Peers) -> Stats:
     return share
 
 
-_classes: dict[str, type[Stat]] = {}
-
-
+@cache
 def _stat_class(name: str) -> type[Stat]:
     """Only classes that are already defined: a name from a file must never cause an import."""
-    if name not in _classes:
-        matches = [kind for kind in subclasses(Stat) if kind.__qualname__ == name]
-        if len(matches) != 1:
-            raise RunError(f"expected one Stat class named {name}, but found {len(matches)}")
-        _classes[name] = matches[0]
-    return _classes[name]
+    matches = [kind for kind in subclasses(Stat) if kind.__qualname__ == name]
+    if len(matches) != 1:
+        raise RunError(f"expected one Stat class named {name}, but found {len(matches)}")
+    return matches[0]
 
 
 def subclasses(base: type) -> Iterator[Any]:
@@ -119,11 +167,11 @@ class Stacked:
         return Stacked(_map_fields(lambda a: to_numpy(a)[: self.steps], self.stats), self.steps)
 
     def each(self) -> Iterator[Stats]:
-        """The stats that the steps would have given one at a time."""
+        """Yields the stats that the steps would have given one at a time."""
         return (_at(self.stats, index) for index in range(self.steps))
 
     def by_step(self, name: str) -> Stat | None:
-        """Merged over the microbatches only."""
+        """Returns a stat that is merged over the microbatches, and not over the steps."""
         parts = [part for _, part in leaves(self.stats.get(name, []))]
         return _merge(parts) if parts else None
 
@@ -131,7 +179,7 @@ class Stacked:
         return replace(self, stats={k: v for k, v in self.stats.items() if k == name})
 
     def merged_into(self, window: Stats) -> Stats:
-        """With the bits that merging a step at a time gives."""
+        """Returns the same bits as merging one step at a time would."""
         merged = dict(window)
         for name, value in self.stats.items():
             parts = [part for _, part in leaves(value)]  # one a microbatch
@@ -152,8 +200,8 @@ class Stacked:
         return reduce(_merge_two, [*before, *(_merge(_at(parts, index)) for index in steps)])
 
 
-def _merge(parts: list[Stat]) -> Stat:
-    return reduce(_merge_two, (part.on_host(np.asarray) for part in parts))
+def _merge(parts: list[Stat], read: Callable[[Any], np.ndarray] = np.asarray) -> Stat:
+    return reduce(_merge_two, (part.on_host(read) for part in parts))
 
 
 def _merge_two(first: Stat, second: Stat) -> Stat:

@@ -41,7 +41,7 @@ class Store(Protocol):
     def get(self, key: str, timeout: float = 0.0) -> bytes | None: ...
 
     def get_all(self, folder: str, count: int) -> list[bytes | None]:
-        """The short values of folder/0, folder/1 and so on, in one call."""
+        """Returns the short values of folder/0, folder/1 and so on, in one call."""
 
     def delete(self, key: str) -> None: ...
 
@@ -100,7 +100,7 @@ class Peers:
         self._join(prefix, _rounds[prefix, rank])
 
     def subgroup(self, ranks: Iterable[int]) -> Self:
-        """Some of these ranks, numbered anew in rising order. Only they take part in its calls."""
+        """Returns Peers for some ranks, renumbered in order. Only they take part in its calls."""
         ranks = sorted(ranks)
         if len(set(ranks)) < len(ranks) or not all(0 <= rank < self.size for rank in ranks):
             raise CollectiveError(f"{ranks} are not distinct ranks of a world of {self.size}")
@@ -115,17 +115,17 @@ class Peers:
         return group
 
     def fork(self) -> Self:
-        """The same ranks on a channel of their own, for use by another thread."""
+        """Returns the same ranks on a channel of their own, for use by another thread."""
         channel = copy.copy(self)
         channel._join(f"{self._name}/{next(self._rounds)}", itertools.count())
         return channel
 
     def exchange(self, label: str, value: T, timeout: float | None = None) -> list[T]:
-        """Every rank's value on every rank, in rank order. Its cost is quadratic in ranks."""
+        """All-gathers the values, in rank order. Its cost is quadratic in the number of ranks."""
         return self.fold(label, [value], list.__add__, timeout)
 
     def collect(self, label: str, value: T) -> list[T]:
-        """Every rank's value on rank 0, in rank order. The others get only their own."""
+        """Gathers the values on rank 0, in rank order. The others get only their own."""
         return self.fold(label, [value], list.__add__, share=False)
 
     def collect_by_data_rank(self, label: str, value: T) -> list[T]:
@@ -133,12 +133,12 @@ class Peers:
         return self.fold(label, [value] if self.data.counted else [], list.__add__, share=False)
 
     def ask(self, label: str, question: Any, answer: Callable[[Any], T]) -> T:
-        """`answer(question)`, as rank 0 computes it. Both must be plain data."""
+        """Returns `answer(question)`, as rank 0 computes it. Both must be plain data."""
         questions = self.collect(label, question)
         return self.scatter(label, [] if self.rank else [answer(asked) for asked in questions])
 
     def scatter(self, label: str, shares: Sequence[T]) -> T:
-        """Rank 0's `shares[rank]`, which must be plain data."""
+        """Returns rank 0's `shares[rank]`, which must be plain data."""
         if self.size == 1:
             return shares[0]
         self.barrier(label)
@@ -157,7 +157,7 @@ class Peers:
     def tally(
         self, label: str, value: Any, timeout: float | None = None, most: int | None = None
     ) -> list[Group]:
-        """The distinct values, or the first `most` of them, in order of their lowest rank."""
+        """Returns the distinct values, or the first `most`, in order of their lowest rank."""
 
         def join(left: dict[bytes, Any], right: dict[bytes, Any]) -> dict[bytes, Any]:
             for data, (size, ranks) in right.items():
@@ -177,7 +177,7 @@ class Peers:
         timeout: float | None = None,
         share: bool = True,
     ) -> T:
-        """All ranks' values combined in rank order. An error in `combine` is raised on all.
+        """All-reduces the values in rank order. An error in `combine` is raised on all.
 
         Without `share`, only rank 0 gets the result, and the others get their own value back.
         """

@@ -119,7 +119,7 @@ AXES = ("replica", "shard")  # neighbouring devices share a copy, since their li
 def mesh_shape(
     sharding: str, shard_size: int | None, devices: int, on_one_machine: int
 ) -> tuple[int, int]:
-    """The number of copies of the state, and the number of devices that share each."""
+    """Returns the number of copies of the state, and the number of devices that share each."""
     if sharding != "hybrid":
         if shard_size is not None:
             raise UsageError(

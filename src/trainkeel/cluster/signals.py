@@ -21,7 +21,7 @@ MOST_STEPS_BETWEEN_POLLS = 50
 
 
 def catch_signals() -> threading.Event:
-    """An event that a stop signal sets. A second Ctrl-C ends the process at once."""
+    """Returns an event that a stop signal sets. A second Ctrl-C ends the process at once."""
     stop = threading.Event()
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

@@ -47,7 +47,7 @@ class Beat(NamedTuple):
 
 
 def intervals(size: int, timeout: float) -> tuple[float, float]:
-    """The seconds between a rank's beats, and between rank 0's readings of them."""
+    """Returns the seconds between a rank's beats, and between rank 0's readings of them."""
     beating = max(TICK, min(size / BEATS_A_SECOND, timeout / BEATS_A_TIMEOUT))
     return beating, max(TICK, min(size / BEATS_READ_A_SECOND, beating / 4))
 
@@ -96,7 +96,7 @@ class Heartbeats:
         self._read_at = now + self._reading
 
     def quietest(self) -> tuple[int, float, Beat]:
-        """The rank that was heard from longest ago, when that was, and what it said."""
+        """Returns the rank that was heard from longest ago, when that was, and what it said."""
         if not self._seen:
             return 0, self.answered, Beat()
         rank = self._changed.index(when := min(self._changed))
@@ -340,7 +340,7 @@ def _is_alive(pid: int) -> bool:
 
 
 def main_thread_modules() -> list[str]:
-    """The modules on the main thread's stack, innermost first."""
+    """Returns the modules on the main thread's stack, innermost first."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return (
         [f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(frame)] if frame else []

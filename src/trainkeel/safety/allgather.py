@@ -110,7 +110,7 @@ def _combine(op: Op, left: dict[str, Any], right: dict[str, Any]) -> dict[str, A
 
 
 def _result(op: Op, totals: dict[str, Any], path: KeyPath, value: Any) -> Any:
-    """The result for one leaf, as the same kind of value as this rank passed."""
+    """Returns the result for one leaf, as the same kind of value as this rank passed."""
     if (combined := totals[_subscripts(path)]) is None:
         return value if op == "concat" else None
     total, rows = combined

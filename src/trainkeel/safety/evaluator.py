@@ -9,7 +9,6 @@ from trainkeel.base import wire
 from trainkeel.cluster import merging
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.shards import fetch
 from trainkeel.data.batches import Item, Layout
 from trainkeel.data.feed import EvalFeed
 from trainkeel.data.opening import open_source
@@ -63,7 +62,8 @@ class Evaluator:
         `identity` is plain data for whatever else decides the result.
         """
         if not isinstance(weights, str):
-            weights = digest_weights((k, fetch(v, self.peers, k)) for k, v in weights.items())
+            arrays = ((k, merging.fetch(v, self.peers, k)) for k, v in weights.items())
+            weights = digest_weights(arrays)
         stats = self.run(
             lambda item, _: eval_step(item.batch), source, weights, name, step, identity
         )
@@ -190,7 +190,7 @@ class _Pass(ResumablePass):
 
     def restore(self, saved: dict[str, Any]) -> bool:
         stats = merging.unpack(saved["stats"])
-        if merging.non_finite_losses(stats):  # it has failed, and the cause may have been mended
+        if merging.non_finite_losses(stats):  # it has failed, and the cause may have been fixed
             return False
         self.position, self.stats = saved["position"], stats
         self.folder.keep_predictions()

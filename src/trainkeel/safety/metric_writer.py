@@ -12,8 +12,8 @@ import numpy as np
 
 from trainkeel.base.arrays import is_array, to_numpy, widen
 from trainkeel.base.secrecy import scrub
+from trainkeel.cluster.merging import fetch
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.shards import fetch
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.isolated import Isolated
 from trainkeel.run.metrics_file import MetricsFile

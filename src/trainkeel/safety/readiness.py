@@ -45,13 +45,12 @@ class Prefetch(Generic[T]):
         self.busy_seconds = 0.0
         self._waiting: list[T] = []
         self._end: BaseException | None = None
-        self._closed = False
         self._changed = threading.Condition()
         args = (items, capacity)
         threading.Thread(target=self._fill, args=args, name="prefetch", daemon=True).start()
 
     def take(self, timeout: float | None = None) -> list[T]:
-        """All that wait, or none by the timeout. After the last: StopIteration, or the error."""
+        """Returns the items that are ready. After the last, raises StopIteration or the error."""
         with self._changed:
             if self.on_demand and timeout != 0 and not self._waiting:
                 self._wanted = True
@@ -65,41 +64,36 @@ class Prefetch(Generic[T]):
 
     def close(self) -> None:
         with self._changed:
-            self._closed, self._waiting, self._end = True, [], StopIteration()
+            self._waiting, self._end = [], StopIteration()
             self._changed.notify_all()
 
     def _wait_for_room(self, room: int) -> bool:
         """Returns False once it is closed."""
+
+        def has_room() -> bool:
+            return self._wanted if self.on_demand else len(self._waiting) < room
+
         with self._changed:
-            while not (self._wanted if self.on_demand else len(self._waiting) < room):
-                if self._closed:
-                    break
-                self._changed.wait()
-            return not self._closed
+            self._changed.wait_for(lambda: self._end or has_room())
+            return not self._end
 
     def _fill(self, items: Iterable[T], capacity: Callable[[T], int]) -> None:
-        end: BaseException = StopIteration()
         try:
-            if not self._wait_for_room(1):
-                return
-            began = time.monotonic()
-            for item in items:
+            iterator, room = iter(items), 1
+            while self._wait_for_room(room):
+                began = time.monotonic()
+                item = next(iterator)
                 self.busy_seconds += time.monotonic() - began
                 room = 1 if self.on_demand else capacity(item)
                 with self._changed:
-                    if self._closed:
-                        return
-                    self._waiting.append(item)
+                    if not self._end:
+                        self._waiting.append(item)
                     self._wanted = False
                     self._changed.notify_all()
-                if not self._wait_for_room(room):
-                    return
-                began = time.monotonic()
-        except BaseException as error:
-            end = error
-        with self._changed:
-            self._end = end
-            self._changed.notify_all()
+        except BaseException as end:  # StopIteration too
+            with self._changed:
+                self._end = self._end or end
+                self._changed.notify_all()
 
 
 class NoReadiness:
@@ -271,7 +265,7 @@ def _drain(prefetch: Prefetch[T]) -> Iterator[T]:
 
 
 def _signature(batch: Any) -> dict[str, tuple]:
-    """The dtype and shape of each array, and the type of any other leaf."""
+    """Returns the dtype and shape of each array, and the type of any other leaf."""
     if isinstance(batch, Item) and batch.own_shapes:
         return {}
     return {
@@ -286,7 +280,7 @@ _dtype_name = functools.cache(str)  # NumPy takes microseconds to format a dtype
 
 
 def _capacity(batch: Any) -> int:
-    """How many batches of this size may be prefetched."""
+    """Returns how many batches of this size may be prefetched."""
     arrays = batch.batch if isinstance(batch, Item) else batch
     size = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(arrays))
     return max(1, min(MOST_BATCHES_AHEAD, MOST_BYTES_AHEAD // max(size, 1)))

@@ -66,7 +66,7 @@ import shutil, sys
 from pathlib import Path
 import jax, numpy as np, orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-from trainkeel.backends.jax import orbax_writer
+from trainkeel.backends.jax import orbax
 from trainkeel.backends.jax.orbax import OrbaxStore
 
 root, table = Path(sys.argv[1]), np.arange(48.0, dtype="f").reshape(12, 4)
@@ -74,7 +74,7 @@ mesh, store = Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y")), OrbaxStore(re
 specs = {"a": P("y"), "b": P("y"), "c": P("x", "y"), "d": P(), "e": P(("x", "y"))}
 state = {name: jax.device_put(table, NamedSharding(mesh, spec)) for name, spec in specs.items()}
 assert len(store.save(state, root / "copied")()) == 2 + 2 + 4 + 1 + 4 + len(specs) + 3
-orbax_writer.LARGEST_SHARE_COPIED_ON_CPU = 0
+orbax.LARGEST_SHARE_COPIED_ON_CPU = 0
 store.save(state, root / "in_place")
 ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)).save(
     root / "by_orbax", state

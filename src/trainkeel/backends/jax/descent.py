@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from trainkeel.backends.jax.arrays import is_inexact
 from trainkeel.backends.jax.network import Network, Weights
-from trainkeel.backends.jax.optimizers import Grouped
-from trainkeel.backends.jax.probing import report_gradients
-from trainkeel.backends.jax.rates import Rates, by_run_step, times
+from trainkeel.backends.jax.optimizers import Grouped, Rates, by_run_step, times
 from trainkeel.backends.jax.shardings import sharded_step
 from trainkeel.backends.jax.tracing import refusing_lost_updates
 from trainkeel.backends.jax.transforms import (
@@ -21,6 +20,7 @@ from trainkeel.backends.jax.transforms import (
     cut_into_shards,
     gather_on_use,
     rematerialise_blocks,
+    report_gradients,
 )
 from trainkeel.base import probe
 from trainkeel.base.errors import RunError
@@ -117,7 +117,7 @@ class Descent:
         rng: jax.Array,
         differentiate: bool = True,
     ) -> tuple[jax.Array, Weights, Weights, Stats]:
-        """The mean loss, its gradient, the weights as the forward pass left them, and the stats."""
+        """Returns the mean loss, its gradient, the weights after the forward pass, and stats."""
 
         def one(weights: Weights, batch: Batch, rng: jax.Array) -> tuple[Any, ...]:
             def mean(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
@@ -176,13 +176,11 @@ class Descent:
         return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
 
     def _stored(self, name: str, new: jax.Array, given: jax.Array, old: jax.Array) -> jax.Array:
-        """`given` is `old` as the model got it."""
+        """Returns what the model wrote, in the state's dtype. It got `old` cast, as `given`."""
         if jnp.result_type(old.dtype, new) != old.dtype:
             change = f"turns {name} from {old.dtype} into {new.dtype}"
             fix = "Give it its final type in __init__."
-            if not jnp.issubdtype(old.dtype, jnp.inexact) and jnp.issubdtype(
-                new.dtype, jnp.inexact
-            ):
+            if is_inexact(new) and not is_inexact(old):
                 raise RunError(f"the model {change}. {fix}")
             self._warn(f"The model {change}, which is cast back after each step. {fix}")
         if given.dtype != old.dtype:  # NNX's transforms write back even what they didn't change
@@ -211,7 +209,7 @@ class LossTask:
         raise NotImplementedError
 
     def metrics(self, model: Any, batch: Batch) -> Stats:
-        """What an evaluation measures."""
+        """Returns the stats of an evaluation."""
         return call_with_info(self.loss, model, batch)
 
     def init(self, rng: jax.Array) -> State:
@@ -233,7 +231,7 @@ def grad_norm(grads: Weights) -> LatestValue:
 
 
 def _divisor(weight: Any) -> jax.Array:
-    """In 32 bits or more, and 1 for a batch that has no weight."""
+    """Returns the weight in 32 bits or more, and 1 in place of 0."""
     weight = _widened(jax.lax.stop_gradient(jnp.asarray(weight)))
     return jnp.where(weight == 0, 1, weight)
 

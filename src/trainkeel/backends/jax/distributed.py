@@ -31,7 +31,7 @@ _registered: set[type] = set()
 
 
 def connect(timeout: float = 1800.0) -> Peers:
-    """Peers for the job that the caller has set up with jax.distributed.initialize, if any."""
+    """Returns the Peers of the job that jax.distributed.initialize has set up, if there is one."""
     register_stats()
     client = private.key_value_client()
     rank, size = jax.process_index(), jax.process_count()
@@ -156,7 +156,10 @@ def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
     if x64:  # and otherwise JAX_ENABLE_X64 decides
         jax.config.update("jax_enable_x64", True)
     if settings.train.deterministic:
-        os.environ["XLA_FLAGS"] = deterministic_flags(os.environ.get("XLA_FLAGS", ""))
+        # That turns autotuning off, and cuBLAS is faster than Triton's untuned matmuls. The last
+        # mention of a flag wins, so the user can turn Triton's on again.
+        flags = f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
     if compile_cache is False:
         jax.config.update("jax_enable_compilation_cache", False)
     elif compile_cache is not True or not jax.config.jax_compilation_cache_dir:
@@ -165,18 +168,10 @@ def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
-def deterministic_flags(given: str) -> str:
-    """Determinism turns autotuning off, and cuBLAS is faster than Triton's untuned products.
-
-    The last mention of a flag wins, so the user can turn Triton's on again.
-    """
-    return f"--xla_gpu_enable_triton_gemm=false {given} --xla_gpu_deterministic_ops=true"
-
-
-def compiler_options(remat: bool, sharded: bool) -> dict[str, str] | None:
-    """For the steps. XLA's defaults for a CPU would undo what these two settings save."""
+def compiler_options(remat: bool, sharded: bool) -> dict[str, Any]:
+    """Returns options for jit. XLA's defaults for a CPU would undo what these two settings save."""
     if jax.default_backend() != "cpu" or not (remat or sharded):
-        return None
+        return {}
     # This pass drops the barriers that hold a recomputation back until it is needed.
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"}
     if sharded:  # or all weights are gathered at the start, and all gradients summed at the end

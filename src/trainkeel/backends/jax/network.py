@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from trainkeel.backends.jax.arrays import as_numbers, by_name, from_numbers, is_key, path_name
-from trainkeel.backends.jax.probing import watch_layers
+from trainkeel.backends.jax.arrays import as_numbers, by_name, from_numbers, is_inexact, path_name
+from trainkeel.backends.jax.transforms import watch_layers
 from trainkeel.base import probe
 from trainkeel.base.errors import listed
 from trainkeel.base.tree import KeyPath, dotted
@@ -31,12 +31,12 @@ class Network:
 
     @cached_property
     def trainable(self) -> set[str]:
-        return self._form.trainable
+        return self._structure.trainable
 
     def init(self, rng: jax.Array) -> Weights:
         model = self._make(rngs=nnx.Rngs(rng))
-        self._form = _Form(model)  # of this very model, in case building it twice would differ
-        if kept := {dotted(path) for path, _ in self._form.in_eval_mode}:
+        self._structure = _Structure(model)  # this very model, since a second could differ
+        if kept := {dotted(path) for path, _ in self._structure.in_eval_mode}:
             log.info(
                 "These layers were built in evaluation mode, and train in it: "
                 f"{listed(sorted(kept))}. To change that, call train() where the model is built."
@@ -44,21 +44,21 @@ class Network:
         return self.weights(model)
 
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
-        """The model: in training mode with a key for its dropout, or else in evaluation mode."""
+        """Returns the model, in training mode if it gets a key, and else in evaluation mode."""
         if rng is None:
             info = current_step.get()
-            model = self._form.fill(
+            model = self._structure.fill(
                 weights, info.rng if info and not info.training else jax.random.key(0)
             )
             model.eval()
             return model
-        model = self._form.fill(weights, rng)
+        model = self._structure.fill(weights, rng)
         model.train()
         if probe.active and probe.active.layers:
             watch_layers(model, probe.active)
-        if self._form.in_eval_mode:
+        if self._structure.in_eval_mode:
             layers = dict(nnx.iter_modules(model))
-            for path, mode in self._form.in_eval_mode:
+            for path, mode in self._structure.in_eval_mode:
                 setattr(layers[path], mode, True)
         return model
 
@@ -72,9 +72,9 @@ class Network:
         )
 
     def watch_streams(self, model: nnx.Module) -> Callable[[], list[str]]:
-        """The function names the streams whose key `model` has since read without drawing."""
-        nodes = dict(nnx.iter_graph(model)) if self._form.own_streams else {}
-        streams = {dotted(path): nodes[path] for path in self._form.own_streams}
+        """Returns a function that names the streams whose key has been read without a draw."""
+        nodes = dict(nnx.iter_graph(model)) if self._structure.own_streams else {}
+        streams = {dotted(path): nodes[path] for path in self._structure.own_streams}
         counts = {name: stream.count.get_raw_value() for name, stream in streams.items()}
         self._keys_read.clear()
         for stream in streams.values():
@@ -86,7 +86,7 @@ class Network:
         ]
 
     def split(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The parameters, and the buffers."""
+        """Returns the parameters and the buffers."""
         params = {name: array for name, array in weights.items() if name in self.trainable}
         return params, {name: array for name, array in weights.items() if name not in params}
 
@@ -95,15 +95,15 @@ class Network:
         return key
 
     @cached_property
-    def _form(self) -> "_Form":
+    def _structure(self) -> "_Structure":
         """For a network that is used before its `init`, or with weights from elsewhere."""
-        forms = []
-        jax.eval_shape(lambda: forms.append(_Form(self._make(rngs=nnx.Rngs(0)))))
-        return forms[0]
+        found = []
+        jax.eval_shape(lambda: found.append(_Structure(self._make(rngs=nnx.Rngs(0)))))
+        return found[0]
 
 
-class _Form:
-    """All of a model but the values of its arrays."""
+class _Structure:
+    """A model's graph, and the shapes and dtypes of its arrays."""
 
     def __init__(self, model: nnx.Module) -> None:
         _mark_arrays_as_data(model)
@@ -115,7 +115,7 @@ class _Form:
             types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
             self.entries[path] = type(entry), jax.tree.structure(entry), types
             if isinstance(entry, nnx.Param):  # an integer has no gradient
-                self.trainable |= {k for k, a in arrays.items() if _is_inexact(a)}
+                self.trainable |= {k for k, a in arrays.items() if is_inexact(a)}
         layers = dict(nnx.iter_modules(model))
         stock = {path for path, layer in layers.items() if type(layer).__module__[:5] == "flax."}
         self.own_streams = [
@@ -131,8 +131,8 @@ class _Form:
         has_dropout = any(
             isinstance(layer, nnx.Dropout) and layer.rate for layer in layers.values()
         )
-        arrived_so = has_dropout and all(modes.values())
-        self.in_eval_mode = [key for key, is_set in modes.items() if is_set and not arrived_so]
+        all_in_eval = has_dropout and all(modes.values())
+        self.in_eval_mode = [key for key, is_set in modes.items() if is_set and not all_in_eval]
 
     def fill(self, weights: Weights, key: jax.Array) -> Any:
         flat = {}
@@ -167,7 +167,3 @@ def _arrays(path: KeyPath, entry: Any) -> Iterator[tuple[str, jax.Array]]:
     for inner, leaf in jax.tree.leaves_with_path(value):
         name = dotted((*path, path_name(inner)) if inner else path)
         yield name, leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
-
-
-def _is_inexact(array: jax.Array) -> bool:
-    return not is_key(array) and jnp.issubdtype(array.dtype, jnp.inexact)

@@ -1,5 +1,6 @@
 """Tasks under jit, on a mesh of all devices of all ranks."""
 
+import logging
 import os
 import time
 from collections import deque
@@ -15,13 +16,16 @@ import numpy as np
 from pydantic import PositiveInt
 
 from trainkeel.backends.jax.arrays import (
+    JaxArrays,
     all_finite,
+    as_numbers,
+    check_batch,
     check_types,
     copy_to,
+    from_numbers,
     named,
     types,
 )
-from trainkeel.backends.jax.audit import audited
 from trainkeel.backends.jax.distributed import (
     compiler_options,
     configure,
@@ -30,14 +34,11 @@ from trainkeel.backends.jax.distributed import (
     join,
     register_stats,
 )
-from trainkeel.backends.jax.multi_step import Chunks, Resident, gains_from_chunks
-from trainkeel.backends.jax.optimizers import Grouped
-from trainkeel.backends.jax.probing import probed
-from trainkeel.backends.jax.rates import Rates
+from trainkeel.backends.jax.multi_step import Chunks, Dataset, gains_from_chunks, gather_batch
+from trainkeel.backends.jax.optimizers import Grouped, Rates
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
-from trainkeel.backends.jax.state_arrays import JaxArrays, check_batch
-from trainkeel.backends.jax.tracing import Constants, from_rank_zero, ranks_agree
-from trainkeel.base import heap, wire
+from trainkeel.backends.jax.tracing import Constants, audited
+from trainkeel.base import heap, probe, wire
 from trainkeel.base.errors import RunError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
@@ -51,6 +52,8 @@ from trainkeel.engine.runtime import DeviceMonitor, EvalStep, Runtime, TrainStep
 from trainkeel.schedules import Schedule
 from trainkeel.stats import SKIPPED, Loss, Max, Stats
 from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
+
+log = logging.getLogger(__name__)
 
 MOST_STEPS_IN_FLIGHT = 4
 
@@ -88,9 +91,8 @@ class JaxRuntime(Runtime):
         self.begin(settings)
         if self.peers.size > 1 and self.device_kind == "cpu":
             with _quiet_stdout():  # gloo announces itself there, in the first collective
-                self.arrays.gather(
-                    self._send({"x": np.zeros(self.devices)})["x"]
-                ).block_until_ready()
+                rows = self._send({"x": np.zeros(self.devices)})["x"]
+                self.arrays.gather(rows).block_until_ready()
 
     def begin(self, settings: Config) -> None:
         self.lr_scale = Rates()
@@ -98,8 +100,7 @@ class JaxRuntime(Runtime):
         self._skips_bad_steps = settings.train.on_non_finite == "skip"
         self._train = settings.train
         self._chunks: Chunks | None = None
-        self._resident: Resident | None = None
-        self._latest_step, self._task_may_have_changed = 0, False
+        self._task_may_have_changed = False
         self.scale_lr({}, 1.0)
 
     def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
@@ -112,24 +113,22 @@ class JaxRuntime(Runtime):
         self._task, self._wants_index = task, wants_index(task)
         self._train_constants = Constants(task, self._seed, "the train step")
         self._eval_constants = Constants(task, self._seed, "the eval step")
-        self._jit_train_step()
-        self._jit_eval_step()
         state = self._first_state(task, model_only)
         if self.peers.rank == 0:
             self.shardings.warn_if_little_is_sharded(state)
-        if self._steps_per_call > 1 and gains_from_chunks(state):
-            self._chunks = Chunks(self._traced, self._steps_per_call, self.check_batch)
+        self._joins_steps = self._steps_per_call > 1 and gains_from_chunks(state)
+        self._jit_train_step()
+        self._jit_eval_step()
         return state
 
     def train_step(
         self, state: State, batch: Batch, step: int, index: Any = None
     ) -> tuple[State, Stats]:
-        state, self._latest_step = self._retrace_if_stale(state), step
-        batch = self._with_index(batch, index)
+        state, batch = self._retrace_if_stale(state), self._with_index(batch, index)
         arguments = self._seed_and_step(step), self._lr_factor
-        if self._probe:  # apart from the real step, whose compiled code it would change
+        if self._probe:
             state = self.flush(state)
-            probed(self._traced, self._probe, self.compiles, state, self._send(batch), *arguments)
+            self._run_probe(state, self._send(batch), *arguments)
         if self._chunks:
             return self._chunks.add(state, batch, *arguments)
         batch = self._send(batch)
@@ -166,9 +165,11 @@ class JaxRuntime(Runtime):
         if self._check_nans:
             # No donation, since JAX finds the operation by running the step again. And a context,
             # since the global flag stops working once any library has left a context of its own.
-            self._train_step = partial(_hunting_nans, jax.jit(traced))
+            self._train_step = jax.debug_nans(True)(jax.jit(traced))
         elif self.compiles:
             self._train_step = self._jit(traced, donate_argnums=0)
+        if self._joins_steps:
+            self._chunks = Chunks(traced, self._steps_per_call, self.check_batch)
 
     def _jit_eval_step(self) -> None:
         on = self.shardings
@@ -184,7 +185,7 @@ class JaxRuntime(Runtime):
 
     def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
         options = compiler_options(self._train.remat, self.shardings.shard_size > 1)
-        return jax.jit(step, compiler_options=options, **keys)
+        return jax.jit(step, compiler_options=options or None, **keys)
 
     def _retrace_if_stale(self, state: State) -> State:
         """An attribute of the task is a constant of the program that has read it."""
@@ -194,10 +195,6 @@ class JaxRuntime(Runtime):
         if self._train_constants.are_stale():
             state = self.flush(state)
             self._jit_train_step()
-            if self._chunks:
-                self._chunks = Chunks(self._traced, self._steps_per_call, self.check_batch)
-            if self._resident:
-                self._resident.compile(self._traced)
         return state
 
     def cache_dataset(
@@ -205,19 +202,19 @@ class JaxRuntime(Runtime):
     ) -> tuple[TrainSteps, bool]:
         self.check_batch(arrays)
         index = np.arange(len(jax.tree.leaves(arrays)[0]), dtype=np.int32)
-        self._resident = Resident(self._traced, self._with_index(arrays, index), mask)
-        return partial(self._train_steps, self._resident), self._chunks is not None
+        dataset = jax.device_put((self._with_index(arrays, index), mask))
+        return partial(self._train_steps, dataset), self._joins_steps
 
     def _train_steps(
-        self, data: Resident, state: State, rows: np.ndarray, step: int
+        self, dataset: Dataset, state: State, rows: np.ndarray, step: int
     ) -> tuple[State, Stats | Stacked]:
         if not self._chunks:
-            return self.train_step(state, data.batch(rows[0]), step)
-        state, self._latest_step = self._retrace_if_stale(state), step + len(rows) - 1
+            return self.train_step(state, gather_batch(dataset, rows[0]), step)
+        state = self._retrace_if_stale(state)
         arguments = self._seed_and_step(step), self._lr_factor
         if self._probe:
-            probed(self._traced, self._probe, True, state, data.batch(rows[0]), *arguments)
-        result = data.steps(state, rows, *arguments)
+            self._run_probe(state, gather_batch(dataset, rows[0]), *arguments)
+        result = self._chunks.run_on_dataset(state, dataset, rows, *arguments)
         if names := self._train_constants.changed_by_step:
             raise RunError(
                 f"each step changes {names[0]}, which train.data_on_device would freeze. Compute "
@@ -239,9 +236,21 @@ class JaxRuntime(Runtime):
         finally:
             self._probe = None
 
+    def _run_probe(self, *arguments: Any) -> None:
+        """Makes the step an extra time, since a probe would change the real one's compiled code."""
+
+        def anew(*given: Any) -> Any:  # JAX would reuse its trace of the step itself
+            return self._traced(*jax.tree.map(lambda array: array, given))
+
+        probe.active = self._probe
+        try:
+            jax.block_until_ready((jax.jit(anew) if self.compiles else anew)(*arguments))
+            jax.effects_barrier()
+        finally:
+            probe.active = None
+
     def learning_rates(self, state: State) -> dict[str, float]:
-        with in_step(StepInfo(None, self._latest_step, None)):
-            return self.lr_scale.used(state, self._host_lr_factor)
+        return self.lr_scale.used(state, self._host_lr_factor)
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[EvalStep]:
@@ -296,12 +305,25 @@ class JaxRuntime(Runtime):
         size = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(program.out_info))
         if self.device_kind == "cpu" and on.shard_size > 1 and size >= heap.THRIFTY_BYTES:
             heap.return_freed_memory()
-        if not ranks_agree(program, self.peers):  # the model has a generator of its own
-            return from_rank_zero(partial(whole, start), on, self.peers)
+        text = program.as_text() if self.peers.size > 1 else ""
+        if len(self.peers.tally("the first weights", wire.digest(text), most=2)) > 1:
+            return self._from_rank_zero(partial(whole, start))  # the model has its own generator
         # It runs once, and so compiles in half the time.
         quick = {"xla_backend_optimization_level": 1} if self.device_kind == "cpu" else {}
-        thrifty = compiler_options(remat=False, sharded=on.shard_size > 1) or {}
-        return program.compile(quick | thrifty or None)(start)
+        low_memory = compiler_options(remat=False, sharded=on.shard_size > 1)
+        return program.compile(quick | low_memory or None)(start)
+
+    def _from_rank_zero(self, init: Callable[[], State]) -> State:
+        """Rank 0 makes the whole state on one device, and sends it one array at a time."""
+
+        def share(leaf: Any) -> jax.Array:
+            numbers = rank_zero_call(self.peers, "a weight", lambda: np.asarray(as_numbers(leaf)))
+            return from_numbers(copy_to(self.shardings.of(leaf.shape), numbers), leaf)
+
+        if self.peers.rank > 0:
+            return jax.tree.map(share, jax.eval_shape(init))
+        log.info("The ranks drew different first weights, so all of them start from rank 0's.")
+        return jax.tree.map(share, jax.jit(init)())
 
     def _ordered_devices(self) -> list[jax.Device]:
         return sorted(jax.devices(), key=lambda device: device.process_index)
@@ -351,11 +373,6 @@ def _unless_bad(old: State, new: State, stats: Stats) -> tuple[State, Stats]:
     new = jax.lax.optimization_barrier(new)  # so that a good step rounds as it does without this
     good = all_finite([new, stats.get("loss"), [part for part in parts if isinstance(part, Loss)]])
     return jax.lax.cond(good, lambda: new, lambda: old), stats | {SKIPPED: Max(jnp.int32(~good))}
-
-
-def _hunting_nans(step: Callable, *args: Any) -> Any:
-    with jax.debug_nans(True):
-        return step(*args)
 
 
 def _key(seed_and_step: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ _in_step: ContextVar["Shardings | None"] = ContextVar("shardings", default=None)
 
 
 def sharded_step() -> "Shardings | None":
-    """Those of the step that is being traced, if its state is in shards."""
+    """Returns the shardings of the step that is being traced, or None if nothing is sharded."""
     return _in_step.get()
 
 
@@ -36,7 +36,7 @@ class Shardings:
         self.by_row = NamedSharding(self.mesh, PartitionSpec(AXES))
 
     def of(self, shape: tuple[int, ...]) -> NamedSharding:
-        """For an array of the state. JAX shards only evenly, so some stay whole on each device."""
+        """Returns a state array's sharding. JAX shards only evenly, so some are replicated."""
         axes = [a for a, n in enumerate(shape) if n % self.shard_size == 0]
         if self.shard_size == 1 or not axes:
             return self.replicated
@@ -66,7 +66,7 @@ class Shardings:
         return jax.tree.map(place, batch)
 
     def place_stats(self, stats: Stats) -> Stats:
-        """Replicated, so that each rank reads its own copy. Summaries stay where they are."""
+        """Replicates them, so that each rank reads its own copy. Summaries stay where they are."""
 
         def place(value: Any) -> Any:
             if not isinstance(value, Stat):

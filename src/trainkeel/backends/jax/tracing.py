@@ -1,29 +1,28 @@
-"""Python values that become constants of a traced step: attributes, and random numbers."""
+"""Checks on a traced step: which Python values it froze, and whether bf16 and remat apply."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
+from flax.errors import TraceContextError
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
-from trainkeel.backends.jax.arrays import as_numbers, copy_to, from_numbers
-from trainkeel.backends.jax.shardings import Shardings
 from trainkeel.base import attributes, wire
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.rng import seed_for_step
 from trainkeel.base.tree import dotted
-from trainkeel.cluster.collective import rank_zero_call
-from trainkeel.cluster.peers import Peers
+from trainkeel.config.schema import Train
 from trainkeel.data.generators import find_generators, get_states, global_generators
-from trainkeel.task import State
 
 log = logging.getLogger(__name__)
 
-
 TRACES_BEFORE_WARNING = 10
+MOST_WIDE_SHARE = 0.01  # of the matmul FLOPs: a router or a rotary table may well want float32
 
 
 class Constants:
@@ -64,7 +63,7 @@ class Constants:
         return watched
 
     def are_stale(self) -> bool:
-        """Whether the step must be traced again. Call `watch` anew if so."""
+        """Whether the step must be traced again. If so, call `watch` again."""
         names = self.changed_by_step or list(attributes.changed(self._reads))
         self._traces += bool(names)
         if names and self._traces == TRACES_BEFORE_WARNING:
@@ -95,7 +94,7 @@ def refusing_lost_updates(model: nnx.Module) -> Iterator[None]:
 
 
 def _generators_of(objects: dict[str, Any]) -> dict[Any, Any]:
-    """The global generators, and any that these objects hold or that their code names."""
+    """Returns the global generators, and any that these objects hold or that their code names."""
     values = [value for each in objects.values() for value in vars(each).values()]
     own = [value for value in values if not type(value).__module__.startswith("trainkeel.")]
     return global_generators() | dict(
@@ -110,19 +109,73 @@ def _varies(step: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     return first.as_text() != second.as_text()
 
 
-def ranks_agree(program: jax.stages.Lowered, peers: Peers) -> bool:
-    if peers.size == 1:
-        return True
-    return len(peers.tally("the first weights", wire.digest(program.as_text()), most=2)) == 1
+def audited(step: Callable[..., Any], train: Train) -> Callable[..., Any]:
+    """Checks that bf16 and remat took effect. The step is traced once, to the same program."""
+    bf16, remat = train.precision == "bf16", train.remat
+    warned = False
+
+    def checked(*args: Any) -> Any:
+        nonlocal warned
+        inlined = jax.jit(lambda *args: step(*args), inline=True)  # new, so it has no old trace
+        try:
+            operations = list(_differentiated(inlined.trace(*args).jaxpr.jaxpr))
+        except (TraceContextError, jax.errors.UnexpectedTracerError) as error:
+            if not remat:
+                raise
+            raise RunError(
+                "train.remat takes no block that is called inside jax.lax.scan, or that hands on "
+                "an array without returning it. Change that, or set it to false and use nnx.remat "
+                f"where it fits. The step raised {type(error).__name__}."
+            ) from error
+        if remat and not any(op.primitive is primitives.remat_p for op, _ in operations):
+            raise UsageError(
+                "train.remat has no effect: the step differentiates no block. Keep the model's "
+                "blocks in an nnx.List, call each as block(x), and bind the model with Descent. "
+                "Or use nnx.remat yourself."
+            )
+        if bf16 and not warned and (message := _wide_products(operations)):
+            warned = True
+            log.warning(message)
+        return inlined(*args)
+
+    return checked if bf16 or remat else step
 
 
-def from_rank_zero(init: Callable[[], State], shardings: Shardings, peers: Peers) -> State:
-    """Rank 0 makes the whole state on one device, and sends it to the others an array at a time."""
-    if peers.rank == 0:
-        log.info("The ranks drew different first weights, so all of them start from rank 0's.")
+def _differentiated(
+    jaxpr: Jaxpr, inside: bool = False, times: int = 1
+) -> Iterator[tuple[JaxprEqn, int]]:
+    """Yields each operation of the forward and backward passes, and how often it runs."""
+    for op in jaxpr.eqns:
+        if within := inside or "jvp(" in str(op.source_info.name_stack):
+            yield op, times
+        repeats = op.params["length"] if op.primitive is primitives.scan_p else 1
+        for inner in jaxprs_in_params(op.params):
+            yield from _differentiated(inner, within, times * repeats)
 
-    def share(leaf: Any) -> jax.Array:
-        numbers = rank_zero_call(peers, "the first weights", lambda: np.asarray(as_numbers(leaf)))
-        return from_numbers(copy_to(shardings.of(leaf.shape), numbers), leaf)
 
-    return jax.tree.map(share, jax.jit(init)() if peers.rank == 0 else jax.eval_shape(init))
+def _wide_products(operations: list[tuple[JaxprEqn, int]]) -> str | None:
+    total, wide = 0, Counter[str]()
+    for op, times in operations:
+        if work := times * _multiplications(op):
+            total += work
+            rounds = str(op.params["precision"]).startswith("BF16_BF16")
+            operands: list[Any] = [var.aval for var in op.invars]
+            if not rounds and any(array.dtype.itemsize > 2 for array in operands):
+                wide[" by ".join(f"{a.dtype}{list(a.shape)}" for a in operands)] += work
+    if wide.total() <= MOST_WIDE_SHARE * total:
+        return None
+    return (
+        f"train.precision=bf16, but {wide.total() / total:.0%} of the matmul FLOPs "
+        f"aren't in bf16. The largest is {wide.most_common(1)[0][0]}. Cast its operands to "
+        "compute_dtype(setup), and give Flax's layers dtype=None."
+    )
+
+
+def _multiplications(op: Any) -> int:
+    if op.primitive is primitives.dot_general_p:
+        (summed, _), _ = op.params["dimension_numbers"]
+        return op.outvars[0].aval.size * math.prod(op.invars[0].aval.shape[a] for a in summed)
+    if op.primitive is primitives.conv_general_dilated_p:
+        kernel, axes = op.invars[1].aval, op.params["dimension_numbers"].rhs_spec
+        return op.outvars[0].aval.size * math.prod(kernel.shape[a] for a in axes[1:])
+    return 0

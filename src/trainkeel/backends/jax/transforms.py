@@ -1,4 +1,4 @@
-"""Applying bf16, remat and FSDP to a step's own copy of the model.
+"""Changes to a step's own copy of the model: bf16, remat, FSDP, and the probes of a replay.
 
 A layer gets a subclass of the same name, since a wrapper would get into its weights' names. Under
 FSDP, XLA left to choose keeps the parameters in shards and gathers the whole batch's activations,
@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainkeel.backends.jax.arrays import all_finite
 from trainkeel.backends.jax.shardings import Shardings
-from trainkeel.base.tree import KeyPath
+from trainkeel.base.probe import Probe
+from trainkeel.base.tree import KeyPath, dotted
 
 
 def change_class(layer: Any, subclass_of: Callable[[Any], type]) -> None:
@@ -42,9 +44,7 @@ PRODUCTS = nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspos
 
 
 def compute_in_bf16(model: nnx.Module) -> None:
-    """Changes `model`, which must be the step's own copy.
-
-    Casting the parameters isn't enough. A Flax layer computes in the widest type that it is given,
+    """Casting the parameters isn't enough. A Flax layer computes in the widest type that it gets,
     so one float32 array, such as a table of positions, would widen every layer after it.
     """
     for _, node in list(nnx.iter_graph(model)):
@@ -83,10 +83,7 @@ def _with_wide_lookup(kind: type) -> type:
 
 
 def rematerialise_blocks(model: nnx.Module, warn: Callable[[str], None]) -> None:
-    """Changes `model`, which must be the step's own copy.
-
-    A block is more than one of Flax's layers. Those in lists come first, the outermost of them.
-    """
+    """A block holds several layers. The members of the outermost lists are preferred."""
     modules = dict(nnx.iter_modules(model))
     layers = [path for path, module in modules.items() if path and _has_weights(module)]
     holders = {path[:length] for path in layers for length in range(len(path))}
@@ -143,10 +140,7 @@ def _rematerialised(call: Callable[..., Any], /, *args: Any, **keys: Any) -> Any
 
 
 def gather_on_use(model: nnx.Module, on: Shardings, again: bool) -> None:
-    """Changes `model`, which must be the step's own copy.
-
-    With `again`, Flax's layers don't keep their gathered weights for the backward pass.
-    """
+    """With `again`, Flax's layers don't keep their gathered weights for the backward pass."""
     whole = partial(_gathered, on.replicated)
     for _, node in list(nnx.iter_graph(model)):
         if isinstance(node, nnx.Param):
@@ -170,3 +164,22 @@ def _gathered(replicated: jax.NamedSharding, _: nnx.Param, value: Any) -> Any:
 def _gathering_again(call: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
     # The gradient needs only the product's operands, so no product is repeated.
     return jax.checkpoint(lambda: call(*args, **keys))()
+
+
+def watch_layers(model: nnx.Module, probe: Probe) -> None:
+    """Reports whether each layer's output is finite. NNX has no forward hooks."""
+
+    def watched(name: str, call: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
+        output = call(*args, **keys)
+        probe.note_output(name, True)  # the trace has the order, which the callbacks needn't keep
+        jax.debug.callback(partial(probe.note_output, name), all_finite(output))
+        return output
+
+    for path, layer in list(nnx.iter_modules(model)):
+        if callable(layer):
+            wrap_calls(layer, partial(watched, dotted(path) or "the model"))
+
+
+def report_gradients(grads: dict[str, jax.Array], probe: Probe) -> None:
+    norms = {k: jnp.linalg.norm(jnp.abs(g).astype(jnp.float32).ravel()) for k, g in grads.items()}
+    jax.debug.callback(lambda found: probe.gradients.update(jax.tree.map(float, found)), norms)
