@@ -27,7 +27,7 @@ PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 
 # A fork would miss a change to these, since Python or a library reads them as it starts.
 READ_AT_IMPORT = (
-    *("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "TQDM_"),
+    *("PYTHON", "LD_", "LC_", "LANG", "OMP_", "MKL_", "OPENBLAS_", "TQDM_", "HF_"),
     *("JAX_", "FLAX_", "XLA_", "TF_", "TF2_", "TPU_", "CUDA_", "TORCH_", "TORCHDYNAMO"),
 )
 SET_BY_THE_FORK = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.forkserver import Server, read_at_import
@@ -24,7 +25,13 @@ KAULDRON = (
     *(*JAX, "tensorflow", "kauldron.kd", "kauldron.train", "kauldron.evals", "kauldron.data"),
     *("kauldron.checkpoints", "kauldron.metrics", "kauldron.losses", "kauldron.summaries"),
 )
+TRANSFORMERS = (
+    *(*TORCH, "transformers.modeling_utils", "transformers.models.auto.modeling_auto"),
+    *("transformers.models.auto.tokenization_auto", *["peft"] * bool(find_spec("peft"))),
+)
 LIBRARIES = {"plain": CORE, "jax": JAX, "torch": TORCH, "kauldron": KAULDRON}
+LIBRARIES |= {"transformers": TRANSFORMERS}
+USES_TRANSFORMERS = r"starter\.torch\.(pretrained|lora|text_classifier)|/model: (pretrained|lora)"
 
 # conftest.py imports this module before any test can import a framework.
 _AT_START = dict(os.environ)
@@ -77,6 +84,8 @@ def _guess_backend(command, cwd):
         ROOT / "conf" / "train.yaml",
     ):
         text = config.read_text(errors="replace") if os.path.isfile(config) else ""
+        if re.search(USES_TRANSFORMERS, text) and find_spec("transformers"):
+            return "transformers"
         pattern = rf"(?:backend: |backend:\n +_target_: \w+\.\w+\.)({'|'.join(LIBRARIES)})\b"
         if found := re.search(pattern, text):
             return found[1]

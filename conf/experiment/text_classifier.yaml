@@ -11,6 +11,9 @@ model:
   _framework_: torch
   _needs_: { transformers: transformers }
   name: distilbert/distilbert-base-uncased # on the Hugging Face Hub, or a save_pretrained folder
+  dtype: float32 # these three are as for model=pretrained
+  config: {}
+  from_scratch: false
 task:
   _target_: starter.torch.text_classifier.ClassifyText
 data:

@@ -1,9 +1,19 @@
 """What the models and tasks of both backends ask of the data."""
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
 from trainkeel import UsageError
 from trainkeel.data import DataSpec
 
 MOST_CLASSES_IN_CONFUSION = 1000  # past this, the matrix and macro F1 are left out
+NO_ISOLATION = (
+    "This model can't keep the documents or conversations of a row apart: one would affect the "
+    "next. Leave data.pack and data.mask_documents off, or choose a model that takes `positions`, "
+    "as model=transformer does."
+)
 
 
 def check_labelled(data: DataSpec) -> None:
@@ -57,6 +67,48 @@ def check_logits(logits: tuple[int, ...], labels: tuple[int, ...]) -> None:
             f"The model gives logits {tuple(logits)} for labels {tuple(labels)}. Use model=mlp or "
             "cnn with task=classify, and model=transformer with task=language_model."
         )
+
+
+def trial_tokens(vocabulary: int | None, length: int | None = None) -> np.ndarray:
+    """Returns two short rows of tokens, of an even length, to try a model on."""
+    length = min(8, length or 8) // 2 * 2
+    return (40 + 7 * np.arange(2 * length).reshape(2, length)) % (vocabulary or 2)
+
+
+def check_isolation(
+    logits: Callable[[Any, Any], np.ndarray], vocabulary: int | None, length: Any, precise: bool
+) -> None:
+    """Refuses unless `logits(tokens, positions)` gives a second document what it gets alone."""
+    tokens = trial_tokens(vocabulary, length)
+    half = tokens.shape[1] // 2
+    try:
+        packed = logits(tokens, np.tile(np.arange(half), (2, 2)))[:, half:]
+    except TypeError as error:
+        raise UsageError(f"{NO_ISOLATION} ({error})") from None
+    if not are_close(packed, logits(np.roll(tokens, half, 1), None)[:, :half], precise):
+        raise UsageError(NO_ISOLATION)
+
+
+def are_close(found: np.ndarray, expected: np.ndarray, precise: bool) -> bool:
+    """Whether most rows of logits are equal, as far as 32-bit or else 16-bit floats round.
+
+    Not all need be, since rounding can send a token to another expert.
+    """
+    errors, spreads = (found - expected).std(-1), expected.std(-1)
+    return not np.median(errors - (0.01 if precise else 0.2) * spreads) > 0
+
+
+def in_order_of(id2label: dict[Any, str], names: list[str]) -> list[str]:
+    """Returns the class names, with each that a head of their number has in its place there."""
+    if len(id2label) != len(names):
+        return list(names)
+    rest, places = list(names), {}
+    for fold in (str, str.casefold):
+        for place, label in id2label.items():
+            same = [name for name in rest if fold(name) == fold(str(label))]
+            if same and int(place) not in places:
+                places[int(place)] = rest.pop(rest.index(same[0]))
+    return [places[place] if place in places else rest.pop(0) for place in range(len(names))]
 
 
 def gpt2_std(layer: str, std: float, depth: int) -> float:

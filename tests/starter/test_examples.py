@@ -99,12 +99,11 @@ class FirstStepIdle(Schedule):
 # as exported.
 ORACLE = """
 import sys, torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 name, run, text = "distilbert/distilgpt2", *sys.argv[1:]
 tokens = AutoTokenizer.from_pretrained(name)(open(text).read(), return_tensors="pt").input_ids
 windows = [tokens[:, at : at + 17] for at in range(0, tokens.shape[1] - 1, 16)]
-AutoConfig.from_pretrained(name).save_pretrained(run)
-for source in name, run:
+for source in name, f"{run}/exports/hf":
     model, report = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True)
     assert not report["missing_keys"] and model.lm_head.weight is model.transformer.wte.weight
     with torch.no_grad():
@@ -133,32 +132,6 @@ def test_fine_tuning_starts_at_the_published_loss_and_transformers_loads_the_exp
     assert curve[1] == pytest.approx(published, abs=1e-4)
     assert curve[3] == pytest.approx(exported, abs=1e-4)
     assert curve[3] < published - 0.1
-
-
-VOCABULARIES = """
-import sys, tokenizers, transformers
-from starter.torch.pretrained import causal_lm
-from trainkeel import UsageError
-folder = sys.argv[1]
-config = transformers.GPT2Config(vocab_size=320, n_embd=4, n_layer=1, n_head=1)
-transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-causal_lm(folder, (8,), 256)
-words = tokenizers.models.WordLevel({str(i): i for i in range(300)}, "0")
-tokenizers.Tokenizer(words).save(f"{folder}/tokenizer.json")
-for size in 256, 300, 320:
-    try:
-        causal_lm(folder, (8,), size)
-    except UsageError as error:
-        print("refused", size, error)
-"""
-
-
-@pytest.mark.exhaustive
-@marked(FINETUNE)
-def test_a_pretrained_model_takes_only_its_own_vocabulary(tmp_path):
-    output = python("-c", VOCABULARIES, tmp_path).output
-    assert "Is data.tokenizer the model's own?" in output
-    assert output.count("refused") == 1 and "refused 256" in output
 
 
 @pytest.mark.exhaustive

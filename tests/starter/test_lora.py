@@ -5,6 +5,7 @@ from safetensors.numpy import load_file
 
 from tests.harness import Run, needs_backend
 from tests.samples.chat import sums, write_lines, write_model
+from trainkeel import UsageError
 from trainkeel.drill import run_drill
 from trainkeel.loggers import Logger
 
@@ -13,6 +14,10 @@ peft = pytest.importorskip("peft")
 import torch  # noqa: E402
 from safetensors.torch import save_model  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+
+from starter.torch.lora import lora  # noqa: E402
+from starter.torch.pretrained import causal_lm  # noqa: E402
+from tests.samples.architectures import batch_of  # noqa: E402
 
 pytestmark = [pytest.mark.slow, needs_backend("torch")]
 STEPS, ROWS, LR = 5, 6, 0.01
@@ -31,28 +36,6 @@ def recipe(folder, name=None):
     train, held = (write_lines(folder / f"{n}.jsonl", sums(ROWS, n)) for n in (0, 50))
     name = name or write_model(folder / "model")
     return "experiment=lora", f"model.name={name}", f"data.path={train}", f"data.eval_path={held}"
-
-
-def batch_of(tokenizer, rows):
-    """As transformers wants it: padded, with an attention mask, and -100 outside the answers."""
-
-    def tokens(messages, **options):
-        return tokenizer.apply_chat_template(messages, **options)["input_ids"]
-
-    inputs, labels = [], []
-    for messages in (row["messages"] for row in rows):
-        inputs.append(torch.tensor(tokens(messages)))
-        labels.append(torch.full_like(inputs[-1], -100))
-        for n in range(1, len(messages), 2):
-            start = len(tokens(messages[:n], add_generation_prompt=True))
-            answer = slice(start, len(tokens(messages[: n + 1])))
-            labels[-1][answer] = inputs[-1][answer]
-
-    def pad(tensors, value):
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value)
-
-    mask = pad([torch.ones_like(row) for row in inputs], 0)
-    return {"input_ids": pad(inputs, 0), "labels": pad(labels, -100), "attention_mask": mask}
 
 
 @pytest.mark.parametrize(
@@ -107,9 +90,11 @@ def test_it_trains_answers_and_exports_as_plain_peft_does(name, more, tmp_path):
     adapter = tmp_path / "remote/exports/adapter"
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     loaded, held = peft.PeftModel.from_pretrained(base, adapter), sums(ROWS, 50)
-    with torch.no_grad():
-        loss = loaded(**batch_of(tokenizer, held)).loss.item()
-    assert run.result["metrics"]["eval/loss"] == pytest.approx(loss, abs=1e-5)
+    whole = AutoModelForCausalLM.from_pretrained(adapter.with_name("hf"))
+    for export, folder in (loaded, adapter), (whole, adapter.with_name("hf")):
+        with torch.no_grad():
+            loss = export(**batch_of(AutoTokenizer.from_pretrained(folder), held)).loss.item()
+        assert run.result["metrics"]["eval/loss"] == pytest.approx(loss, abs=1e-5)
     assert load_file(run.dir / "exports/best_adapter/adapter_model.safetensors").keys() == (
         peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     )
@@ -117,8 +102,7 @@ def test_it_trains_answers_and_exports_as_plain_peft_does(name, more, tmp_path):
     prompt = tokenizer.apply_chat_template(
         held[0]["messages"][:1], add_generation_prompt=True, return_tensors="pt"
     )
-    stop = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
-    tokens = loaded.generate(**prompt, max_new_tokens=6, do_sample=False, **stop)
+    tokens = whole.generate(**prompt, max_new_tokens=6, do_sample=False)
     answer = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     logged = (run.dir / "answer.txt").read_bytes().decode()
     assert (
@@ -132,22 +116,35 @@ def test_it_trains_answers_and_exports_as_plain_peft_does(name, more, tmp_path):
     assert last < first / 5
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("data.path={}/other.jsonl", "line 1: it has question, answer. Give it messages"),
-        pytest.param(
-            "model.name={}/none", "a folder that save_pretrained", marks=pytest.mark.exhaustive
-        ),
-        pytest.param("model.layers=[q_proj,k]", "Choose from", marks=pytest.mark.exhaustive),
-        ("+model._needs_.not_installed=lora", "pip install -e '.[lora]'"),
-    ],
-)
-def test_a_mistake_is_refused_before_anything_is_written(override, message, tmp_path):
-    write_lines(tmp_path / "other.jsonl", [{"question": "Hi", "answer": "Yo"}])
-    run = Run(tmp_path / "run", *recipe(tmp_path), override.format(tmp_path))
-    output = run.train(code=2).output
-    assert message in output and "Traceback" not in output and not run.dir.exists()
+@pytest.mark.parametrize("layers", [["q_proj"], ["embed_tokens"], ["lm_head"]])
+@pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, of tied weights
+def test_an_adapter_trains_on_or_is_merged(layers, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(write_model(tmp_path / "base", 16))
+    config = peft.LoraConfig(r=2, target_modules=layers, init_lora_weights=False)
+    earlier, name = peft.get_peft_model(base, config), str(tmp_path / "earlier")
+    earlier.save_pretrained(name, save_embedding_layers=False)
+    tokens = torch.arange(9)[None]
+    adapted, whole = lora(name), causal_lm(name)
+    whole.save_pretrained(tmp_path / "whole")
+    for model in adapted, whole, AutoModelForCausalLM.from_pretrained(tmp_path / "whole"):
+        torch.testing.assert_close(model(tokens).logits, earlier(tokens).logits, atol=1e-4, rtol=0)
+    assert all(p.requires_grad == ("lora_" in key) for key, p in adapted.named_parameters())
+    assert all(param.requires_grad for param in whole.parameters())
+    with pytest.raises(UsageError, match="has its own rank"):
+        lora(name, rank=4)
+
+
+def test_the_adapter_is_in_float32_and_on_layers_that_exist(tmp_path):
+    name = str(write_model(tmp_path, 16))
+    types = {(p.requires_grad, p.dtype) for p in lora(name, dtype="bfloat16").parameters()}
+    assert types == {(True, torch.float32), (False, torch.bfloat16)}
+    with pytest.raises(UsageError, match="has no 'k'"):
+        lora(name, layers=["q_proj", "k"])
+
+
+def test_a_missing_extra_is_named_before_anything_is_written(tmp_path):
+    run = Run(tmp_path / "run", *recipe(tmp_path), "+model._needs_.not_installed=lora")
+    assert "pip install -e '.[lora]'" in run.train(code=2).output and not run.dir.exists()
 
 
 @pytest.mark.exhaustive

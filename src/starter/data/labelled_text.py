@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
+from starter.shapes import in_order_of
 from trainkeel import UsageError
 from trainkeel.base.wire import digest
 from trainkeel.data import Batch, Data
@@ -38,6 +39,9 @@ class Texts:
         inputs = np.full(is_token.shape, self.pad_id)
         inputs[is_token] = np.concatenate([example["inputs"] for example in examples])
         batch = {"inputs": inputs, "attention_mask": is_token.astype(int)}
+        if "token_type_ids" in examples[0]:
+            batch["token_type_ids"] = types = np.zeros_like(inputs)
+            types[is_token] = np.concatenate([example["token_type_ids"] for example in examples])
         if "label" in examples[0]:
             batch["label"] = np.array([example["label"] for example in examples])
         return batch | {"text": [example["text"] for example in examples]}
@@ -86,6 +90,10 @@ def labelled_text(
         if not files["train"]:
             raise UsageError("data.test_path is all of data.path, so it would be trained on.")
     sheet = coding.read(files.pop("train"))
+    if "class_names" not in learnt:  # a head that is kept has an order of its own
+        coding.labels(sheet)
+        head = PreTrainedConfig.get_config_dict(tokenizer)[0].get("id2label") or {}
+        learnt["class_names"] = in_order_of(head, learnt["class_names"])
     rest, rows = examples(sheet), sheet.rows
     found, left = {name: examples(coding.read(some)) for name, some in files.items()}, 1.0
     # eval.py may be given a test file, and the rows that the run held out then stay out.
@@ -109,14 +117,14 @@ def labelled_text(
 
 def _tokenizer(name: str, max_length: int) -> Any:
     try:
-        coder = AutoTokenizer.from_pretrained(name)
+        coder = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]} Set model.name to "
             "a model on the Hugging Face Hub, or a folder that save_pretrained wrote."
         ) from None
-    if coder.pad_token_id is None:
-        raise UsageError(f"{name} has no padding token. Choose an encoder, such as DistilBERT.")
+    if coder.pad_token_id is None:  # any will do, as the task masks it
+        coder.pad_token = coder.eos_token or coder.convert_ids_to_tokens(0)
     if max_length > coder.model_max_length:
         raise UsageError(f"{name} takes {coder.model_max_length} tokens. Lower data.max_length.")
     return coder
@@ -131,4 +139,7 @@ def _tokenized(sheet: Sheet, column: str, coder: Any, max_length: int) -> list[d
     tokens = coder(texts, truncation=True, max_length=max_length)
     if cut := sum(bool(encoded.overflowing) for encoded in tokens.encodings):
         log.info(f"{sheet.path}: {cut:,} texts are cut to data.max_length={max_length} tokens.")
-    return [{"text": t, "inputs": ids} for t, ids in zip(texts, tokens["input_ids"], strict=True)]
+    found = [{"text": t, "inputs": ids} for t, ids in zip(texts, tokens["input_ids"], strict=True)]
+    if any(map(any, types := tokens.get("token_type_ids", []))):  # XLNet marks its <cls> so
+        return [each | {"token_type_ids": ids} for each, ids in zip(found, types, strict=True)]
+    return found

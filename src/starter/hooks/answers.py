@@ -21,8 +21,7 @@ class Answers:
     def __init__(self, tokenizer: str, count: PositiveInt = 2, tokens: PositiveInt = 32) -> None:
         self.tokenizer = load_tokenizer("hooks.answers.tokenizer", tokenizer)
         self.count, self.tokens = count, tokens
-        added = self.tokenizer.added_tokens_decoder
-        self.stops = {self.tokenizer.eos_token_id, *(n for n in added if added[n].special)}
+        self.special = {n for n, t in self.tokenizer.added_tokens_decoder.items() if t.special}
 
     def on_start(self, run: LiveRun) -> None:
         if not (hasattr(run.task, "logits_at") and "weights" in run.task.setup.data.shapes):
@@ -33,24 +32,28 @@ class Answers:
         source = next(iter(run.eval_sets.values()))
         for index in range(min(self.count, len(source))):
             example = source[index]
+            positions = example.get("positions", np.arange(len(example["inputs"])))
             first = int(np.argmax(example["weights"] > 0))
-            length = int(np.argmin(np.append(example["weights"][first:], 0)))
-            prompt = example["inputs"][: first + 1].tolist()
-            parts = prompt, self._answer(run, prompt), example["targets"][first:][:length].tolist()
+            goes_on = ((example["weights"] > 0) & (positions > 0))[first + 1 :]
+            length = 1 + int(np.argmin(np.append(goes_on, False)))
+            prompt = example["inputs"][first - positions[first] : first + 1].tolist()
+            expected = example["targets"][first:][:length].tolist()
+            stops = [self.tokenizer.eos_token_id, *[n for n in expected if n in self.special][-1:]]
+            parts = prompt, self._answer(run, prompt, stops), expected
             texts = [self.tokenizer.decode(p, skip_special_tokens=True).strip() for p in parts]
             text = "Prompt: {}\nAnswer: {}\nExpected: {}".format(*texts)
             run.log({f"answers/{index}": text})
             # An untrained model writes control characters, which a terminal would obey.
             log.info("".join(c if c.isprintable() or c == "\n" else "?" for c in text))
 
-    def _answer(self, run: LiveRun, prompt: list[int]) -> list[int]:
-        """Always the likeliest token, until a special one ends the turn."""
+    def _answer(self, run: LiveRun, prompt: list[int], stops: list[int]) -> list[int]:
+        """Returns the likeliest token each time, until one ends the turn."""
         tokens, context = list(prompt), run.task.setup.data.input_shape[0] or np.inf
         while len(tokens) < len(prompt) + self.tokens and len(tokens) <= context:
             padding = int(min(-len(tokens) % LENGTH_STEP, context - len(tokens)))
             row = np.pad(np.array(tokens, np.int32), (0, padding))
             token = int(np.argmax(run.task.logits_at(run.state, row[None], len(tokens) - 1)[0]))
-            if token in self.stops:
+            if token in stops:
                 break
             tokens.append(token)
         return tokens[len(prompt) :]

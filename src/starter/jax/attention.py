@@ -1,15 +1,19 @@
 """Causal attention, by cuDNN's fused kernel wherever that can run."""
 
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def causal_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None
+) -> jax.Array:
     """Each is (batch, tokens, heads, features). XLA's own keeps every score for the gradient."""
-    kernel = "cudnn" if cudnn_fits(jax.local_devices()[0], q.dtype, q.shape[-1]) else "xla"
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+    fits = mask is None and cudnn_fits(jax.local_devices()[0], q.dtype, q.shape[-1])
+    kernel: Any = "cudnn" if fits else "xla"
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation=kernel)
 
 
 def cudnn_fits(device: jax.Device, dtype: jnp.dtype, features: int) -> bool:

@@ -19,9 +19,10 @@ class Block(nnx.Module):
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
-        mixed = causal_attention(*jnp.unstack(qkv, axis=2))
+        q, k, v = jnp.unstack(qkv, axis=2)
+        mixed = causal_attention(q, k, v, mask)
         x = x + self.dropout(self.project(mixed.reshape(x.shape)))
         return x + self.dropout(self.down(nnx.gelu(self.up(self.mlp_norm(x)))))
 
@@ -53,10 +54,15 @@ class Transformer(nnx.Module):
                     normal = nnx.initializers.normal(gpt2_std(str(path[-1]), init_std, depth))
                     layer.kernel[...] = normal(rngs.params(), layer.kernel.shape)
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        tokens = tokens.astype(jnp.int32)
-        x = self.tokens(tokens) + self.positions(jnp.arange(tokens.shape[1]))
+    def __call__(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """Where `positions` is 0, a document starts that sees no earlier one."""
+        if positions is None:
+            positions, mask = jnp.arange(tokens.shape[1]), None
+        else:
+            documents = jnp.cumsum(positions == 0, axis=1)
+            mask = documents[:, None, :, None] == documents[:, None, None, :]
+        x = self.tokens(tokens.astype(jnp.int32)) + self.positions(positions)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, mask)
         x = self.norm(x)
         return self.tokens.attend(x) if self.head is None else self.head(x)

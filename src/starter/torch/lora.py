@@ -1,60 +1,71 @@
 """A pretrained language model that trains only a LoRA adapter, through peft."""
 
-import logging
+from typing import Any
 
 import peft
 from pydantic import PositiveInt
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import nn
 
-from starter.torch.pretrained import causal_lm
+from starter.torch.hf_export import export_folders, trained_tokenizer
+from starter.torch.pretrained import DType, language_model
 from trainkeel import UsageError
 from trainkeel.engine import LiveRun
-
-log = logging.getLogger(__name__)
 
 
 def lora(
     name: str,
-    input_shape: tuple[int, ...],
-    num_classes: int,
+    input_shape: tuple[int, ...] | None = None,
+    num_classes: int | None = None,
     rank: PositiveInt = 8,
     alpha: PositiveInt = 16,
     dropout: float = 0.0,
     layers: list[str] | str = "all-linear",
+    dtype: DType = "float32",
+    config: dict[str, Any] | None = None,
 ) -> nn.Module:
-    base = causal_lm(name, input_shape, num_classes)
-    # peft passes over a name that matches nothing, as long as another does.
-    known = [path for path, module in base.named_modules() if hasattr(module, "weight")]
+    """If `name` is an adapter, that one trains on. An adapter is in float32, whatever `dtype`."""
+    model = language_model(name, input_shape, num_classes, dtype, config or {})
     layers = [layers] if isinstance(layers, str) and layers != "all-linear" else layers
+    if isinstance(model, peft.PeftModel):
+        saved = vars(model.active_peft_config)
+        for key, given, default, own in (
+            ("rank", rank, 8, saved.get("r")),
+            ("alpha", alpha, 16, saved.get("lora_alpha")),
+            ("dropout", dropout, 0, saved.get("lora_dropout")),
+            ("layers", sorted(layers), sorted("all-linear"), sorted(saved["target_modules"] or ())),
+        ):
+            if given not in (default, own):
+                raise UsageError(f"The adapter {name} has its own {key}. Leave model.{key} out.")
+        return model
+    # peft passes over a name that matches nothing, as long as another does.
+    known = [path for path, module in model.named_modules() if hasattr(module, "weight")]
     for layer in [] if isinstance(layers, str) else layers or [""]:
         if not any(f".{path}".endswith(f".{layer}") for path in known):
             names = ", ".join(sorted({path.rpartition(".")[2] for path in known}))
             raise UsageError(f"model.layers: {name} has no {layer!r}. Choose from {names}.")
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=layers
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    adapter = peft.LoraConfig(
+        task_type=task, r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=layers
     )
-    model = peft.get_peft_model(base, config)
-    model.register_forward_hook(lambda _model, _inputs, output: getattr(output, "logits", output))
-    return model.train()
+    try:
+        return peft.get_peft_model(model, adapter).train()
+    except ValueError as error:
+        raise UsageError(f"peft can't adapt {name}: {error} Set model.layers.") from None
 
 
 class ExportAdapter:
-    """Writes the final and the best adapter as peft saves them."""
+    """Writes the final and the best adapter as peft saves them, with the tokenizer."""
 
     def on_start(self, run: LiveRun) -> None:
         if not isinstance(run.state["model"], peft.PeftModel):
             raise UsageError("hooks=adapter needs model=lora.")
 
     def on_finish(self, run: LiveRun) -> None:
-        """From the run's exports, where the weights are whole however they were sharded."""
-        for export, name in (("model", "adapter"), ("best", "best_adapter")):
-            file, folder = run.path / f"{export}.safetensors", run.path / "exports" / name
-            if run.rank == 0 and file.exists():
-                with safe_open(file, "pt") as opened:
-                    keys = [key for key in opened.keys() if ".lora_" in key]  # noqa: SIM118
-                    weights = {key: opened.get_tensor(key) for key in keys}
-                run.state["model"].save_pretrained(
-                    folder, state_dict=weights, save_embedding_layers=False
-                )
-                log.info(f"Wrote {folder}, for PeftModel.from_pretrained.")
+        for weights, folder in export_folders(run, "adapter"):
+            model = run.state["model"]
+            model.save_pretrained(
+                folder, state_dict=load_file(weights), save_embedding_layers=False
+            )
+            if tokenizer := trained_tokenizer(run):
+                tokenizer.save_pretrained(folder)

@@ -19,10 +19,10 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         qkv = self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3, self.heads, -1)
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         x = x + self.dropout(self.project(mixed.transpose(1, 2).reshape(x.shape)))
         expanded = functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")
         return x + self.dropout(self.down(expanded))
@@ -56,11 +56,17 @@ class Transformer(nn.Module):
                     nn.init.normal_(layer.weight, std=gpt2_std(name, init_std, depth))
                     nn.init.zeros_(layer.bias)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens.long()) + self.positions.weight[: tokens.shape[1]]
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+        """Where `positions` is 0, a document starts that sees no earlier one."""
+        if positions is None:
+            x, mask = self.tokens(tokens.long()) + self.positions.weight[: tokens.shape[1]], None
+        else:
+            x = self.tokens(tokens.long()) + self.positions(positions.long())
+            documents = (positions == 0).cumsum(1)
+            mask = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
         if torch.is_autocast_enabled(x.device.type):  # else the residual stream stays in float32
             x = x.to(torch.get_autocast_dtype(x.device.type))
         for block in self.blocks:
-            x = block(x)
+            x = block(x, mask)
         x = self.norm(x)
         return functional.linear(x, self.tokens.weight) if self.head is None else self.head(x)

@@ -111,7 +111,7 @@ def _is_found(key: str, start: str, value: str) -> bool:
     if key == "backend.config":
         value = re.sub(r"\.py:.*", ".py", value)
     elif key == "model.name":
-        value = f"{value}/config.json"  # as save_pretrained writes it
+        value = f"{value}/*config.json"  # as save_pretrained writes it, for a model or an adapter
     return os.path.exists(joined(start, value)) or any(glob.iglob(value, root_dir=start))
 
 
