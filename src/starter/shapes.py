@@ -76,7 +76,10 @@ def trial_tokens(vocabulary: int | None, length: int | None = None) -> np.ndarra
 
 
 def check_isolation(
-    logits: Callable[[Any, Any], np.ndarray], vocabulary: int | None, length: Any, precise: bool
+    logits: Callable[[Any, Any], np.ndarray],
+    vocabulary: int | None,
+    length: Any,
+    precise: bool = True,
 ) -> None:
     """Refuses unless `logits(tokens, positions)` gives a second document what it gets alone."""
     tokens = trial_tokens(vocabulary, length)
@@ -94,8 +97,9 @@ def are_close(found: np.ndarray, expected: np.ndarray, precise: bool) -> bool:
 
     Not all need be, since rounding can send a token to another expert.
     """
-    errors, spreads = (found - expected).std(-1), expected.std(-1)
-    return not np.median(errors - (0.01 if precise else 0.2) * spreads) > 0
+    tolerance = 0.01 if precise and found.itemsize >= 4 else 0.2
+    found, expected = found.astype(np.float32), expected.astype(np.float32)
+    return not np.median((found - expected).std(-1) - tolerance * expected.std(-1)) > 0
 
 
 def in_order_of(id2label: dict[Any, str], names: list[str]) -> list[str]:

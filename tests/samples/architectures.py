@@ -47,7 +47,7 @@ CLASSIFIERS = {
     "deberta-v2": {"pooler_hidden_size": 16},
     "xlnet": {"d_inner": 32, "d_head": 8},  # reads the last token, so it is padded on the left
     "fnet": {},  # has no attention mask
-    "llama": {"pad_token_id": None},
+    "llama": {"pad_token_id": None, "bos_token_id": START},
     "bart": BART,
 }
 ENCODER_DECODERS = {"t5": {"d_ff": 32, "d_kv": 8, "decoder_start_token_id": START}, "bart": BART}

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import re
 import shlex
+import shutil
 import sys
 from unittest.mock import ANY
 
@@ -150,11 +151,12 @@ def test_the_head_trains_first_and_then_all_at_a_lower_rate(tmp_path):
     from safetensors.torch import load_file, save_file
 
     classes = write_images(tmp_path / "images", 8)
+    shutil.copytree(tmp_path / "images", tmp_path / "held")
     model = classifiers.body_and_head(2)
     save_file(model.state_dict(), tmp_path / "start.safetensors")
     run = Run(
         tmp_path / "run",
-        *(*WITHOUT_TIMM, f"data.path={tmp_path}/images", f"data.eval_path={tmp_path}/images"),
+        *(*WITHOUT_TIMM, f"data.path={tmp_path}/images", f"data.eval_path={tmp_path}/held"),
         *("data.flip=false", "train.batch_size=8", "train.steps=7", "train.log_every=1"),
         *("schedule=constant", "schedule.warmup_steps=0", "optimizer.weight_decay=0.1"),
     )

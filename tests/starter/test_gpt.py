@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from starter.shapes import transformer_flops
-from tests.harness import Run, backends, needs, needs_backend
+from tests.harness import Run, backends, needs, needs_backend, sampled_on
 from trainkeel.drill import run_drill
 from trainkeel.engine.performance import peak_flops
 
@@ -66,6 +66,35 @@ def test_the_blocks_start_as_gpt2s_do(backend, tmp_path):
     for layer, std in {"qkv": 0.01, "up": 0.01, "project": 0.005, "down": 0.005}.items():
         assert found[f"blocks.1.{layer}.{matrix}"].std() == pytest.approx(std, rel=0.05)
         assert not found[f"blocks.1.{layer}.bias"].any()
+
+
+DOCUMENTS = (
+    *("model=transformer", "task=language_model", "data=none", "model.width=16", "model.depth=1"),
+    *(
+        "~data.eval_examples",
+        "data._target_=tests.samples.documents.data",
+        "train.steps=2",
+        "train.batch_size=2",
+    ),
+    *("evaluator.batch_size=2", "schedule.warmup_steps=0", "checkpointer=none"),
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", backends())
+def test_documents_in_one_row_have_the_loss_that_they_have_alone(backend, tmp_path):
+    run = Run(tmp_path / "run", f"backend={backend}", *DOCUMENTS)
+    run.train()
+    metrics = run.result["metrics"]
+    assert metrics["eval/loss"] == pytest.approx(metrics["eval/alone/loss"], abs=1e-6)
+
+
+@pytest.mark.slow
+@sampled_on("jax")
+def test_a_model_that_mixes_documents_is_refused(backend, tmp_path):
+    leaky = f"model._target_=tests.samples.documents.leaky_on_{backend}"
+    output = Run(tmp_path / "run", f"backend={backend}", *DOCUMENTS, leaky).train(code=2).output
+    assert "can't keep the documents" in output and "Traceback" not in output
 
 
 @needs_backend("torch")

@@ -35,6 +35,7 @@ from tests.samples.architectures import (  # noqa: E402
 
 pytestmark = [pytest.mark.slow, needs_backend("torch")]
 ROWS, LR = 5, 0.1
+MIXING = "bloom", "mamba", "mamba2", "bamba", "roberta"  # packed documents
 THREE_STEPS = (
     *("train.steps=3", f"train.batch_size={ROWS}", "train.log_every=1", "train.clip_norm=null"),
     *("optimizer=sgd", f"optimizer.lr={LR}", "optimizer.momentum=0", "optimizer.weight_decay=0"),
@@ -228,10 +229,10 @@ def test_packed_documents_have_the_loss_that_they_have_alone_or_are_refused(name
     with torch.no_grad():
         task = built(model)
         alone, packed = (task.loss(model, documents(p))["loss"].compute() for p in (False, True))
-    if abs(alone - packed) > 1e-5:
+    assert (abs(alone - packed) > 1e-5) == (name in MIXING)
+    if name in MIXING:
         with pytest.raises(UsageError, match="can't keep the documents"):
             built(model, "positions")
-        assert name in ("opt", "bloom", "mamba", "mamba2", "bamba", "roberta", "gpt_oss")
     else:
         stats = built(model, "positions").loss(model, documents(True))
         extra = stats["aux_loss"].compute().item() if "aux_loss" in stats else 0

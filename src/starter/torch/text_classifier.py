@@ -35,7 +35,9 @@ def encoder(
     settings.num_labels, settings.problem_type = num_classes, "single_label_classification"
     text = settings.get_text_config()
     if getattr(text, "pad_token_id", None) not in range(getattr(text, "vocab_size", 1)):
-        text.pad_token_id = _end_token(text) or 0  # a decoder finds a text's last token by it
+        # A decoder reads the last token that isn't this one, and no text ends with its start.
+        start = getattr(text, "bos_token_id", None)
+        text.pad_token_id = (_end_token(text) or 0) if start is None else start
     model = load_model(AutoModelForSequenceClassification, name, settings, dtype, from_scratch)
     return merged(model).requires_grad_() if hasattr(model, "peft_config") else model
 
