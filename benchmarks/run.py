@@ -30,6 +30,7 @@ from benchmarks.rows import (
     large_state,
     link,
     loading,
+    packing,
     scale,
     speed,
 )
@@ -60,6 +61,7 @@ TABLE = {
     "pair-jax": link.on_loopback,
     "growth-jax": partial(growth.measure, "jax"),
     "loading": loading.measure,
+    "packing-torch": packing.measure,
     "commands": commands.measure,
     "agreement": agreement.count_calls,
     "scale": scale.measure,
@@ -74,7 +76,7 @@ ON_REQUEST = {
     "growth-torch": partial(growth.measure, "torch"),
     "faults-kauldron": partial(faults.measure, "kauldron"),
 }
-NEED_NO_DATA = "remat", "fsdp", "faults", "loading", "held", "gpt2", "save"
+NEED_NO_DATA = "remat", "fsdp", "faults", "loading", "packing", "held", "gpt2", "save"
 PACKAGES = "jax", "flax", "orbax-checkpoint", "torch", "lightning", "kauldron", "grain", "numpy"
 
 

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import PositiveInt
 
-from starter.data.conversations import FIELDS, Template, Tokens, rename_fields
+from starter.data.conversations import Template, Tokens
+from starter.data.messages import FIELDS, rename_fields
 from starter.data.records import Place, blaming, encodings_of, read_records, record_files
 from trainkeel import UsageError
 from trainkeel.base import wire
@@ -142,7 +143,7 @@ def _best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
     """
     rows, count = np.empty(len(lengths), np.int64), 0
     spaces: list[int] = []  # the sizes of the gaps that rows have, in order
-    with_space = defaultdict(list)
+    with_space = defaultdict[int, list[int]](list)
     order = np.random.RandomState(0).permutation(len(lengths))  # the same in every NumPy
     for number, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         if (at := bisect.bisect_left(spaces, length)) == len(spaces):

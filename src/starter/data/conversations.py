@@ -1,51 +1,35 @@
 """From a record of a chat file to its tokens, and which of them the model is to learn.
 
-The first half brings the usual forms of a record to one list of messages. The second, `Template`,
-finds the answers in what the chat template prints. Both raise ValueError with what is wrong.
+What is wrong with a record is raised as a ValueError, to which the caller adds its place.
 """
 
 import datetime
 import json
 import os
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from starter.data.messages import (
+    REASONING,
+    Message,
+    Row,
+    as_messages,
+    check_nothing_dropped,
+    opening_messages,
+    template_settings,
+    unknown_form,
+)
 from trainkeel import UsageError
 from trainkeel.base import wire
 from trainkeel.data.readers.decoding import encodings, read_text
 from trainkeel.data.readers.sets import existing
 
-Row = Message = dict[str, Any]
 Tokens = tuple[list[int], np.ndarray]  # and for each, whether it is learnt
 
-FIELDS = (
-    *("messages", "prompt", "completion", "system", "reasoning"),
-    *("tools", "text", "chosen", "rejected"),
-)
-OTHER_NAMES = {
-    "messages": ("conversations", "conversation"),
-    "completion": ("output", "response"),
-    "system": ("system_prompt", "system_message"),
-    "tools": ("functions",),
-}
-INSTRUCTION = ("instruction", "input", "context")  # the parts of Alpaca's and Dolly's prompts
-REASONING = ("reasoning_content", "thinking", "reasoning")
-# A field with one of these names is a part of the conversation, so it can't be left out unasked.
-CONVERSATION_FIELDS = {
-    *("messages", "prompt", "completion", "system", "tools", "history", "documents"),
-    *("question", "query", "answer", "instructions", "assistant"),
-    *INSTRUCTION,
-    *REASONING,
-    *(name for names in OTHER_NAMES.values() for name in names),
-}
-ROLES = ("system", "developer", "user", "assistant", "tool")
-OTHER_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
-OTHER_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
 MARK = "Zq7markZq7"  # takes the place of a text, to show where a template prints it
 OTHER_TEMPLATE = "set data.template_path to a template that prints it"
 
@@ -62,167 +46,6 @@ def load_tokenizer(key: str, name: str) -> Any:
             f"Can't load the tokenizer of {key}={name}: {str(error).splitlines()[0]}\n"
             "Give a name on the Hugging Face Hub, or a folder that save_pretrained wrote."
         ) from None
-
-
-def rename_fields(row: Row, fields: dict[str, str | None] | None) -> Row:
-    """Returns the row under the names in FIELDS, without its nulls. `fields` is data.fields."""
-    json.dumps(row, ensure_ascii=False, default=str).encode()  # fails on half of an escaped emoji
-    row = {name: value for name, value in row.items() if value is not None}
-    fields = fields or {}
-    pairs = [_source_and_target(key, value, row) for key, value in fields.items()]
-    renamed = {name: value for name, value in row.items() if name not in dict(pairs)}
-    for target in {target for source, target in pairs if target and source in row}:
-        sources = [source for source, own in pairs if own == target and source in row]
-        if target in renamed and target not in fields:
-            raise ValueError(
-                f"it has {target} as well as {sources[0]}. Join them with +data.fields.{target}="
-                f"{target}, or leave it out with +data.fields.{target}=null"
-            )
-        renamed[target] = _joined(row, sources)
-    for name, others in OTHER_NAMES.items():
-        if name not in renamed and (found := [other for other in others if other in renamed]):
-            renamed[name] = renamed.pop(found[0])
-    if not {"prompt", "messages"} & renamed.keys() and {"instruction", "input"} & renamed.keys():
-        parts = [name for name in INSTRUCTION if name in renamed]
-        renamed |= dict.fromkeys(parts, "") | {"prompt": _joined(renamed, parts)}
-    return renamed
-
-
-def _source_and_target(key: str, value: str | None, row: Row) -> tuple[str, str | None]:
-    """An entry of data.fields may be written either way round."""
-    if value is None or (value in FIELDS and (key not in FIELDS or key in row)):
-        return key, value
-    if key not in FIELDS:
-        raise UsageError(f"data.fields.{key}={value} must name one of {', '.join(FIELDS)}.")
-    return value, key
-
-
-def _joined(row: Row, names: list[str]) -> Any:
-    values = [str(row[name]) if type(row[name]) in (int, float) else row[name] for name in names]
-    if len(values) > 1 and not all(isinstance(value, str) for value in values):
-        raise ValueError(f"{' and '.join(names)} can't be joined. Make each of them text")
-    return "\n\n".join(filter(None, values)) if len(values) > 1 else values[0]
-
-
-def _check_nothing_dropped(row: Row, used: Collection[str], texts: list[str]) -> None:
-    """A field that only repeats one of the conversation's `texts` isn't lost."""
-    for name, value in row.items():
-        if name.lower() not in CONVERSATION_FIELDS or name in used:
-            continue
-        if isinstance(value, str):
-            is_lost = not any(value.strip() in text for text in texts)
-        else:
-            is_lost = isinstance(value, list | dict) and bool(value)
-        if is_lost:
-            raise ValueError(
-                f"its field {name} would be left out of the conversation. Say what it is, as in "
-                f"+data.fields.{name}=prompt, or leave it out with +data.fields.{name}=null"
-            )
-
-
-def _unknown_form(row: Row, answer: str = "completion") -> ValueError:
-    found = ", ".join(name for name in row if row[name] != "") or "no content"
-    wanted = "messages, or prompt and completion, or text"
-    return ValueError(
-        f"it has {found}. Give it {wanted if answer == 'completion' else f'prompt and {answer}'}, "
-        f"or name its fields, as in +data.fields.question=prompt +data.fields.answer={answer}"
-    )
-
-
-def _opening(row: Row, messages: list[Message]) -> list[Message]:
-    """Returns what the row's `system` and `history` put before its `messages`."""
-    opening = _messages(row.get("system") or [], "system")
-    if opening and messages and messages[0]["role"] in ("system", "developer"):
-        if opening[0]["content"].strip() not in messages[0]["content"]:
-            raise ValueError(
-                "it has a system field, and another system message. Remove one, or leave the "
-                "field out with +data.fields.system=null"
-            )
-        opening = []
-    for turn in _listed(row.get("history") or [], "history"):
-        if isinstance(turn, list) and len(turn) == 2:
-            opening += _messages(turn[0], "user") + _messages(turn[1], "assistant")
-        else:
-            opening += _messages([turn])
-    return opening
-
-
-def _messages(value: Any, role: str | None = None) -> list[Message]:
-    """With `role`, the value may be the text of one message."""
-    if role and isinstance(value, str | int | float):
-        return [{"role": role, "content": str(value)}]
-    return [_message(message) for message in _objects(value, "messages")]
-
-
-def _message(given: Message) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop("content") if "content" in message else message.pop("value", None)
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if role == "function_call":  # ShareGPT's
-        calls, content = content, None
-    # A template passes over a role that it doesn't know, and prints content that is no text.
-    role = OTHER_ROLES.get(str(role).lower(), str(role).lower())
-    if role not in ROLES:
-        raise ValueError(f"a message's role is {role!r}. Use one of {', '.join(ROLES)}")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    elif content is None and calls:
-        content = ""
-    elif role == "tool" and isinstance(content, dict | list):
-        content = json.dumps(content, ensure_ascii=False)
-    if not isinstance(content, str):
-        raise ValueError(f"a message's content is {content!r:.60}. Make it text")
-    if message.get("weight", 1) not in (0, 1):
-        raise ValueError(f"a message's weight is {message['weight']!r}. Make it 0 or 1")
-    if calls:
-        message["tool_calls"] = [_call(call) for call in _objects(calls, "tool calls")]
-    return {"role": role, "content": content} | message
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """Returns the call as templates expect it, with its arguments as an object."""
-    if not isinstance(call.get("function"), dict):
-        own = {key: call[key] for key in ("name", "arguments") if key in call}
-        call = {key: call[key] for key in call if key not in own} | {"function": own}
-    arguments = _parsed(call["function"].get("arguments") or {})
-    if not (isinstance(call["function"].get("name"), str) and isinstance(arguments, dict)):
-        raise ValueError(
-            f"a tool call is {call['function']!r:.80}. Give it a name, and arguments that are a "
-            "JSON object"
-        )
-    function = call["function"] | {"arguments": arguments}
-    return call | {"type": call.get("type") or "function", "function": function}
-
-
-def _parsed(value: Any) -> Any:
-    """OpenAI's files, and columns of Parquet, hold nested values as JSON in a string."""
-    with suppress(json.JSONDecodeError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
-def _listed(value: Any, what: str) -> list[Any]:
-    if not isinstance(parsed := _parsed(value), list | dict):
-        raise ValueError(f"expected a list of {what}, not {value!r:.60}")
-    return [parsed] if isinstance(parsed, dict) else [_parsed(item) for item in parsed]
-
-
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    if not all(isinstance(item, dict) for item in _listed(value, what)):
-        raise ValueError(f"expected a list of {what}, not {value!r:.60}")
-    return _listed(value, what)
-
-
-def _settings(row: Row) -> dict[str, Any]:
-    """Returns what the template is given besides the messages."""
-    given = _objects(row.get("chat_template_kwargs") or [], "settings")
-    tools = _objects(row.get("tools") or [], "tools")
-    return (given[0] if given else {}) | {"tools": tools or None}
 
 
 class Answer(NamedTuple):
@@ -267,25 +90,25 @@ class Template:
     def encode(self, row: Row) -> list[Tokens]:
         """Returns one example, or several if the template rewrites earlier answers."""
         if "messages" in row:
-            return self._conversation(row, [], _messages(row["messages"]), ["messages"])
+            return self._conversation(row, [], as_messages(row["messages"]), ["messages"])
         if "prompt" in row and "completion" in row:
             return self._exchange(row, "completion")
         if isinstance(row.get("text"), str) and row["text"]:
-            _check_nothing_dropped(row, [], [row["text"]])
+            check_nothing_dropped(row, [], [row["text"]])
             return [self._plain("", row["text"])]
-        raise _unknown_form(row)
+        raise unknown_form(row)
 
     def encode_answer(self, row: Row, field: str) -> Tokens:
         """Returns the row's prompt and the answer in `field`, which may hold the prompt too."""
         if field not in row:
-            raise _unknown_form(row, field)
-        messages = _messages(row[field], "assistant")
+            raise unknown_form(row, field)
+        messages = as_messages(row[field], "assistant")
         if messages and messages[0]["role"] != "assistant":
             row = row | {"prompt": messages[:-1], field: messages[-1:]}
         elif "prompt" not in row and "messages" in row:
             row = row | {"prompt": row["messages"]}
         elif "prompt" not in row:
-            raise _unknown_form(row, field)
+            raise unknown_form(row, field)
         first, *others = self._exchange(row | {"messages": []}, field)
         if others:
             raise ValueError(f"the chat template rewrites the answers in {field}. Leave one there")
@@ -298,23 +121,23 @@ class Template:
         if isinstance(prompt, str) and not self.tokenizer.chat_template:
             tokens, _ = self._plain(self._plain_prompt(row, "completion"), "")
             return tokens[:-1] if self._end else tokens
-        messages = _messages(prompt, "user")
-        messages = self._without_special_ends(_opening(row, messages) + messages)
-        text = self._render(messages, _settings(row), prompting=True)
-        self._check_prompt(text, messages, 0, _settings(row))
+        messages = as_messages(prompt, "user")
+        messages = self._without_special_ends(opening_messages(row, messages) + messages)
+        text = self._render(messages, template_settings(row), prompting=True)
+        self._check_prompt(text, messages, 0, template_settings(row))
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _exchange(self, row: Row, field: str) -> list[Tokens]:
         is_text = isinstance(row["prompt"], str) and isinstance(row[field], str)
         if is_text and not self.tokenizer.chat_template:
             return [self._plain(self._plain_prompt(row, field), row[field])]
-        asked, answered = _messages(row["prompt"], "user"), _messages(row[field], "assistant")
+        asked, answered = as_messages(row["prompt"], "user"), as_messages(row[field], "assistant")
         return self._conversation(row, asked, answered, ["prompt", field])
 
     def _plain_prompt(self, row: Row, answer: str) -> str:
         if needs := [name for name in ("system", "history", "tools") if row.get(name)]:
             raise ValueError(f"its {needs[0]} needs a chat template. Set data.template_path")
-        _check_nothing_dropped(row, [answer], [row["prompt"], str(row.get(answer, ""))])
+        check_nothing_dropped(row, [answer], [row["prompt"], str(row.get(answer, ""))])
         return row["prompt"] + ("\n\n" if "instruction" in row else "")
 
     def _plain(self, prompt: str, answer: str) -> Tokens:
@@ -334,8 +157,8 @@ class Template:
         self, row: Row, asked: list[Message], answered: list[Message], used: list[str]
     ) -> list[Tokens]:
         """The assistant's messages in `answered` are learnt. `used` names their fields."""
-        asked = _opening(row, asked + answered) + asked
-        messages, settings = self._without_special_ends(asked + answered), _settings(row)
+        asked = opening_messages(row, asked + answered) + asked
+        messages, settings = self._without_special_ends(asked + answered), template_settings(row)
         numbers = [
             number
             for number, message in enumerate(messages)
@@ -350,7 +173,7 @@ class Template:
         if row.get("reasoning") and not any(last.get(name) for name in REASONING):
             last["reasoning_content"] = row["reasoning"]
         texts = [message["content"] for message in asked + answered]
-        _check_nothing_dropped(row, used, texts + _reasoning(last))
+        check_nothing_dropped(row, used, texts + _reasoning(last))
         answers = []
         for earlier, number in zip([0, *numbers], numbers, strict=False):
             answers.append(answer := self._answer(messages[: number + 1], settings))
@@ -447,7 +270,7 @@ class Template:
         lost = [part for part, text in parts if _without_spaces(text) not in printed]
         # Each template spells a call in its own way, and may print one part's words for another.
         if not lost and (message.get("tool_calls") or _reasoning(message)):
-            marked, marks = _marked(message)
+            marked, marks = _marked(message, has_choice=len(settings["tools"] or []) > 1)
             text, start = self._answer([*messages[:-1], marked], settings)
             lost = [part for mark, part in marks.items() if mark not in text[start:]]
         if lost:
@@ -521,7 +344,7 @@ class Template:
     def _probe(self, answer: str | None = None, prompting: bool = False) -> str:
         """Returns the text of the shortest conversation, or none if the template refuses that."""
         if (answer, prompting) not in self._probes:
-            messages = _messages("Hello", "user") + _messages(answer or [], "assistant")
+            messages = as_messages("Hello", "user") + as_messages(answer or [], "assistant")
             self._probes[answer, prompting] = ""
             with suppress(ValueError):
                 self._probes[answer, prompting] = self._render(messages, {}, prompting)
@@ -549,22 +372,27 @@ def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _marked(message: Message) -> tuple[Message, dict[str, str]]:
-    """Returns the message with a mark added to each of its parts, and the part of each mark."""
+def _marked(message: Message, has_choice: bool) -> tuple[Message, dict[str, str]]:
+    """Returns the message with a mark added to each of its parts, and the part of each mark.
+
+    Where there is no choice of tools, a call's arguments say all that its name would.
+    """
     marked, marks = dict(message), dict[str, str]()
 
     def mark(part: str) -> str:
         marks[new := f"{MARK}{len(marks)}x"] = part
         return new
 
-    if names := [name for name in REASONING if message.get(name)]:
-        marked |= dict.fromkeys(names, mark("reasoning"))
+    if keys := [key for key in REASONING if message.get(key)]:
+        marked |= dict.fromkeys(keys, mark("reasoning"))
     if message["content"].strip():
         marked["content"] += mark("text")
     for number, call in enumerate(message.get("tool_calls", [])):
-        part = f"tool call {call['function']['name']}"
-        arguments = {name: mark(part) for name in call["function"]["arguments"]}
-        function = {"name": call["function"]["name"] + mark(part), "arguments": arguments}
+        name = call["function"]["name"]
+        arguments = {key: mark(f"tool call {name}") for key in call["function"]["arguments"]}
+        if has_choice or not arguments:
+            name += mark(f"tool call {name}")
+        function = {"name": name, "arguments": arguments}
         marked["tool_calls"] = [*marked["tool_calls"][:number], call | {"function": function}]
     return marked, marks
 

@@ -13,7 +13,8 @@ import pytest
 pytest.importorskip("transformers")
 
 from starter.data.chat import chat
-from starter.data.conversations import Template, load_tokenizer, rename_fields
+from starter.data.conversations import Template, load_tokenizer
+from starter.data.messages import rename_fields
 from tests.harness import Run, backends, needs
 from tests.samples.chat import TEMPLATE, sums, talk, write_lines, write_tokenizer
 from trainkeel import UsageError
@@ -127,11 +128,10 @@ def test_each_answer_is_learnt_once_after_its_own_prompt(template, examples, rea
 
 
 @needs("trl")
-@pytest.mark.parametrize("every", [6, pytest.param(1, marks=pytest.mark.exhaustive)])
-def test_trls_templates_train_on_one_answer_and_on_two(every, tmp_path):
+def test_trls_templates_train_on_one_answer_and_on_two(tmp_path):
     folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-    files = sorted(folder.glob("*.jinja"))[::every]
-    assert len(files) > 15
+    files = sorted(folder.glob("*.jinja"))
+    assert len(files) > 100
     write_tokenizer(tmp_path)
     tokenizer = load_tokenizer("data.tokenizer", str(tmp_path))
     tokenizer.bos_token = "<|start|>"
@@ -150,7 +150,10 @@ def test_a_part_that_the_template_drops_is_refused(read):
     no_text = CALLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
     no_thoughts = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
     no_system = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    no_name = CALLS.replace("{{ c.function.name }}", "")
+    assert read([calling({"day": 1})], no_name) == [f'{ASKED}[{{"day": 1}}<|end|>\n]']
     for template, row, part in [
+        (no_name, calling({"day": 1}) | {"tools": TOOLS * 2}, "the tool call tide"),
         (first_only, calling({"day": 1}, {"day": 1}), "the tool call tide"),
         (no_text, calling({"port": "Hull"}, content="Hull"), "the text"),
         (no_thoughts, talk("Hi", "<think>Hm</think>Yo"), "the reasoning"),
