@@ -85,8 +85,13 @@ def labelled_text(
     files = coding.file_sets(path, eval_path)
     if test_path:
         files["test"] = list(sets.files_under(sets.existing("data.test_path", test_path)))
-        tested = {file.resolve() for file in files["test"]}
-        files["train"] = [file for file in files["train"] if file.resolve() not in tested]
+        sets.record_division([], files["test"], learnt)
+        files["train"] = sets.without(files["train"], files["test"])
+        if "eval" in files and not learnt.get("released"):  # the final set can't choose a step
+            if others := sets.without(files.pop("eval"), files["test"]):
+                files["eval"] = others
+            elif eval_path:
+                raise UsageError("data.eval_path is data.test_path. Leave one of them out.")
         if not files["train"]:
             raise UsageError("data.test_path is all of data.path, so it would be trained on.")
     sheet = coding.read(files.pop("train"))
@@ -104,15 +109,19 @@ def labelled_text(
         raise UsageError("data.eval_fraction and data.test_fraction must add up to less than 1.")
     for name, fraction in fractions.items():
         labels = np.array([example["label"] for example in rest])
-        hashes = sets.example_keys([example["text"] for example in rest])
-        held = sets.hold_out(labels, hashes, rows, learnt, fraction / left, name=name)
+        held = sets.hold_out(labels, _keys(rest), rows, learnt, fraction / left, name=name)
         if held.any():
             found.setdefault(name, [rest[i] for i in np.flatnonzero(held)])
         rest, rows = [rest[i] for i in np.flatnonzero(~held)], rows[~held]
         left -= fraction  # both fractions are of the whole file
+    sets.check_not_moved(*map(_keys, [rest, *found.values()]), learnt=learnt)
     sources = {name: Texts(some, coder.pad_token_id) for name, some in found.items()}
     train, names = Texts(rest, coder.pad_token_id), learnt["class_names"]
     return Data(train, sources.pop("eval", None), len(names), sources, names, learnt)
+
+
+def _keys(examples: list[dict[str, Any]]) -> np.ndarray:
+    return sets.example_keys([example["text"] for example in examples])
 
 
 def _tokenizer(name: str, max_length: int) -> Any:

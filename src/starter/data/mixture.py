@@ -1,6 +1,7 @@
 """`data=mixture`: several data sets at once, each with its share of the examples."""
 
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from trainkeel.data import Data
 from trainkeel.data.batches import identify_weights, training_order
 from trainkeel.data.fingerprint import identify
 from trainkeel.data.libraries import adapt, is_stream
-from trainkeel.data.readers.sets import DECISIONS
+from trainkeel.data.readers.sets import DECISIONS, Division, leaked_file, recording_divisions
 from trainkeel.data.reading import augments
 from trainkeel.data.source import may_draw
 
@@ -46,16 +47,25 @@ def mixture(
         )
     learnt, before = ((stored or {}).get("sources", {}) for stored in (derived, previous))
     parts: dict[str, Data] = {}
+    divisions: dict[str, list[Division]] = {}
     coding: dict[str, Any] = {}  # the first table's categories and scales, which all tables use
     for name, node in sources.items():
-        own = learnt.get(name) or (coding if name not in before else None) or None
+        # A source that has been renamed is known by its files, and keeps its split.
+        origin = wire.digest([node["_target_"], node.get("path")])
+        alike = (stored for stored in before.values() if stored.get("origin") == origin)
+        earlier = before.get(name, next(alike, None))
+        own = learnt.get(name) or (coding if earlier is None else None) or None
         final = [s.removeprefix(f"{name}_") for s in final_sets if s.startswith(f"{name}_")]
-        parts[name] = part = _open(
-            name, node, derived=own, previous=before.get(name), final_sets=final
-        )
+        with recording_divisions() as divisions[name]:
+            part = _open(name, node, derived=own, previous=earlier, final_sets=final)
+        parts[name] = part
+        if "split" in part.derived and "released" not in part.derived:
+            part.derived.setdefault("origin", origin)
         if not coding and "columns" in part.derived:
             coding = {key: value for key, value in part.derived.items() if key not in DECISIONS}
     _check_alike(parts)
+    if derived is None:  # eval.py may score any file
+        _check_held_out(divisions, weights)
     for name, part in parts.items():
         share = weights[name] / sum(weights.values())
         log.info(f"{name} has {len(part.train):,} examples, and makes up {share:.3%} of training.")
@@ -66,13 +76,14 @@ def mixture(
     pooled = {n: p.eval for n, p in parts.items() if p.eval is not None and n not in final_sets}
     first = next(iter(parts.values()))
     label_scale = {key: value for key, value in first.derived.items() if key.startswith("label_")}
+    gone = {name: stored for name, stored in before.items() if "origin" in stored}  # may come back
     return Data(
         Weighted(trained, [weights[name] for name in trained]),
         Pooled(pooled) if pooled else None,
         first.num_classes,
         evals,
         first.class_names,
-        {"sources": {name: part.derived for name, part in parts.items()}} | label_scale,
+        {"sources": gone | {name: part.derived for name, part in parts.items()}} | label_scale,
     )
 
 
@@ -251,6 +262,17 @@ def _eval_sets(parts: dict[str, Data]) -> dict[str, Any]:
                 )
             evals[f"{name}_{own}"] = source
     return evals
+
+
+def _check_held_out(divisions: dict[str, list[Division]], weights: dict[str, float]) -> None:
+    named = [(name, division) for name, found in divisions.items() for division in found]
+    for (trainer, trained), (holder, held) in itertools.product(named, named):
+        is_compared = weights[trainer] and (trainer != holder or trained is held)
+        if is_compared and (file := leaked_file(trained, held)):
+            raise UsageError(
+                f"data.sources.{trainer} would train on {file}, which data.sources.{holder} holds "
+                "out, wholly or in part. Give each path and eval_path files of its own."
+            )
 
 
 def _check_alike(parts: dict[str, Data]) -> None:

@@ -9,6 +9,7 @@ from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
 from trainkeel.data.inspection import probed
 from trainkeel.data.libraries import is_stream
+from trainkeel.data.readers.sets import leaked_file, recording_divisions
 from trainkeel.data.reading import traits_of, warn_if_sorted
 from trainkeel.data.source import Data, Wrapper
 from trainkeel.data.stream import Stream
@@ -32,7 +33,14 @@ def open_data(
     count, kept = node.pop("workers", 0), node.pop("keep_dtypes", [])
     recipe = Recipe(node, offered | {"derived": derived}, kept, seed)
     had_torch = "torch" in sys.modules
-    data, drawn = recipe.build()
+    with recording_divisions() as divisions:
+        data, drawn = recipe.build()
+    for division in divisions if derived is None else ():  # only training has none
+        if file := leaked_file(division, division):
+            raise UsageError(
+                f"data.path and data.eval_path both have {file}, so the scores would be those of "
+                "the training data. Leave data.eval_path out, and a part is held out."
+            )
     recipe = recipe._replace(draws_from_torch="torch" in drawn)
     if recipe.draws_from_torch and not had_torch:  # the builder imported it, too late for the seed
         data, _ = recipe.build()

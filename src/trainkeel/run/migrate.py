@@ -90,12 +90,13 @@ def data_record(saved: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]
     def complete(node: dict[str, Any], derived: dict[str, Any]) -> dict[str, Any]:
         reader = str(node.get("_target_")).rpartition(".")[2]
         if reader == "mixture":
-            parts = derived.get("sources", {}).items()
-            return derived | {"sources": {k: complete(node["sources"][k], v) for k, v in parts}}
+            parts, nodes = derived.get("sources", {}).items(), node["sources"]
+            return derived | {"sources": {k: complete(nodes.get(k, {}), v) for k, v in parts}}
         if "by_name" in derived or not str(node.get("_target_")).endswith(_READERS):
             return _table_coding(node, derived)  # a user's builder may have called the table's
         # Whatever wasn't Unicode was read as Windows-1252.
         decided = {"encoding": node.get("encoding") or "cp1252"}
+        decided["released"] = True  # it keeps its sets and its text, even where a new run would not
         decided["by_name"] = _was_divided_by_name(reader, node, derived, record.get("files"))
         return _table_coding(node, derived) | decided
 

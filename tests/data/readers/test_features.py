@@ -77,6 +77,7 @@ def test_numbers_can_be_categories_and_none_is_one(tmp_path):
     "days",
     [
         ("1970-01-02", "1970-02-01 12:00"),
+        ("1970/1/2 0:00", "1970/2/1 12:00"),
         ("1970/01/02", "1970-02-01T12:00:00.000"),
         ("1970-01-02T00:00:00Z", "1970-02-01T17:30:00+05:30"),
     ],
@@ -133,6 +134,15 @@ def test_rows_to_predict_are_not_taken_for_a_header_that_the_file_lacks(tmp_path
     written(folder, "1,1\n0,1\n1,0\n"), written(folder, "", "_SUCCESS")
     data = table(path, 2, header=False, derived=learnt, predict_path=str(folder))
     assert data.eval.arrays["inputs"].tolist() == [[1, 1], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "key"), [("x;y\n1,250;2\n", "decimal"), ('x,y\n"1,2\n3,4\n5",6\n', "quoting")]
+)
+def test_rows_to_predict_that_can_be_read_in_two_ways_are_refused(content, key, tmp_path):
+    learnt = table(written(tmp_path, "x,y,label\n1.5,2,a\n2.5,3,b\n"), eval_fraction=0).derived
+    with pytest.raises(UsageError, match=rf"data\.{key}"):
+        table("gone", derived=learnt, predict_path=written(tmp_path, content))
 
 
 def test_a_given_decimal_mark_holds_where_the_cells_suggest_the_other(tmp_path):

@@ -83,6 +83,10 @@ def test_an_eval_folder_among_the_classes_is_not_trained_on(tmp_path):
     assert (data.class_names, len(data.train), len(data.eval)) == (["cat", "dog"], 10, 2)
 
 
+def test_a_test_folder_with_no_labels_is_no_class(tmp_path):
+    assert image_folder(pets(tmp_path, 5, ["cat", "dog", "test_images"])).num_classes == 2
+
+
 def test_each_image_is_in_one_fold(tmp_path):
     sets = [image_folder(pets(tmp_path), folds=5, fold=fold).eval for fold in range(5)]
     assert len({images.origin(i) for images in sets for i in range(len(images))}) == 10

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from tests.harness import PLAIN, Run, needs
 from trainkeel import UsageError
+from trainkeel.cluster import Peers
+from trainkeel.data import Data
+from trainkeel.data.opening import open_data
 from trainkeel.data.readers import sets
 from trainkeel.data.readers.text import text
 from trainkeel.run import migrate
@@ -143,6 +147,91 @@ def test_drawn_folders_and_splits(name, tmp_path):
         build(**keys, previous=stored)
 
 
+@pytest.mark.parametrize("name", READERS[:4])
+def test_no_file_is_both_trained_on_and_held_out(name, tmp_path):
+    write, build, numbers_in = reader(name, None)
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder / "corpus", range(40, 80))
+    (tmp_path / "link").symlink_to(tmp_path / "a")
+    a, b, link = (str(tmp_path / folder) for folder in ("a", "b", "link"))
+    BUILDERS[name] = build
+
+    def node(path, weight=None, **keys):
+        own = {"_target_": f"{__name__}.built", "name": name, "keys": keys | {"path": path}}
+        return own if weight is None else own | {"weight": weight}
+
+    def opened(node, derived=None, **offered):
+        return open_data(node, derived, Peers(), ExitStack(), **offered)
+
+    def mixed(previous=None, **sources):
+        mixture = {"_target_": "starter.data.mixture.mixture", "_recursive_": False}
+        return opened(mixture | {"sources": sources}, previous=previous)
+
+    with pytest.raises(UsageError, match=r"data\.path and data\.eval_path both have"):
+        opened(same := node(a, eval_path=link))
+    assert opened(same, {}).eval  # as eval.py opens it
+    assert opened(same, previous={"released": True}).eval  # a released run
+    for held in (node(b, 1, eval_path=link), node(link, 0, eval_fraction=0.5)):
+        with pytest.raises(UsageError, match=r"sources\.x would train on .*sources\.y holds out"):
+            mixed(x=node(a, 1), y=held)
+    assert mixed(x=node(a, 1), y=node(a, 2), z=node(b, 0, eval_path=b)).evals.keys() == {*"xyz"}
+
+    # A source keeps its split though it is left out for a while, grows and gets another name.
+    first = mixed(x=node(a, 1), y=node(b, 1))
+    write(tmp_path / "b" / "corpus", range(40, 120))
+    last = mixed(mixed(first.derived, x=node(a, 1)).derived, x=node(a, 1), z=node(b, 1))
+    held = (Data(None, source) for source in (first.evals["y"], last.evals["z"]))
+    assert numbers_by_set(next(held), numbers_in) == numbers_by_set(next(held), numbers_in)
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_what_was_trained_on_cannot_move_to_a_named_set(name, tmp_path):
+    write, build, _ = reader(name, tmp_path / "tokenizer")
+    (folder := tmp_path / "sets").mkdir()
+
+    def split(train, val, previous=None):
+        write(folder / "train", train), write(folder / "val", val)
+        return build(path=str(folder), previous=previous).derived
+
+    stored = split(range(40, 80), range(80, 90))
+    with pytest.raises(UsageError, match="that this run has trained on"):
+        split(range(90, 120), range(40, 80), stored)
+    stored = split(range(40, 80), range(80, 100), stored)
+    if name in ("table", "images", "labelled text"):  # the others know only whole files
+        with pytest.raises(UsageError, match="examples that this run has trained on"):
+            split(range(50, 80), range(40, 50), stored)
+
+
+def test_a_file_is_read_once_and_is_in_one_set(tmp_path):
+    found = named(tmp_path, "train/train.csv train/val.csv test/a.csv")
+    assert found == {"train": "train/train.csv", "eval": "train/val.csv", "test": "test/a.csv"}
+    assert named(tmp_path, "", "test") == {"train": "train/train.csv", "eval": "test/a.csv"}
+    twice = [str(tmp_path / "test"), str(file := tmp_path / "test" / "a.csv")]
+    assert sets.file_sets(twice, None, {}) == {"train": [file]}
+    with pytest.raises(UsageError, match="packed and unpacked"):
+        named(tmp_path, "train/train.csv.gz")
+
+
+@needs("transformers", "pyarrow")
+def test_the_final_set_of_labelled_text_is_not_its_eval_set(tmp_path):
+    write, build, numbers_in = reader("labelled text", tmp_path / "tokenizer")
+    (folder := tmp_path / "sets").mkdir()
+    write(folder / "train", range(40, 80)), write(folder / "test", range(80, 90))
+    keys = {"path": str(folder), "test_path": str(folder / "test.csv")}
+    found = numbers_by_set(build(**keys), numbers_in)
+    assert found["test"] == {*range(80, 90)} and len(found["eval"]) == 4
+    with pytest.raises(UsageError, match="Leave one of them out"):
+        build(**keys, eval_path=keys["test_path"])
+
+
+BUILDERS = {}
+
+
+def built(name, keys, previous=None):
+    return BUILDERS[name](**keys, previous=previous)
+
+
 def test_of_equal_examples_the_same_ones_stay_held_out():
     labels, learnt = np.arange(60) % 2, {}
     keys = sets.example_keys(np.arange(60) % 6)
@@ -167,6 +256,7 @@ def named(folder, files, eval_path=None, **options):
     [
         ("de/train.txt en/train.txt", "de/val.txt en/val.txt"),
         ("a.txt b.txt c.txt", "a_test.txt"),
+        ("reviews.txt", "held-out.txt"),
         ("a.py b.py c.py test_it.py train.py", ""),
         ("dev_log_1.txt dev_log_2.txt", ""),
         ("contest.txt interval.txt", ""),

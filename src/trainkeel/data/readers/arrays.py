@@ -15,7 +15,7 @@ from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import write_atomically
 from trainkeel.data.cache import cache_dir
 from trainkeel.data.fingerprint import fingerprint_files
-from trainkeel.data.readers.sets import EVAL_NAMES, entries, existing, name_sets
+from trainkeel.data.readers.sets import EVAL_NAMES, Naming, entries, existing, name_sets
 from trainkeel.data.source import ArraySource, Data
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _our_names(keys: list[str]) -> dict[str, str]:
         return ours
     keras = {key.lower(): key for key in keys}
     given = [Path(name) for name in ("train", *EVAL_NAMES) if f"x_{name}" in keras]
-    sets = name_sets(given, labelled=lambda name: f"y_{name}" in keras)
+    sets = name_sets(given, Naming(), labelled=lambda name: f"y_{name}" in keras)
     return {
         keras[key]: name + ending
         for name, found in sets.items()

@@ -36,6 +36,7 @@ _NUMBER = {m: rf"^[-+]?({whole}([{m}]\d*)?|[{m}]\d+)(e[-+]?\d+)?$" for m, whole 
 _SPELLINGS = {"[\xa0\u202f\u2009'\u2019]": " ", "\u2212": "-", "^true$": "1", "^false$": "0"}
 _AMOUNT = r"^[^\pL\d]{0,2}\d[-+\d.,e ]*(\W|\s\pL{1,4})?$"  # also $5, 50% and 12 kg
 _DATE = r"^(\d{1,4}[-/. ]+(\d\d?|\pL{3,9})|\pL{3,9}\.? \d\d?)[-/., ]+\d{2,4}(\D|$)"
+_DATE += r"|^\d{4}[-/]\d\d?[-/]\d\b"
 _INDEX = re.compile(r"Unnamed: 0|__index_level_|0 \(unnamed\)")  # as pandas and R save theirs
 _ID = re.compile(r"(?i:^(idx|index|no|nr|row[ _]?(no|number)?)\.?$|(^|[^a-z])id$)|[a-z]I[dD]$")
 
@@ -136,6 +137,7 @@ class Coding:
             lambda file: encodings([file], self.encoding, learnt)[0],
             learnt.get("header", "auto") if self.header == "auto" else self.header,
             learnt.get("quoting", "auto") if self.quoting == "auto" else self.quoting,
+            labelled,
         )
         if not (labelled or options.header) and learnt.get("width") == 2:
             options.delimiters = learnt.get("delimiter", ",")  # one column can't show its own
@@ -259,7 +261,9 @@ class Coding:
         mark = self._mark or self.learnt.get("decimal", shown)
         if doubt := cells.get("?,") or cells.get("?."):
             mark = mark or ("." if sheet.delimiter == "," and "?," not in cells else None)
-            if mark is None:
+            # A file with another delimiter may come from a country with the other mark.
+            is_foreign = sheet.delimiter != self.learnt.get("delimiter", sheet.delimiter)
+            if mark is None or (is_foreign and len(sheet.names) > 1 and not (shown or self._mark)):
                 problem = "which could have decimals or thousands: data.decimal is point or comma"
                 self._note(f"{doubt}, {problem}.", "decimal", "point")
             elif shown not in (None, mark):
@@ -272,12 +276,14 @@ class Coding:
         """Since 1970. Only the year-first order is read, since 01/02 is another day in the US."""
         column = pc.ascii_upper(pc.replace_substring(_usual(sheet, name), "/", "-"))
         column = pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")  # ns would end in 2262
+        column = pc.replace_substring_regex(column, r"([- ])(\d)\b", r"\10\2")  # 2024/1/2 9:05
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 ticks = column.cast(pa.timestamp("us", zone)).cast(pa.int64())
                 sheet.columns[name] = pc.divide(ticks.cast(pa.float64(), safe=False), 86400e6)
                 return
-        problem = f"{sheet.path}, column {name!r}, has dates, such as {column.drop_null()[0]}."
+        example = _text(sheet, name).filter(column.is_valid())[0]
+        problem = f"{sheet.path}, column {name!r}, has dates, such as {example}."
         self._note(f"{problem} Write all as 2024-01-31 or 2024-01-31 13:45.", "ignore", name)
         sheet.columns[name] = pa.chunked_array([np.zeros(len(column))])
 

@@ -16,57 +16,77 @@ from trainkeel.data.cache import remembered
 
 PIECE = 2**16
 MOST_BYTES_DETECTED = 2**26
-_UNICODE_OR_WINDOWS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# What other scripts, and UTF-8, look like in Windows-1252. Quotes and dashes don't count.
-_ODD = r"[^\0-\x7f\xa0«»\u2013-\u2019“”•…]"
-_GIBBERISH = re.compile(rf"{_ODD}{{3,}}|(?<!\w){_ODD}{{2}}(?!\w)|Ã[¡-¿]|â€.")
-_FIX = "If it is text, save it as UTF-8, or set data.encoding, as in cp1251, cp1250 or gbk."
+WESTERN = "Windows-1252"
+_FIX = "If it is text, save it as UTF-8, or set data.encoding, as in cp1250, cp1251 or cp1254."
+
+# How other code pages look in the Western one. Quotes and dashes tell nothing, nor do letters
+# such as é, which most Latin code pages share.
+_HIGH = r"[^\0-\x7f\xa0«»\u2013-\u2019“”•…]"
+_TELLING = re.compile(rf"{_HIGH}(?<![áéíóúäöüçâîšžß])", re.IGNORECASE)
+_MISPLACED = re.compile(
+    rf"""{_HIGH}{{3}} | (?<={_HIGH}{{2}}). | (?<!\w){_HIGH}{{2}}(?!\w)  # other scripts
+    | (?<!\w)[æêëìïñòõùû](?!\w) | (?<=[a-z])[¢¤¼½‡\u201a]  # one letter of those, and DOS
+    | Ã[¡-¿] | (?<=Ã)[¡-¿] | (?<=â)€  # UTF-8
+    # Czech
+    | [ìù]\w | (?<!\w)[èò]\w | è([aeiouk]|sk|\w*[áí]) | (?<=[áu])è(?!\w\w?e) | (?<=[nv])ì
+    | ø(i|\w*[áíšž]) | (?<=[bptv])øe | (?<=[aáo])ø | (?<=e)ò | ò[aeiou]
+    # Polish
+    | (?<=[a-zóê])[³¹¿¾ºŸ][a-z] | [£³¯¿][aeuóy](?!\w*[?¿]) | (?<=[aeiouóy])³ | (?<=[cjknwz])¹
+    | œ[^\Wui] | ñ(?![aeiouáéíóú]) | (?<=[aeiuyœ])æ | (?<=[ijz])ê(?!t) | ê[bdkw³¿œ]
+    | õ(?!e) | (?<![dm])û(?!\w) | û[bfghjksvz] | (?<=f)û  # Hungarian
+    | [ýþð] | (?<![çmhl])ã(?!\w) | (?<=[^\Waeiou])ë  # Turkish, Romanian and Lithuanian
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def encodings(files: list[Path], given: str | None, learnt: dict[str, Any]) -> list[str]:
     """Returns each file's encoding. `given` is data.encoding.
 
-    A run stores its code page in `learnt`, and from then on reads with it whatever isn't Unicode.
+    What isn't Unicode is in the run's code page, which is stored in `learnt`. Unless someone has
+    named it, that is the Western one, and a file that reads badly in it is refused.
     """
     if given:
         learnt["encoding"] = given
-        return [given] * len(files)
-    stored, names = learnt.get("encoding", "utf"), []
-    for file, (name, doubt) in zip(files, remembered(_detect, files), strict=True):
-        if name == "cp1252" and not stored.lower().startswith("utf"):
-            name = stored
-        elif doubt:
-            raise UsageError(f"{file} isn't UTF-8, and as Windows-1252 it has {doubt!r}. {_FIX}")
-        if name == "cp1252" or "encoding" not in learnt:
-            learnt["encoding"] = name
-        names.append(name)
+        if given.lower().startswith("utf") or learnt.get("released"):
+            return [given] * len(files)
+    stored = learnt.get("encoding", "utf")
+    page = WESTERN if stored.lower().startswith("utf") else stored
+    found = remembered(_detected_encoding, files)
+    found = [given or "utf-8" if name in (None, "ascii") else name for name in found]
+    names = [name if name.startswith(("utf", "iso2022")) else page for name in found]
+    western = [file for file, name in zip(files, names, strict=True) if name == WESTERN]
+    for file, odd in zip(western, remembered(_not_western, western), strict=True):
+        if odd and not given:
+            raise UsageError(f"{file} isn't UTF-8, and as {WESTERN} it has {odd!r}. {_FIX}")
+    learnt["encoding"] = page if page in names else learnt.get("encoding", names[0])
     return names
 
 
-def _detect(path: Path) -> tuple[str, str | None]:
-    """Returns the encoding, and a piece of the text if that is gibberish."""
+def _detected_encoding(path: Path) -> str | None:
+    """Only its word on Unicode is sure. A table has too few words to show its code page."""
+    era = chardet.EncodingEra.MODERN_WEB
+    detector = chardet.UniversalDetector(encoding_era=era, max_bytes=MOST_BYTES_DETECTED)
     with _refusing(path), opened(path) as file:
-        content = file.read(MOST_BYTES_DETECTED + 1)
-    if content.isascii() and b"\0" not in content:  # there is nothing to detect, so save the time
-        return "utf-8", None
-    found = chardet.detect(
-        content, max_bytes=MOST_BYTES_DETECTED, include_encodings=_UNICODE_OR_WINDOWS
-    )
-    name = codecs.lookup(found["encoding"] or "utf-8").name
-    return name, _gibberish(content) if name == "cp1252" else None
+        while not detector.done and (piece := file.read(PIECE)):
+            detector.feed(piece)
+    return (name := detector.close()["encoding"]) and codecs.lookup(name).name
 
 
-def _gibberish(content: bytes) -> str | None:
-    text = content.decode("cp1252", "replace")
-    odd, accented = _GIBBERISH.findall(text), len(text) - len(text.encode("ascii", "ignore"))
-    if 2 * sum(map(len, odd)) > accented:
-        return odd[0][:20]
-    # Czech or Turkish gives likely letters in unlikely words. Below this, a verdict is chance.
-    other = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB)
-    if other["confidence"] > 0.04 and (name := other["encoding"]):
-        words = zip(text.split(), content.decode(name, "replace").split(), strict=False)
-        return next((ours[:20] for ours, its in words if ours != its and its.isalpha()), None)
-    return None
+def _not_western(path: Path) -> str | None:
+    """Returns a piece of the text, if over a quarter of its telling characters are misplaced."""
+    count, odd, example = 0, 0, None
+    with _refusing(path), opened(path) as file:
+        while text := (file.read(PIECE) + file.readline(PIECE)).decode(WESTERN, "replace"):
+            # Turkish has no acute accents. Beside those, these letters are Icelandic or Czech.
+            usual = "ýþðÝÞÐ" if re.search("[áíóú]", text) else ""
+            for at in (m.start() for m in _TELLING.finditer(text) if m[0] not in usual):
+                count += 1
+                if _MISPLACED.match(text, at):
+                    odd, example = odd + 1, example or text[max(0, at - 8) : at + 12]
+            if 4 * odd > max(count, PIECE):  # so that a large file is refused quickly
+                break
+    return example if 4 * odd > count else None
 
 
 def read_text(path: Path, encoding: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _WHITES = {"I": (255, 1023, 4095, 65535), "F": (1, 255, 1023, 4095, 65535)}  # by Pillow's mode
 _USUAL_WHITE = {"I": 65535, "F": 1}
 _NO_WHITE = {"I": 2.0**32, "F": 2.0**128}  # until the peaks are known
+_SET_AND_NOUN = re.compile(rf"(?i)({'|'.join(sets.EVAL_NAMES)})[-_ ]?(set|data|images)")
 _CHOOSE = "Set data.path to the one to train on, and data.eval_path to the one to evaluate on."
 
 
@@ -72,20 +74,24 @@ def image_folder(
     names = known or _classes(root, found)
     everything = Images(files, _numbered(files, found, names), size, channels, whites, "label")
     everything.fingerprint()  # names a file that can't be read
-    keys = sets.example_keys(remembered(checksum, files))
+    keys = _keys(files)
     places = [_printable(str(file.relative_to(root))) for file in files]
     fraction = 0 if others else eval_fraction
     held = sets.hold_out(everything.labels, keys, places, learnt, fraction, folds, fold)
 
     sources: dict[str, Any] = {"eval": everything.part(held)} if held.any() else {}
+    evaluated: list[Path] = []
     for name, folder in others.items():
         theirs, found = _scan(folder := _unwrapped(folder, names), entries(folder))
         images = replace(everything, files=theirs, labels=_numbered(theirs, found, names))
         sources["other" if name in sources else name] = images  # a fold takes the name eval
+        evaluated += theirs
+    sets.record_division(files, evaluated, learnt)
     train = everything.part(~held)
     if flip or shift:
         train = AugmentedImages(**vars(train), flip=flip, shift=shift)
     peaks = [images.check() for images in (train, *sources.values())]
+    sets.check_not_moved(keys[~held], _keys(evaluated), learnt=learnt)
     for mode in () if white or derived else _WHITES:  # all sets share this dict
         if peak := max(found.get(mode, 0) for found in peaks):
             whites[mode] = next((w for w in _WHITES[mode] if peak < w * 1.001), peak)
@@ -193,6 +199,10 @@ def _pixels(image: Image.Image, size: int, channels: int, whites: dict[str, floa
     return np.asarray(image).reshape(size, size, channels)
 
 
+def _keys(files: list[Path]) -> np.ndarray:
+    return sets.example_keys(remembered(checksum, files))
+
+
 def _folders(root: Path) -> list[Path]:
     return [path for path in entries(root) if path.is_dir()]
 
@@ -217,11 +227,14 @@ def _sets(
 ) -> tuple[Path, list[Path], dict[str, Path]]:
     """Returns the folder of the training classes, what to read in it, and the eval folders."""
     folders = _folders(root)
-    named = {"train": folders}
+    named, released = {"train": folders}, learnt.get("released", False)
     # A folder of images is a class, even blood_test/, unless it is named just as a set is.
-    if learnt["by_name"] and any(_folders(f) or _is_eval(f) for f in folders):
+    spelt_out = not released and any(_SET_AND_NOUN.fullmatch(f.name) for f in folders)
+    if learnt["by_name"] and (spelt_out or any(_folders(f) or _is_eval(f) for f in folders)):
         has_train = any(folder.name.lower() == "train" and _folders(folder) for folder in folders)
-        named |= sets.name_sets(folders, given, labelled=_folders, free_names=not has_train)
+        named |= sets.name_sets(
+            folders, sets.Naming(given, not has_train, False, released), _folders
+        )
     trained = named.pop("train")
     left_out = {*folders} - {*trained}
     nested = bool(left_out) and all(_folders(f) or "train" in f.name.lower() for f in trained)
@@ -234,7 +247,7 @@ def _sets(
     inside = [entry for entry in entries(root) if entry.resolve() not in left_out]
     inner = (found for folder in filter(Path.is_dir, inside) for found in _folders(folder))
     if learnt["by_name"] and (stray := next(filter(_is_eval, inner), None)):
-        raise UsageError(f"{stray} is named for a set, but lies inside a class. {_CHOOSE}")
+        raise UsageError(f"{stray} is a set inside a class. Arrange them as train/cat, test/cat.")
     return root, inside, others
 
 
@@ -277,7 +290,10 @@ def _numbered(files: list[Path], classes: list[str], names: list[str]) -> np.nda
     numbers = {name: number for number, name in enumerate(names)}
     for file, name in zip(files, classes, strict=True):
         if name not in numbers:
-            raise UsageError(f"{file} is of the class {name!r}, which training doesn't have.")
+            raise UsageError(
+                f"{file} is of the class {name!r}, which training doesn't have. Remove that "
+                "folder, or set data.path to the training set's."
+            )
     return np.array([numbers[name] for name in classes], np.int64)
 
 

@@ -12,19 +12,24 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from trainkeel.base.errors import UsageError
+from trainkeel.data.cache import remembered
 
 log = logging.getLogger(__name__)
 
 EVAL_NAMES = ("eval", "val", "valid", "validation", "test")  # the first found is the eval set
-DECISIONS = ("by_name", "split", "test_split", "encoding")  # the keys of `learnt` that a run keeps
+# The keys of `learnt` that a run keeps. A released run keeps the rules that it began with.
+DECISIONS = ("by_name", "released", "split", "test_split", "trained", "encoding", "origin")
 MOST_LISTED = 10_000
+MOST_TRAINED_KEYS = 2000
 FEW_CLASSES = 20
 
 _SET_WORD = re.compile(  # as in Training, seg_test, valset and ptb.valid.txt
@@ -37,6 +42,43 @@ _EDGE = 4096  # the tokens at each end of a held-out text by which it is recogni
 _NEW_RUN = "Set data.eval_path to data that it never trained on, or use a new run.dir."
 
 Paths = str | list[str]
+
+
+class Division(NamedTuple):
+    """How one reader has divided its files. `learnt` will say which part of `trained` is held."""
+
+    trained: list[Path]
+    evaluated: list[Path]
+    learnt: dict[str, Any]
+
+
+_divisions: ContextVar[list[Division]] = ContextVar("divisions")
+
+
+@contextmanager
+def recording_divisions() -> Iterator[list[Division]]:
+    """Collects those of the readers that are called within."""
+    token = _divisions.set([])
+    try:
+        yield _divisions.get()
+    finally:
+        _divisions.reset(token)
+
+
+def record_division(trained: list[Path], evaluated: list[Path], learnt: dict[str, Any]) -> None:
+    _divisions.get([]).append(Division(trained, evaluated, learnt))
+
+
+def leaked_file(trainer: Division, holder: Division) -> Path | None:
+    """Returns a file of which `trainer` trains on examples that `holder` holds out."""
+    own, other = (
+        [division.learnt.get(key) or {"eval": 0} for key in ("split", "test_split")]
+        for division in (holder, trainer)
+    )
+    differ = own != other or holder.trained != trainer.trained
+    in_part = holder.trained if differ and any(split["eval"] for split in own) else []
+    leaked = {*trainer.trained} - {*without(trainer.trained, holder.evaluated + in_part)}
+    return None if trainer.learnt.get("released") else min(leaked, default=None)
 
 
 def decisions(stored: dict[str, Any] | None) -> dict[str, Any]:
@@ -80,8 +122,9 @@ def file_sets(
     free_names: bool = False,
     shards: bool = False,
 ) -> dict[str, list[Path]]:
-    """Returns the files of each set, with "train" first. No evaluated file is among those.
+    """Returns the files of each set, with "train" first.
 
+    No evaluated file is among those, unless all are, which a training job refuses.
     Of a folder's or a glob's files, only the `wanted` ones are read. A file that data.path lists
     itself is trained on whatever its name, unless it is one of `shards`.
     """
@@ -89,46 +132,70 @@ def file_sets(
     listed, found = _files("data.path", path, wanted, kind)
     given = _files("data.eval_path", eval_path, wanted, kind)[1] if eval_path else []
     named = [file for file in found if shards or file not in listed]
-    sets: dict[str, list[Path]] = {"train": named}
+    sets, released = {"train": named}, learnt.get("released", False)
     if learnt.get("by_name", True):
-        sets |= name_sets(named, given, labelled=labelled, free_names=free_names, shards=shards)
+        sets |= name_sets(named, Naming(given, free_names, shards, released), labelled)
     trained = {*sets["train"]} | ({*found} - {*named})
     sets["train"] = [file for file in found if file in trained]
     if given:
+        for name in () if released else sets.keys() - {"train"}:  # a final set can't choose a step
+            sets[name] = without(sets[name], given)
+        sets = {name: some for name, some in sets.items() if some or name == "train"}
         sets["eval"] = given
-    evaluated = {_identity(file) for name in sets if name != "train" for file in sets[name]}
-    kept = [file for file in sets["train"] if not (evaluated and _identity(file) in evaluated)]
-    if kept:
-        return sets | {"train": kept}
-    if not {*map(_identity, found)} <= {*map(_identity, given)}:
-        raise UsageError(
-            f"data.path has only files for evaluation, such as {found[0]}. Give it those to train "
-            "on, and these to data.eval_path."
-        )
-    # This is how eval.py is given other data when the training data is gone.
-    log.warning("data.eval_path is all of data.path, so no example is held out of training.")
-    return {"train": found, "eval": given}
+    evaluated = [file for name in sets if name != "train" for file in sets[name]]
+    sets["train"] = without(sets["train"], evaluated)
+    if not sets["train"]:
+        if without(found, given):
+            raise UsageError(
+                f"data.path has only files for evaluation, such as {found[0]}. Give it those to "
+                "train on, and these to data.eval_path."
+            )
+        # This is how eval.py is given other data when the training data is gone.
+        sets = {"train": found, "eval": given}
+    if not released:
+        sets["train"] = _each_once(sets["train"])
+        keys = (np.array(remembered(_file_key, some), "u8") for some in (sets["train"], evaluated))
+        check_not_moved(*keys, learnt=learnt, kind="files")
+    record_division(sets["train"], evaluated, learnt)
+    return sets
+
+
+def without(files: list[Path], others: Sequence[Path]) -> list[Path]:
+    """Returns the files that are none of `others`, under any name."""
+    taken = {*map(_identity, others)}
+    return [file for file in files if not (taken and _identity(file) in taken)]
+
+
+def _each_once(files: list[Path]) -> list[Path]:
+    """A file that was read twice would land on both sides of a split."""
+    for file in sorted({*files} & {file.with_name(f"{file.name}.gz") for file in files}):
+        raise UsageError(f"data.path has {file} both packed and unpacked. Remove one of them.")
+    return list({_identity(file): file for file in files}.values())
+
+
+def _file_key(path: Path) -> int:
+    with path.open("rb") as file:
+        return xxhash.xxh3_64_intdigest(file.read(2**16), path.stat().st_size)
+
+
+class Naming(NamedTuple):
+    """What decides how names are understood."""
+
+    given: Sequence[Path] = ()  # data.eval_path, which takes the eval set's place
+    free_names: bool = False  # of documents or classes, among which test_tube needn't be a set
+    shards: bool = False  # those with no set's name are trained on, even beside a train set
+    released: bool = False
 
 
 def name_sets(
-    paths: list[Path],
-    given: Sequence[Path] = (),
-    *,
-    labelled: Callable[[Path], Any] = lambda path: True,
-    free_names: bool = False,
-    shards: bool = False,
+    paths: list[Path], naming: Naming, labelled: Callable[[Path], Any]
 ) -> dict[str, list[Path]]:
-    """Divides `paths` into "train", "eval" and further sets, by their names and their folders'.
-
-    `given` is data.eval_path, which takes the eval set's place. With `free_names`, the paths are
-    documents or classes, among which test_tube needn't be a set. Beside a train set, a path that
-    is named for no set is left out, unless it is one of `shards`.
-    """
+    """Divides `paths` into "train", "eval" and further sets, by their names and their folders'."""
     if not paths:
         return {}
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
     parts = {path: path.absolute().relative_to(root).parts for path in paths}
-    names = _set_names(parts, free_names, shards, settled=bool(given))
+    names, given, shards = _set_names(parts, naming), naming.given, naming.shards
     if len({*names.values()}) == 1 and not shards:  # the word is the corpus's own, as in dev_log_1
         return {"train": paths}
     sets = {name: [p for p in paths if names[p] == name] for name in EVAL_NAMES}
@@ -139,8 +206,7 @@ def name_sets(
     held = [name for name in sets if sets[name]]
     if given and held and not (shards and held[0] == "test"):
         names |= dict.fromkeys(sets[held.pop(0)], "unused")
-    evaluated = {_identity(path) for path in given}
-    if unused := [p for p in paths if names[p] == "unused" and _identity(p) not in evaluated]:
+    if unused := without([path for path in paths if names[path] == "unused"], given):
         shown = ", ".join(os.path.join(*parts[path]) for path in unused[:5])
         log.warning(f"Of {root}, {len(unused):,} are in no set, and are left out: {shown}.")
     result = {"train": [path for path in paths if names[path] == "train"]}
@@ -150,19 +216,17 @@ def name_sets(
     return result
 
 
-def _set_names(
-    parts: dict[Path, tuple[str, ...]], free_names: bool, shards: bool, settled: bool
-) -> dict[Path, str]:
-    """Returns each path's set, or "unused". The outermost name that gives a set decides."""
+def _set_names(parts: dict[Path, tuple[str, ...]], naming: Naming) -> dict[Path, str]:
+    """Returns each path's set, or "unused". The outermost name that holds it out decides."""
     groups: dict[str, dict[Path, tuple[str, ...]]] = {}
     for path, (first, *rest) in parts.items():
         groups.setdefault(first, {})[path] = tuple(rest)
-    words = _set_words(list(groups), free_names)
+    words, shards = _set_words(list(groups), naming), naming.shards
     has_train, exact = ["train"] in words.values(), {first.lower() for first in groups}
     names: dict[Path, str] = {}
     for first, group in groups.items():
         found = words[first]
-        if len(found) > 1 and not settled:
+        if len(found) > 1 and not naming.given:
             raise UsageError(
                 f"By its name, {first} may be for training or for evaluation. Set data.eval_path "
                 f"to what is to be evaluated on, or rename it. See {next(iter(group))}."
@@ -173,16 +237,18 @@ def _set_names(
             names |= dict.fromkeys(group, "unused")
         elif name and name != "train":
             names |= dict.fromkeys(group, first.lower() if first.lower() in EVAL_NAMES else name)
-        elif all(group.values()) and first.lower() != "train":  # a folder, which may hold sets
-            names |= _set_names(group, free_names, shards, settled)
+        elif all(group.values()) and not (naming.released and first.lower() == "train"):
+            names |= _set_names(group, naming)  # a folder, which may hold sets
         else:
             names |= dict.fromkeys(group, "train")
     return names
 
 
-def _set_words(names: list[str], free_names: bool) -> dict[str, list[str]]:
+def _set_words(names: list[str], naming: Naming) -> dict[str, list[str]]:
     """Returns the sets that each name in one folder speaks of: none, unless one is held out."""
     lower = {name: re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in names}
+    if not naming.released:
+        lower = {name: re.sub("h[eo]ld.?out|devtest", "test", lower[name]) for name in names}
     words = {
         name: sorted({word.replace("dev", "val") for word in _SET_WORD.findall(lower[name])})
         for name in names
@@ -191,7 +257,7 @@ def _set_words(names: list[str], free_names: bool) -> dict[str, list[str]]:
     speaking = [found for found in words.values() if found]
     shared = {word for word in ("train", *EVAL_NAMES) if all(word in found for found in speaking)}
     words = {name: [w for w in found if w not in shared] or found for name, found in words.items()}
-    if free_names and not (["train"] in words.values() and 2 * len(speaking) >= len(names)):
+    if naming.free_names and not (["train"] in words.values() and 2 * len(speaking) >= len(names)):
         # Here a name is sure only if others have the rest of it too, as with a.txt and a_test.txt.
         stems = {name: _SET_WORD.sub("*", _SUFFIXES.sub("", lower[name])) for name in names}
         rests = {name: {*re.findall("[a-z]+", stem)} - _FILLERS for name, stem in stems.items()}
@@ -281,8 +347,7 @@ def hold_out(
         learnt[entry] = {"train": len(labels), "eval": 0, "held_out": []}
         return np.zeros(len(labels), bool)
     before, keys = learnt.get(entry), _without_repeats(keys)
-    stored = base64.b64decode((before or {}).get("keys", ""))
-    never_trained = np.isin(keys, np.frombuffer(stored, "<u8"))
+    never_trained = np.isin(keys, stored := _unpacked((before or {}).get("keys", "")))
     is_kept = before and before.get("rule") == rule
     if is_kept:
         held = never_trained
@@ -303,10 +368,35 @@ def hold_out(
             f"The data or its split has changed, and the {name} set would have examples that this "
             f"run may have trained on. {_NEW_RUN.replace('eval', name)}"
         )
-    stored = stored if is_kept else keys[held].astype("<u8").tobytes()
-    learnt[entry] = record | {"rule": rule, "keys": base64.b64encode(stored).decode()}
+    learnt[entry] = record | {"rule": rule, "keys": _packed(stored if is_kept else keys[held])}
     log.info(f"Holding out {record['eval']:,} of {len(held):,} examples, as the {name} set.")
     return held
+
+
+def check_not_moved(
+    train: np.ndarray, *held: np.ndarray, learnt: dict[str, Any], kind: str = "examples"
+) -> None:
+    """Refuses keys that have left training for an eval set, as when a user splits the data anew.
+
+    The smallest keys are stored, which are a random sample of all that the run has trained on.
+    """
+    if learnt.get("released"):
+        return
+    stored, evaluated = learnt.get("trained", {}), np.concatenate([train[:0], *held])
+    before = _unpacked(stored.get(kind, ""))
+    if len(suspects := before[np.isin(before, evaluated)]) and not np.isin(suspects, train).all():
+        raise UsageError(f"The eval data has {kind} that this run has trained on. {_NEW_RUN}")
+    sample = np.unique(np.sort(train)[:MOST_TRAINED_KEYS])
+    sample = np.union1d(before, sample[~np.isin(sample, evaluated)])[:MOST_TRAINED_KEYS]
+    learnt["trained"] = stored | {kind: _packed(sample)}
+
+
+def _packed(keys: np.ndarray) -> str:
+    return base64.b64encode(keys.astype("<u8").tobytes()).decode()
+
+
+def _unpacked(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u8")
 
 
 def _share(labels: np.ndarray, fraction: float, name: str) -> np.ndarray:

@@ -51,6 +51,7 @@ class Options:
     encoding: Callable[[Path], str]
     header: bool | str
     quoting: bool | str
+    labelled: bool
     words: list[str] | None = None  # if given, the other columns may be parsed as numbers
     delimiters: str = "\t;|, "
 
@@ -81,9 +82,10 @@ class Sheet:
                 raise UsageError(f"{self.path}: {name!r} ({wanted[name]}) could be any of {same}.")
         if absent := [name for name in wanted if not found[name]]:
             listed = " or ".join(f"{name!r} ({wanted[name]})" for name in absent[:50])
+            fix = "If its first row is mistaken, set data.header. Positions count from 0."
             raise UsageError(
                 f"{self.path} has no column {listed}. {did_you_mean(absent[0], self.names[:100])} "
-                "If its first row is mistaken, set data.header. Positions count from 0."
+                + ("For a gap, give the key with null." if is_jsonl(self.path) else fix)
             )
         return {name: same[0] for name, same in found.items()}
 
@@ -375,8 +377,9 @@ class _Delimited:
         rows, width = [line.split(self.delimiter) for line in lines], len(self.names)
         if len(rows) < 2 or width < 2 or min(map(len, rows)) < width:
             return False
-        # Prose has commas, so with them the width alone tells little.
+        # Prose has commas, so the width alone tells little. But with no labels, it is all there is.
         telling = self.delimiter == "\t" or (width > 2 and "\n" in cells[-1])
+        telling |= not self.options.labelled
         return (telling and max(map(len, rows)) == width) or any(
             {row[end].strip() for row in rows} <= {row[end] for row in self.top} for end in (0, -1)
         )

@@ -51,8 +51,9 @@ def table(
     others = coding.file_sets(path, eval_path)
     sheet = coding.read(others.pop("train"))
     labels, fraction = coding.labels(sheet), 0 if others else eval_fraction
-    keys = sets.example_keys(*(_as_numbers(sheet.columns[name]) for name in learnt["columns"]))
-    held = sets.hold_out(labels, keys, sheet.rows, learnt, fraction, folds, fold)
+    held = sets.hold_out(
+        labels, keys := _keys(sheet, learnt), sheet.rows, learnt, fraction, folds, fold
+    )
     if folds and "eval" in others:
         others["other"] = others.pop("eval")
     if "mean" not in learnt:
@@ -65,9 +66,11 @@ def table(
     whole = arrays(sheet, labels)
     train = Rows(sheet, whole, ~held)
     found: dict[str, Any] = {"eval": Rows(sheet, whole, held)} if held.any() else {}
+    evaluated = []
     for name, files in others.items():
-        sheet = coding.read(files)
+        evaluated.append(_keys(sheet := coding.read(files), learnt))
         found[name] = Rows(sheet, arrays(sheet, coding.labels(sheet)))
+    sets.check_not_moved(keys[~held], *evaluated, learnt=learnt)
     classes = learnt.get("class_names")
     return Data(train, found.pop("eval", None), classes and len(classes), found, classes, learnt)
 
@@ -84,6 +87,10 @@ class Rows(ArraySource):
 def _each(sheet: Sheet) -> Any:
     """Returns the `map` to use over columns. Threads pay only for long ones."""
     return in_threads if len(sheet.rows) > 20_000 else map
+
+
+def _keys(sheet: Sheet, learnt: dict[str, Any]) -> np.ndarray:
+    return sets.example_keys(*(_as_numbers(sheet.columns[name]) for name in learnt["columns"]))
 
 
 def _as_numbers(column: Any) -> np.ndarray:
