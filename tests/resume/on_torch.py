@@ -1,3 +1,5 @@
+import copy
+
 import torch
 from torch import nn
 
@@ -19,6 +21,7 @@ class Fading(nn.Module):
         self.calls, self.mean, self.generator = 0, torch.zeros(()), torch.Generator().manual_seed(1)
 
     def forward(self, x):
+        self.too_large_to_save = x.detach().repeat(100, 1)
         if self.training:
             self.calls += 1
             self.mean = 0.9 * self.mean + 0.1 * x.detach().mean()
@@ -65,7 +68,7 @@ class Addressed(Classify):
 
 class OptimizerOnTheTask(Classify):
     def init(self, rng):
-        model = self.setup.model()
+        model = self.setup.model().train()
         self.optimizer = torch.optim.Adam(model.parameters())
         return {"model": model}
 
@@ -75,6 +78,33 @@ class OptimizerOnTheTask(Classify):
         (stats["loss"].total / stats["loss"].weight).backward()
         self.optimizer.step()
         return state, stats
+
+
+class Averages:
+    """The usual average on torch: a copy of the model. It also changes the model once a process."""
+
+    installed = False
+
+    def on_start(self, run):
+        self.copy = copy.deepcopy(run.state["model"]).requires_grad_(False)
+        if not self.installed:
+            run.state["model"].register_forward_hook(lambda _, __, output: output * 0.9)
+            self.installed = True
+
+    def after_step(self, run):
+        for own, new in zip(self.copy.parameters(), run.weights.values(), strict=True):
+            own.lerp_(new, 0.1)
+
+    def after_evaluation(self, run, metrics):
+        run.evaluate("average", self.copy.state_dict())
+
+
+class AveragesLate:
+    average = None
+
+    def after_step(self, run):
+        self.average = self.average or torch.optim.swa_utils.AveragedModel(run.state["model"])
+        self.average.update_parameters(run.state["model"])
 
 
 class WarmsUp(Classify):

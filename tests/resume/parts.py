@@ -1,6 +1,7 @@
 """Tasks, hooks and sources as a stranger would write them. No framework is imported here."""
 
 import collections
+import dataclasses
 import os
 import random
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from tests.samples.plain import Softmax
 from tests.samples.sources import Blobs
+from trainkeel.stats import Max
 
 OUTSIDE = {"steps": 0, "reads": 0}  # no checkpoint can see a global variable
 
@@ -38,9 +40,9 @@ class Drifting(Blobs):
         return inputs + np.float32(os.environ.get("DRIFT", 0)), label
 
 
+@dataclasses.dataclass(slots=True)
 class Annealer:
-    def __init__(self):
-        self.value = 1.0
+    value: float = 1.0
 
 
 class KeepsAttributes(Softmax):
@@ -53,7 +55,8 @@ class KeepsAttributes(Softmax):
         self.python.seed(3)
         self.same_generator = self.numpy
         self.recent, self.counts = collections.deque(maxlen=3), collections.Counter()
-        self.mean = np.zeros(1)
+        self.mean, self.made_later = np.zeros(1), {}
+        self.lengths = collections.defaultdict(lambda: 1)
 
     def train_step(self, state, batch, rng):
         self.calls += 1
@@ -63,7 +66,16 @@ class KeepsAttributes(Softmax):
         self.recent.append(self.python.random() + self.same_generator.random())
         self.counts[self.mode] += 1
         self.mean += batch["inputs"].mean() / 100
-        parts = [self.annealer.value, sum(self.recent), self.counts["a"] / 9, self.mean[0]]
+        self.made_later.setdefault(self.mode, Annealer()).value *= 0.9
+        self.lengths[self.calls // 8] += 1
+        parts = [
+            self.annealer.value,
+            self.made_later[self.mode].value,
+            self.lengths[self.calls // 8] / 9,
+            sum(self.recent),
+            self.counts["a"] / 9,
+            self.mean[0],
+        ]
         factor = 1 + (sum(parts) + self.warmed_up + self.numpy.random()) / 20
         return super().train_step(state, scaled(batch, factor), rng)
 
@@ -89,6 +101,32 @@ class Counter:
         self.total += run.step
         print(self.total, file=self.file)
         run.log({"total": self.total})
+
+
+class DropsOnce:
+    """It holds a path, which can't be saved, and a header, which mustn't be."""
+
+    def __init__(self, token):
+        self.token, self.dropped = token, False
+
+    def on_start(self, run):
+        self.note, self.header = run.path / "note.txt", {"Authorization": f"Bearer {self.token}"}
+
+    def after_step(self, run):
+        if run.step > 5 and not self.dropped:
+            run.lr_scale, self.dropped = run.lr_scale / 2, True
+
+
+class Lazy(Softmax):
+    def __init__(self, setup, factor=1.0):
+        super().__init__(setup)
+        self.factor, self.factors = factor, None
+
+    def train_step(self, state, batch, rng):
+        self.setup.lr_scale()
+        self.factors = np.full(12, self.factor) if self.factors is None else self.factors
+        state, stats = super().train_step(state, scaled(batch, self.factors), rng)
+        return state, stats | {"factor": Max(self.factors[0])}
 
 
 class SetsBeta:

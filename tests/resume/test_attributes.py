@@ -48,13 +48,35 @@ def test_a_task_and_a_hook_need_no_state_dict(task, processes, tmp_path):
 
 @pytest.mark.slow
 @needs_backend("torch")
-def test_a_modules_attributes_are_kept(tmp_path):
-    job = (*tiny("torch"), *blobs(), "model._target_=tests.resume.on_torch.fading")
+def test_modules_attributes_a_hooks_model_and_an_optimizer_on_the_task_are_kept(tmp_path):
+    own = "tests.resume.on_torch"
+    job = (*tiny("torch"), *blobs(), f"model._target_={own}.fading")
+    job += (f"task._target_={own}.OptimizerOnTheTask", f"+hooks.mine._target_={own}.Averages")
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
     whole.train()
     run.train(code=75, fault=Fault("SIGTERM", "step", 20))
     run.train()
     run.assert_equals(whole)
+
+
+@pytest.mark.slow
+@needs_backend("torch")
+def test_a_model_that_a_hook_makes_too_late_to_be_restored_is_refused(tmp_path):
+    run = Run(tmp_path, *tiny("torch"), "+hooks.mine._target_=tests.resume.on_torch.AveragesLate")
+    run.train(code=75, fault=Fault("SIGTERM", "step", 5))
+    assert "state of hooks.mine.average, which is made only" in run.train(code=2).output
+
+
+@pytest.mark.slow
+def test_a_flag_is_kept_but_not_a_secret_or_what_follows_from_a_changed_key(tmp_path):
+    hook = f"+hooks.mine._target_={PARTS}.DropsOnce", "+hooks.mine.token=${oc.env:MY_TOKEN}"
+    run = Run(tmp_path, *PLAIN, *blobs(), *hook, f"task._target_={PARTS}.Lazy", "schedule=constant")
+    env, drop = {"MY_TOKEN": "made-up-token-0123"}, "run.allow_changes=[task]"
+    run.train(code=75, fault=Fault("SIGTERM", "step", 14), env=env)
+    assert not any(env["MY_TOKEN"].encode() in content for content in run.files().values())
+    run.train("+task.factor=2.0", drop, env=env)
+    assert (run.curve("train/factor")[14], run.curve("train/factor")[21]) == (1, 2)
+    assert run.curve("train/lr")[40] == run.curve("train/lr")[14]
 
 
 def jax_run(folder, task, *more):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.harness import PLAIN, ROOT, Run, needs_backend, python, tiny
+from tests.harness import PLAIN, ROOT, Run, python
 from tests.resume import parts
 from tests.samples.sources import blobs
 from trainkeel.base.faults import Fault
@@ -68,14 +68,6 @@ def test_an_update_that_differs_is_refused_though_the_loss_is_the_same(tmp_path)
     assert "in its update of the weights" in run.train(code=2).output
 
 
-@needs_backend("torch")
-def test_an_optimizer_that_isnt_in_the_state_is_refused(tmp_path):
-    task = "task._target_=tests.resume.on_torch.OptimizerOnTheTask"
-    run = Run(tmp_path, *tiny("torch"), *blobs(), task)
-    stop(run, STOPS["between saves"])
-    assert "an optimizer in an attribute" in run.train(code=2).output
-
-
 def test_other_data_is_refused_on_any_number_of_processes(tmp_path):
     run = Run(tmp_path, *PLAIN, *blobs(), f"data.train._target_={PARTS}.Drifting")
     stop(run, STOPS["between saves"])
@@ -113,6 +105,12 @@ def test_changed_code_is_recorded_and_extending_keeps_the_last_evaluation(tmp_pa
     code.write_text(code.read_text().replace("* 2", "* -3"))
     run.train("train.steps=50", env=env)
     assert before.items() <= run.curves.items() and run.result["best"] == best
+
+
+def test_a_longer_run_under_a_constant_schedule_is_checked_all_the_same(tmp_path):
+    run = Run(tmp_path, *LOSES_STATE, "schedule=constant")
+    stop(run, STOPS["between saves"])
+    assert "the step differs" in run.train("train.steps=50", code=2).output
 
 
 def test_a_checkpoint_with_no_witness_resumes_unchecked(tmp_path):

@@ -4,28 +4,31 @@ Checkpoints use it to save what has changed. A traced or captured step uses it t
 value which it holds as a constant is out of date.
 """
 
-import builtins
 import random
 import sys
+from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkeel.base import tree, wire
 from trainkeel.base.arrays import is_array, spans_ranks, to_numpy
+from trainkeel.base.secrecy import scrub
 
 SMALL_ARRAY_BYTES = 2**16
 LARGEST_NUMPY_BYTES = 2**26
 LONGEST_CONTAINER = 100_000
+DEEPEST_NESTING = 12  # which also ends a cycle
 
 MISSING = object()  # the value of an attribute that an object doesn't have
 _SCALARS = type(None), int, float, str, bytes, np.number, np.bool_
 _CONTAINERS = list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict
+_NAMESPACES = SimpleNamespace, Namespace
 
 
 class Attribute(NamedTuple):
@@ -37,7 +40,15 @@ class Attribute(NamedTuple):
         own = getattr(self.owner, "__dict__", {})
         if self.key in own or self.key in own.get("_buffers", ()):
             return getattr(self.owner, self.key)
-        return getattr(type(self.owner), self.key, MISSING)
+        on_class = getattr(type(self.owner), self.key, MISSING)
+        is_slot = isinstance(on_class, MemberDescriptorType)
+        return getattr(self.owner, self.key, MISSING) if is_slot else on_class
+
+
+def values_of(holder: Any) -> dict[str, Any]:
+    """Returns `vars(holder)`, with its slots too."""
+    slots = [key for key in _slots(holder.__class__) if hasattr(holder, key)]
+    return getattr(holder, "__dict__", {}) | {key: getattr(holder, key) for key in slots}
 
 
 def find_objects(roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +57,7 @@ def find_objects(roots: Mapping[str, Any]) -> dict[str, Any]:
     queue = deque(roots.items())
     while queue:
         name, holder = queue.popleft()
-        if id(holder) in found or not hasattr(holder, "__dict__"):
+        if id(holder) in found:
             continue
         found[id(holder)] = name, holder
         if is_torch_module(holder):
@@ -63,10 +74,13 @@ def find_objects(roots: Mapping[str, Any]) -> dict[str, Any]:
     return dict(found.values())
 
 
-def find(roots: Mapping[str, Any]) -> dict[str, Attribute]:
-    """Every attribute of those objects, under a name such as `task.annealer.beta`."""
-    objects = find_objects(roots).items()
-    return {f"{name}.{key}": Attribute(each, key) for name, each in objects for key in _keys(each)}
+def find(objects: Mapping[str, Any]) -> dict[str, Attribute]:
+    """Returns every attribute of these objects, under a name such as `task.annealer.beta`."""
+    return {
+        f"{name}.{key}": Attribute(each, key)
+        for name, each in objects.items()
+        for key in _keys(each)
+    }
 
 
 def fingerprint(value: Any, read_tensors: bool = True) -> Any:
@@ -88,8 +102,19 @@ def fingerprint(value: Any, read_tensors: bool = True) -> Any:
     if type(value) in _CONTAINERS and len(value) <= LONGEST_CONTAINER:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [type(value), *((key, fingerprint(item, read_tensors)) for key, item in items)]
-    writes = value._version if hasattr(value, "detach") and is_array(value) else None
-    return _Same(value), writes, len(value) if type(value) in _CONTAINERS else None
+    if hasattr(value, "detach") and is_array(value):  # a state_dict makes new views each time
+        return (
+            address(value),
+            value._version,
+            None if spans_ranks(value) else _Same(value, compared=False),
+        )
+    return _Same(value), len(value) if type(value) in _CONTAINERS else None
+
+
+def address(array: Any) -> int:
+    """Returns a number that is equal for a tensor and its views from `detach`."""
+    array = array.to_local() if hasattr(array, "to_local") else array
+    return array.data_ptr() if hasattr(array, "data_ptr") and not array.is_sparse else id(array)
 
 
 def generator_state(value: Any) -> Any:
@@ -105,26 +130,30 @@ def generator_state(value: Any) -> Any:
     return None
 
 
-def pack(value: Any, can_save: Callable[[Any], bool]) -> Any:
+def pack(value: Any, can_save: Callable[[Any], bool], depth: int = 0) -> Any:
     """Plain data with the framework's arrays as leaves. Raises TypeError for anything else."""
+    if depth > DEEPEST_NESTING or (isinstance(value, str) and scrub(value) != value):
+        raise TypeError("it holds a secret, or refers to itself")
     if isinstance(value, _SCALARS) or (isinstance(value, np.ndarray) and _is_plain_array(value)):
         return wire.decode(wire.encode(value))  # a copy
     if (state := generator_state(value)) is not None:
         return state
     if is_array(value) and not isinstance(value, np.ndarray) and can_save(value):
         return value
-    if type(value) not in _CONTAINERS or len(value) > LONGEST_CONTAINER:
-        raise TypeError(f"a {type(value).__name__} isn't plain data")
-    factory = getattr(value, "default_factory", None)
-    if factory and getattr(builtins, getattr(factory, "__name__", ""), None) is not factory:
-        raise TypeError("a defaultdict's factory isn't a built-in type")
-    items = value if isinstance(value, dict) else dict(enumerate(value))
+    kind = type(value)
+    if kind in _CONTAINERS and len(value) <= LONGEST_CONTAINER:
+        items = value if isinstance(value, dict) else dict(enumerate(value))
+        factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+        option: Any = factory or getattr(value, "maxlen", None)
+    elif _class_named(option := [kind.__module__, kind.__name__]) is kind:
+        if kind.__new__ not in (object.__new__, SimpleNamespace.__new__) or is_torch_module(value):
+            raise TypeError(f"a {kind.__name__} has more than attributes")
+        items, kind = values_of(value), object
+    else:
+        raise TypeError(f"a {kind.__name__} isn't plain data")
     wire.encode(list(items))
-    return {
-        "kind": type(value).__name__,
-        "items": {key: pack(item, can_save) for key, item in items.items()},
-        "option": factory.__name__ if factory else getattr(value, "maxlen", None),
-    }
+    packed = {key: pack(item, can_save, depth + 1) for key, item in items.items()}
+    return {"kind": kind.__name__, "items": packed, "option": option}
 
 
 def unpack(packed: Any, into: Any = None) -> Any:
@@ -141,8 +170,14 @@ def unpack(packed: Any, into: Any = None) -> Any:
         return into
     if "items" not in packed:
         return _restore_generator(packed, into)
-    kind: Any = next(kind for kind in _CONTAINERS if kind.__name__ == packed["kind"])
     items = {key: unpack(item) for key, item in packed["items"].items()}
+    if packed["kind"] == "object":
+        own = _class_named(packed["option"]) or SimpleNamespace
+        into = into if type(into) is own else own.__new__(own)
+        for key, item in items.items():
+            object.__setattr__(into, key, item)
+        return into
+    kind: Any = next(kind for kind in _CONTAINERS if kind.__name__ == packed["kind"])
     content = items if issubclass(kind, dict) else list(items.values())
     if type(into) is kind and hasattr(into, "clear"):
         into.clear()
@@ -161,7 +196,7 @@ def recording_reads(objects: Mapping[str, Any]) -> Iterator[dict[str, tuple[Attr
     Each comes with the fingerprint that it had then. Only the user's own classes are watched.
     """
     names = {id(each): name for name, each in objects.items()}
-    before = {id(each): dict(vars(each)) for each in objects.values()}
+    before = {id(each): values_of(each) for each in objects.values()}
     reads: dict[str, tuple[Attribute, Any]] = {}
     seen: set[tuple[int, str]] = set()
 
@@ -170,19 +205,21 @@ def recording_reads(objects: Mapping[str, Any]) -> Iterator[dict[str, tuple[Attr
             if id(self) in names and not key.startswith("__") and (id(self), key) not in seen:
                 seen.add((id(self), key))
                 attribute, was = Attribute(self, key), before[id(self)].get(key, MISSING)
-                unassigned = vars(self).get(key, MISSING) is was
+                unassigned = attribute.value is was or (
+                    was is MISSING and key not in values_of(self)
+                )
                 if unassigned and not hasattr(type(attribute.value), "__get__"):  # as a method has
                     reads[f"{names[id(self)]}.{key}"] = attribute, fingerprint(attribute.value)
             return original(self, key)
 
         return getattribute
 
-    classes: Any = {type(each) for each in objects.values()} - {SimpleNamespace}
+    classes: Any = {type(each) for each in objects.values()} - {*_NAMESPACES}
     own = {kind: vars(kind).get("__getattribute__") for kind in classes}
     for kind in classes:
         kind.__getattribute__ = watched(kind.__getattribute__)
-    for name, each in objects.items():  # a built-in class can't be watched, so all count as read
-        for key in vars(each) if type(each) is SimpleNamespace else ():
+    for name, each in objects.items():  # a library's class isn't watched, so all count as read
+        for key in vars(each) if type(each) in _NAMESPACES else ():
             reads[f"{name}.{key}"] = Attribute(each, key), fingerprint(getattr(each, key))
     try:
         yield reads
@@ -213,16 +250,16 @@ def is_installed(kind: type) -> bool:
 class _Same:
     """Compares by identity. It holds the object, so that no other can get its id."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, compared: bool = True) -> None:
+        self.value, self._compared = value, compared
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+        return isinstance(other, _Same) and (self.value is other.value or not self._compared)
 
 
 def _keys(holder: Any) -> Iterable[str]:
     """A module's buffers that its state_dict leaves out count as attributes."""
-    keys = [k for k in vars(holder) if not _is_derived(type(holder), k)]
+    keys = [k for k in values_of(holder) if not _is_derived(type(holder), k)]
     if not is_torch_module(holder):
         return keys
     internal = _torch_internals()
@@ -234,13 +271,27 @@ def _torch_internals() -> frozenset[str]:
     return frozenset(vars(sys.modules["torch"].nn.Module()))
 
 
+@lru_cache(4096)
+def _slots(kind: Any) -> list[str]:
+    fields = (pair for base in kind.__mro__[:-1] for pair in vars(base).items())
+    return [
+        key for key, field in fields if isinstance(field, MemberDescriptorType) and key[:2] != "__"
+    ]
+
+
+def _class_named(name: list[str]) -> Any:
+    """Finds one of the user's own classes. A name from a file never causes an import."""
+    found = getattr(sys.modules.get(name[0]), "__dict__", {}).get(name[1])
+    return found if isinstance(found, type) and _is_users(found, object) else None
+
+
 def _is_derived(kind: Any, key: str) -> bool:
     return isinstance(getattr(kind, key, None), cached_property)
 
 
 @lru_cache(4096)
 def _is_users(kind: Any, holder: Any) -> bool:
-    if kind is SimpleNamespace:
+    if kind in _NAMESPACES:
         return True
     if issubclass(kind, (type, FunctionType, *_SCALARS)) or hasattr(kind, "__members__"):  # an Enum
         return False

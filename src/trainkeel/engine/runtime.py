@@ -92,6 +92,8 @@ class Runtime(ABC):
     peers: Peers
     arrays: StateArrays
     lr_scale: LrScale
+    # It has a state_dict of the gradients that a task has added up, and not yet applied.
+    pending_gradients: Any = None
     monitor: DeviceMonitor = DeviceMonitor()
     devices: int  # that this rank drives
     device_kind: str

@@ -19,12 +19,13 @@ from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
 from trainkeel.data.batches import Item
 from trainkeel.engine.evaluation import Scores
-from trainkeel.engine.hook_state import HookState
+from trainkeel.engine.hook_state import pack_hooks, restore_hooks
 from trainkeel.engine.hooks import LiveRun, build_hooks, call_hooks
 from trainkeel.engine.performance import Performance
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import Exporter, Records
 from trainkeel.engine.resume import starting_state
+from trainkeel.engine.saved_attributes import SavedAttributes
 from trainkeel.engine.witness import Witness
 from trainkeel.loggers.console import ProgressBar, number
 from trainkeel.run.checkpoints import Checkpoints
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 
 MOST_STEPS_UNREAD = 100  # bounds memory, and how late a non-finite loss is noticed
 MOST_BAD_STEPS_IN_A_ROW = 10  # that train.on_non_finite=skip passes over
+STEPS_WATCHED = 3  # at the start, to tell a cache in an attribute from a counter
 
 
 class Trainer:
@@ -73,13 +75,12 @@ class Trainer:
 
         # The state may lag behind `progress.step` until `flush` or `read_stats` is called.
         self.state = starting_state(parts, self.task, data, checkpoints, progress)
-        self.hook_state = HookState(self.hooks, runtime, self.activity, self.state, config)
+        self.attributes = SavedAttributes(self.hooks, lambda: self.state)
         if self.evaluation and config.train.monitor != "eval/loss":
             hooks_may_log = any("after_evaluation" in hook.methods for hook in self.hooks)
             self.evaluation.check_monitor(self.state, hooks_may_log)
         if checkpoints and progress.step:
-            read = partial(checkpoints.restore, progress.step)
-            self.hook_state.restore(self.state, progress.hooks, read)
+            restore_hooks(self)
         if progress.stopped_by not in [hook.identity for hook in self.hooks]:
             progress.stopped_by = None  # the hook that stopped the run has been changed or removed
         self.witness = Witness(self, parts.session.job.config, inputs)
@@ -97,7 +98,7 @@ class Trainer:
         self._unread: list[Any] = []  # the stats of the latest steps, still on the device
         self._summaries: dict[str, Summary] = {}
         self.latest_stats: Stats = {}
-        self._read_step = self.saved_step = progress.step
+        self._start_step = self._read_step = self.saved_step = progress.step
         self._saved_at, self._evaluated_step = time.monotonic(), -1
         self._compiled, self._lr_scale = False, 1.0  # as the latest step used it
         self._logged_twice: set[str] = set()
@@ -131,8 +132,9 @@ class Trainer:
             self.checkpoints.watch_for_frozen(self.progress.step, self.state)
         if not self.witness.is_unchecked:
             self.begin()
-        self.hook_state.call_on_start(self._call_on_start)
-        self.hook_state.pack(self.state)  # so that state which can't be saved shows at once
+        call_hooks(self._run, self.hooks, "on_start")
+        self.witness.refuse_lost_objects(self.attributes.after_on_start())
+        pack_hooks(self)  # so that state which can't be saved shows at once
         self._trace(None)
         self.witness.check_before_evaluation()
 
@@ -172,12 +174,18 @@ class Trainer:
 
     def step(self, item: Item) -> None:
         steps = range(self.progress.step + 1, self.progress.step + 1 + item.steps)
-        if self.witness.is_unchecked:  # a planted fault waits until the run has begun
+        resuming = self.witness.is_unchecked  # then a planted fault waits until the run has begun
+        if not resuming:
+            self._trip_faults(steps, item)
+        if self.witness.is_open:
             self.witness.step(item)
-            self._trip_faults(steps, item)
+        elif steps.start <= self._start_step + STEPS_WATCHED:
+            with self.attributes.watching_step():
+                self.make_step(item)
         else:
+            self.make_step(item)
+        if resuming:
             self._trip_faults(steps, item)
-            self.witness.step(item) if self.witness.is_open else self.make_step(item)
 
     def make_step(self, item: Item) -> None:
         progress, step = self.progress, self.progress.step + 1
@@ -407,7 +415,7 @@ class Trainer:
             if self.writer.file:
                 progress.logged_bytes, progress.logged_checksum = self.writer.file.sync()
             progress.position = self.feed.position_to_save()
-            progress.hooks, hook_arrays = self.hook_state.pack(self.state)
+            progress.hooks, hook_arrays = pack_hooks(self)
             state = self.state | hook_arrays
             self._check_replicas(state)
             self.checkpoints.save(step, state, progress.pack(), progress.best_step)
@@ -456,10 +464,6 @@ class Trainer:
         progress.final = {"step": step, "metrics": scores.metrics}
         self.log(scores.metrics | scores.summaries | {"final/step": step})
         self.records.note_progress(progress)
-
-    def _call_on_start(self) -> State:
-        call_hooks(self._run, self.hooks, "on_start")
-        return self.state
 
     def _enter_step(self, step: int, item: Item) -> None:
         self.activity.step = step

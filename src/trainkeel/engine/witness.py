@@ -32,8 +32,10 @@ from trainkeel.config.keys import flatten, has_role, is_under
 from trainkeel.config.schema import FREE, MOVABLE, PER_MACHINE, UNNAMED
 from trainkeel.data.batches import Item
 from trainkeel.engine.evaluation import Scores, identity
+from trainkeel.engine.hook_state import restore_gradients
 from trainkeel.engine.runtime import Runtime
 from trainkeel.run import user_code
+from trainkeel.schedules import Constant
 from trainkeel.stats import Mean
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ log = logging.getLogger(__name__)
 SAMPLED_BYTES = 2**24  # of the model's smallest arrays, on which the update is measured
 UPDATE_TOLERANCE = 0.01  # even a CPU's threads may add up a gradient in another order
 LOSS_TOLERANCE = {"fp32": 2e-3, "gpu": 2e-2, "bf16": 5e-2}
-_DATA_KEYS = ("data", "seed", "train.batch_size", "train.epochs", "train.overfit")
+_DATA_KEYS = ("data", "seed", "train.batch_size", "train.overfit")
 # These may change on resume, and then change a step's rounding.
 _ROUNDING_KEYS = (
     *("backend", "cluster.sharding", "cluster.shard_size", "train.compile", "train.remat"),
@@ -61,8 +63,8 @@ _CAUSES = {
     ),
     "step": (
         "The batch was the same. The task, a hook or the model probably keeps state that no "
-        "checkpoint holds, such as a global variable, a large array or an optimizer in an "
-        "attribute, or draws from a generator with no seed. Keep such things in the state that "
+        "checkpoint holds, such as a global variable, a closure or a large array on the "
+        "task, or draws from a generator with no seed. Keep such things in the state that "
         "init returns, and return timings from host_stats."
     ),
 }
@@ -84,8 +86,13 @@ class Witness:
 
     def __init__(self, trainer: "Trainer", config: dict[str, Any], inputs: "Inputs") -> None:
         self._trainer, checkpoints, step = trainer, trainer.checkpoints, trainer.progress.step
-        sets, steps = inputs.record["sets"], trainer.last_step
+        # Under a constant schedule, the length of the run has no bearing on a step.
+        sets, steps = (
+            inputs.record["sets"],
+            trainer.last_step if getattr(trainer.setup, "schedule", Constant).decays else 0,
+        )
         self._conditions = _conditions(config, sets, steps, trainer.runtime, inputs.microbatches)
+        self._modules, self._code = 0, dict[str, str]()
         self._saved = self._record = None
         if checkpoints and step:
             self._record = Record(self._conditions)
@@ -107,10 +114,10 @@ class Witness:
         same_sets = saved and saved.conditions["scores"] == self._conditions["scores"]
         known = saved.evaluations.get(name) if saved and same_sets else None
         if not (known and known["complete"]):
-            before, scores = self._attributes(), evaluate()
+            before, scores = trainer.attributes.fingerprints(), evaluate()
             summaries = scores.summaries
             # It is made again for the sake of its pictures, or of what it writes to the task.
-            complete = not summaries and before == self._attributes()
+            complete = not summaries and before == trainer.attributes.fingerprints()
             complete = trainer.peers.fold("an evaluation's effects", complete, min)
             known = known or {
                 "metrics": scores.metrics,
@@ -163,6 +170,17 @@ class Witness:
             trainer.records.note_time(accepted_difference=accepted)
         trainer.activity.enter("step")
 
+    def refuse_lost_objects(self, names: list[str]) -> None:
+        """These have state in the checkpoint, and don't exist yet to be given it."""
+        trainer = self._trainer
+        if names and not _is_allowed("step", trainer.config.run.allow_changes):
+            trainer.activity.enter("start-up", trainer.activity.long_grace)
+            raise UsageError(
+                f"The checkpoint has the state of {listed(names)}, which is made only during "
+                "training. Make it in __init__ or on_start. To go on without that state, add "
+                "'run.allow_changes=[step]'."
+            )
+
     def note_before_leaving(self) -> None:
         """A job that is stopped makes one more step, of which only the record is kept."""
         trainer, record, progress = self._trainer, self._record, self._trainer.progress
@@ -170,7 +188,7 @@ class Witness:
         if not (record and trainer.checkpoints) or self.is_unchecked or is_over:
             return
         if progress.evaluation_owed:
-            unchanged = trainer.hook_state.when_packed == self._attributes()
+            unchanged = trainer.attributes.when_packed == trainer.attributes.fingerprints()
             if not trainer.peers.fold("an evaluation's effects", unchanged, min):
                 return
         trainer.checkpoints.wait()
@@ -191,12 +209,13 @@ class Witness:
             return
         if item := trainer.next_batch():
             before = copy.deepcopy(trainer.progress), trainer.feed.position
-            put_attributes_back = trainer.hook_state.snapshot(trainer.state)
+            put_attributes_back = trainer.attributes.snapshot()
             seen = replace(record, step=self._observe(copy.deepcopy(item)), before_evaluation=True)
             trainer.rewind(*before)
             trainer.put_back.append(item)
             trainer.state = trainer.checkpoints.restore(trainer.progress.step, trainer.state)
             put_attributes_back()
+            restore_gradients(trainer)
             self.check(seen)
             self._write(seen)
 
@@ -204,10 +223,11 @@ class Witness:
         """Makes the step, and describes it."""
         trainer, peers, runtime = self._trainer, self._trainer.peers, self._trainer.runtime
         rows = _digest_rows(item) if peers.data.counted else {}
-        attributes, before = self._attributes(), _sample(runtime.arrays.parameters(trainer.flush()))
+        before = _sample(runtime.arrays.parameters(trainer.flush()))
         seed_for_step(trainer.config.seed, trainer.progress.step + 1, peers.data.rank)
         generators = rng_states()
-        trainer.make_step(item)
+        with trainer.attributes.watching_step() as changed:
+            trainer.make_step(item)
         trainer.read_stats()
         weights, loss = runtime.arrays.parameters(trainer.state), trainer.latest_stats.get("loss")
         squares = [np.square(a - before[k]).sum(dtype=float) for k, a in _sample(weights).items()]
@@ -216,7 +236,7 @@ class Witness:
             runtime.had_independent_rows
             and not getattr(trainer.task, "coupled_rows", False)
             and not set(drawn_since(generators)) - {"torch"}
-            and attributes == self._attributes()
+            and not changed
             and len(trainer.progress.hooks) <= 1
         )
         mine: list[Any] = [rows, independent]
@@ -232,13 +252,11 @@ class Witness:
             "rows_independent": independent,
         }
 
-    def _attributes(self) -> dict[str, Any]:
-        return self._trainer.hook_state.fingerprints(self._trainer.state)
-
     def _write(self, record: Record) -> None:
         if checkpoints := self._trainer.checkpoints:
-            code = user_code.checksums()
-            checkpoints.write_witness(self._trainer.saved_step, vars(record) | {"code": code})
+            if self._modules != len(sys.modules):  # going through them takes as long as many steps
+                self._modules, self._code = len(sys.modules), user_code.checksums()
+            checkpoints.write_witness(self._trainer.saved_step, vars(record) | {"code": self._code})
 
 
 def _conditions(
@@ -246,6 +264,7 @@ def _conditions(
 ) -> dict[str, Any]:
     """Digests of all that may rightly change a step: settings, and what decides its rounding."""
     keys, train = flatten(config), config["train"]
+    keys = {key: value for key, value in keys.items() if key not in ("train.steps", "train.epochs")}
     ignored = FREE | MOVABLE | PER_MACHINE | UNNAMED
     shaping = {k: v for k, v in keys.items() if not (has_role(k, ignored) or k.startswith("run."))}
     on_gpu = not runtime.device_kind.startswith(("cpu", "TPU"))
@@ -260,8 +279,10 @@ def _conditions(
         [runtime.peers.size, runtime.devices, layout, _processor()],
     ]
     return {
-        "data": _digest([{k: v for k, v in shaping.items() if is_under(k, _DATA_KEYS)}, sets]),
-        "settings": _digest([shaping, sets, steps, keys.get("train.skip_steps")]),
+        "data": _digest(
+            [{k: v for k, v in shaping.items() if is_under(k, _DATA_KEYS)}, sets, train["epochs"]]
+        ),
+        "settings": _digest([shaping, sets, steps, train["epochs"], keys.get("train.skip_steps")]),
         "scores": _digest([identity(config), sets, config["evaluator"]["max_examples"]]),
         "layout": layout,
         "machine": runtime.peers.fold("the machines", _digest(machine), lambda *two: _digest(two)),
@@ -285,12 +306,16 @@ def _compare(
         return f"{what} That follows from the change of settings."
     if changed := user_code.changed_since(saved.code):
         return f"{what} That follows from the change to {listed(changed)}."
-    if is_under(key, [allowed] if isinstance(allowed, str) else allowed):
+    if _is_allowed(key, allowed):
         return f"{what} run.allow_changes accepts that."
     raise UsageError(
         f"{what}\n{mismatch or _CAUSES[part]}\nTo continue with the difference, add "
         f"'run.allow_changes=[{key}]'."
     )
+
+
+def _is_allowed(key: str, allowed: list[str] | str) -> bool:
+    return is_under(key, [allowed] if isinstance(allowed, str) else allowed)
 
 
 def _difference(saved: Record, seen: Record) -> tuple[str, str] | None:

@@ -189,7 +189,10 @@ def _fingerprint(task: Any, state: State) -> Any:
 def _constants(task: Any, model: torch.nn.Module) -> dict[str, Any]:
     """What a graph fixes: attributes such as a temperature, modes, and tensors' addresses."""
     values = {
-        k: found.value for k, found in attributes.find({"model": model, "task": task}).items()
+        k: found.value
+        for k, found in attributes.find(
+            attributes.find_objects({"model": model, "task": task})
+        ).items()
     }
     values |= dict(model.named_buffers(prefix="model", remove_duplicate=False))
     values |= {
