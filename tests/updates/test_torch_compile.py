@@ -14,7 +14,7 @@ from starter.torch.language_model import LanguageModel  # noqa: E402
 from starter.torch.transformer import Transformer  # noqa: E402
 from tests.updates.torch_drawn import make_runtime  # noqa: E402
 from trainkeel.backends.torch import optimizers  # noqa: E402
-from trainkeel.backends.torch.rng import AnyDeviceGenerator  # noqa: E402
+from trainkeel.backends.torch.to_device import AnyDeviceGenerator  # noqa: E402
 from trainkeel.data import DataSpec  # noqa: E402
 from trainkeel.schedules import Cosine  # noqa: E402
 from trainkeel.task import Setup  # noqa: E402

@@ -32,6 +32,18 @@ def test_a_scheduler_that_a_hook_drives_is_logged_and_resumes(tmp_path):
     resumed.assert_equals(whole)
 
 
+@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
+def test_gradients_that_a_task_accumulates_by_hand_are_resumed(processes, tmp_path):
+    job = (*JOB, f"task._target_={PARTS}.Accumulate", f"cluster.processes={processes}")
+    job += ("model.hidden=[300]", "evaluator.every=10")  # over 64 KiB
+    whole, resumed = Run(tmp_path / "whole", *job), Run(tmp_path / "resumed", *job)
+    whole.train()
+    resumed.train(fault=Fault("SIGTERM", "evaluation", 1), code=75)
+    resumed.train()
+    assert resumed.attempts[-1]["from_step"] == 10
+    resumed.assert_equals(whole)
+
+
 def test_replicas_that_drift_are_not_saved(tmp_path):
     run = Run(tmp_path, *JOB, f"+hooks.drift._target_={PARTS}.Drift", "cluster.processes=2")
     assert "model.head.bias" in run.train(code=1).output and not run.checkpoints

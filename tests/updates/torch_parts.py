@@ -95,3 +95,21 @@ class Growth:
 
     def read(self, key):
         return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+class Accumulate(Classify):
+    """Adds up four steps' gradients by hand, and sums them over ranks only for the update."""
+
+    def init(self, rng):
+        model = self.setup.model()
+        return {"model": model, "sgd": torch.optim.SGD(model.parameters(), 0.01)}
+
+    def train_step(self, state, batch, rng, step):
+        stats = self.loss(state["model"], batch)
+        stats["loss"].total.backward()
+        if step % 4 == 0:
+            for param in state["model"].parameters() if torch.distributed.is_initialized() else ():
+                torch.distributed.all_reduce(param.grad)
+            state["sgd"].step()
+            state["sgd"].zero_grad()
+        return state, stats

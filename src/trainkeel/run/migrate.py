@@ -147,3 +147,24 @@ def _table_coding(node: dict[str, Any], derived: dict[str, Any]) -> dict[str, An
 
     words = coding["categories"] | {label: derived.get("class_names", [])}
     return coding | {"gaps": {name: gaps(name, found) for name, found in words.items()}}
+
+
+def torch_optimizer(
+    saved: dict[str, Any], names: list[str], groups: list[Any], allow_changes: list[str] | str
+) -> dict[str, Any]:
+    """Format 1 has the state by position among `names`, and a Descent's has no groups."""
+    if "as_built" in saved:
+        return saved
+    old_groups = saved.get("param_groups", groups)
+    last = max((key for key in saved["state"] if isinstance(key, int)), default=-1)
+    allowed = [allow_changes] if isinstance(allow_changes, str) else allow_changes
+    may_differ = any(re.match(r"model|task|optimizer($|\.groups)", key) for key in allowed)
+    if last >= len(names) or len(old_groups) != len(groups) or (may_differ and last >= 0):
+        raise UsageError(
+            "This checkpoint is from an earlier release, which saved the optimizer's state by "
+            "position, and other parameters may be trainable now. Continue with the run's own "
+            "settings and no run.allow_changes until it has saved, then make the change."
+        )
+    state = {names[k] if isinstance(k, int) else k: v for k, v in saved["state"].items()}
+    groups = [old | {"params": new["params"]} for old, new in zip(old_groups, groups, strict=True)]
+    return saved | {"state": state, "param_groups": groups, "as_built": None}

@@ -12,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from trainkeel.backends.torch import dcp_writer, sync
+from trainkeel.backends.torch import dcp as store
+from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.dcp import SKELETON, DcpStore
 
 torch.manual_seed(0)
@@ -41,9 +42,9 @@ def main(root):
     dist.init_process_group("gloo")
     rank, square, line = dist.get_rank(), *(init_device_mesh("cpu", s) for s in [(2, 2), (4,)])
     hybrid = square, [Replicate(), Shard(0)]
-    dcp_writer.SMALL_BYTES = 16  # so that replicas take turns
+    store.SMALL_BYTES = 16  # so that replicas take turns
     for limit in (2**20, 0):  # from a copy, and in place
-        dcp_writer.LARGEST_SHARE_COPIED_ON_CPU = limit
+        store.LARGEST_SHARE_COPIED_ON_CPU = limit
         saved, state = root / f"saved{limit}", placed(*hybrid)
         finish = DcpStore().save(state, saved)
         assert bool(list(saved.glob(f"__{rank}_*"))) == (limit == 0)
@@ -62,7 +63,7 @@ def main(root):
             if layout is hybrid:  # the other shard's ranks have files that this one doesn't need
                 assert len(fetched - {".metadata"}) == len(list(saved.glob("*.distcp"))) - 2
 
-    dcp_writer.LARGEST_SHARE_COPIED_ON_CPU = 2**20
+    store.LARGEST_SHARE_COPIED_ON_CPU = 2**20
     (failed := root / "failed").joinpath("__2_0.distcp").mkdir(parents=True, exist_ok=True)
     finish = DcpStore().save(placed(*hybrid), failed)
     with pytest.raises(IsADirectoryError) if rank == 2 else nullcontext():

@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from tests.harness import ranks  # noqa: E402
-from trainkeel.backends.torch.dcp import DcpStore  # noqa: E402
+from trainkeel.backends.torch.dcp import DcpStore, _join_chunks, _overlapping  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 from trainkeel.run import manifest  # noqa: E402
 
@@ -128,26 +128,22 @@ def test_a_full_disk_is_named(tmp_path):
 
 
 def test_a_rank_is_told_of_just_the_chunks_that_it_overlaps():
-    from trainkeel.backends.torch.dcp_index import Chunk, Lookup
-
     rng = np.random.default_rng(0)
     for _ in range(200):
         rows, columns = ([0, *np.sort(rng.integers(0, 13, rng.integers(4))), 12] for _ in "xy")
         owner, chunks = np.zeros((12, 12), int), []
         for (top, bottom), (left, right) in product(pairwise(rows), pairwise(columns)):
             owner[top:bottom, left:right] = len(chunks)
-            chunks.append(Chunk([top, left], [bottom - top, right - left], "file", len(chunks), 1))
+            chunks.append(([top, left], [bottom - top, right - left], len(chunks)))
         (top, bottom), (left, right) = np.sort(rng.integers(0, 13, (2, 2)))
-        found = Lookup(chunks).overlapping([top, left], [bottom - top, right - left])
-        assert sorted(c.start for c in found) == sorted(set(owner[top:bottom, left:right].flat))
+        found = _overlapping(chunks, [top, left], [bottom - top, right - left])
+        assert sorted(c[2] for c in found) == sorted(set(owner[top:bottom, left:right].flat))
 
 
 def test_a_tensor_that_no_rank_wrote_in_full_is_refused():
-    from trainkeel.backends.torch.dcp_index import Index
-
-    half = {"w": [[0], [2], "__0_0.distcp", 0, 9]}
+    half = {"w": [([0], [2], "__0_0.distcp", 0, 9)]}
     with pytest.raises(RunError, match="the whole of w"):
-        Index.of_ranks({"w": ["float32", [4]]}, [half, half])
+        _join_chunks({"w": ["float32", [4]]}, [half, half])
 
 
 @pytest.mark.slow

@@ -155,6 +155,17 @@ def test_a_compiled_model_stays_one_graph():
     torch.testing.assert_close(ours, plain)
 
 
+def test_the_blocks_are_stems_and_the_members_of_lists_that_hold_only_lists():
+    def make():
+        pairs = nn.ModuleList(nn.ModuleList([Residual(), nn.LayerNorm(WIDTH)]) for _ in range(2))
+        (model := nn.Module()).stem, model.pairs, model.head = layers(), pairs, nn.Linear(WIDTH, 2)
+        model.stages = MODELS["stages"]()[:1]
+        return model
+
+    found = [k for k, part in prepared(make, remat=True).named_modules() if "forward" in vars(part)]
+    assert found == ["stem", "pairs.0.0", "pairs.1.0", "stages.0.0", "stages.0.1"]
+
+
 def test_a_copy_of_the_model_runs_its_own_weights():
     model = prepared(MODELS["stages"], remat=True)
     two_steps(twin := copy.deepcopy(model))
@@ -175,7 +186,7 @@ def test_a_model_from_transformers_with_its_cache_on():
 
 
 def test_a_model_with_nothing_to_recompute_is_not_passed_over(caplog):
-    with pytest.raises(UsageError, match="no blocks in Linear"):
+    with pytest.raises(UsageError, match="finds no blocks"):
         prepared(lambda: nn.Linear(2, 2), remat=True)
     prepared(layers, remat=True)
     assert "saves little" in caplog.text

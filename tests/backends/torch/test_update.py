@@ -207,24 +207,37 @@ def test_a_run_continues_with_other_layers_frozen(before, after, filtered, tmp_p
     torch.testing.assert_close(job.model.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "known"),
-    [((0,), (0,), True), ((0, 1), (), True), ((), (0, 1), True), ((0,), (1,), False)],
-)
-def test_format_1_is_migrated_where_positions_are_certain(before, after, known, tmp_path):
-    model = net(before)
+@pytest.mark.parametrize("allow", [[], ["optimizer.lr"], ["model.frozen"], ["optimizer.groups"]])
+def test_format_1_is_migrated_where_positions_are_certain(allow, tmp_path):
+    model = net([0])
     optimizer = optim.Adam([p for p in model.parameters() if p.requires_grad], 0.1)
     plain_steps(model, optimizer, 2)
     old = {"updates": 2, "state": optimizer.state_dict()["state"]}
     DcpStore().save({"model": model, "optimizer": old}, tmp_path)()
-    job = Job(net(after), partial(optim.Adam, lr=0.1), allow=["model.frozen"] * (before != after))
-    if not known:
+    job = Job(net([0]), partial(optim.Adam, lr=0.1), allow=allow)
+    if allow not in ([], ["optimizer.lr"]):
         with pytest.raises(UsageError, match="by position"):
             DcpStore().restore(job.state, tmp_path)
         return
     DcpStore().restore(job.state, tmp_path)
     for ours, theirs in zip(job.model.parameters(), model.parameters(), strict=True):
         assert_equal(job.state["optimizer"].optimizer.state[ours], optimizer.state[theirs])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_only_gradients_that_no_update_has_used_are_pending(sparse):
+    def job():
+        return Job(nn.Embedding(5, 2, sparse=sparse), partial(optim.SGD, lr=0.1), bare=True)
+
+    first, second = job(), job()
+    pending = first.runtime.pending_gradients
+    first.model(torch.tensor([1, 1, 3])).sum().backward()
+    first.state["optimizer"].step()
+    assert pending.state_dict() == {}
+    first.model(torch.tensor([2])).sum().backward()
+    second.runtime.pending_gradients.load_state_dict(pending.state_dict())
+    assert second.model.weight.grad.is_sparse == sparse
+    assert second.model.weight.grad.to_dense()[:, 0].tolist() == [0, 2, 1, 1, 0]
 
 
 class Restless(nn.Module):

@@ -9,7 +9,8 @@ torch = pytest.importorskip("torch")
 from safetensors.torch import save_file, save_model  # noqa: E402
 from torch import nn  # noqa: E402
 
-from trainkeel.backends.torch import weights  # noqa: E402
+from trainkeel.backends.torch.state_arrays import TorchArrays  # noqa: E402
+from trainkeel.backends.torch.to_device import from_numpy  # noqa: E402
 from trainkeel.run.weights import export_weights, matching_weights  # noqa: E402
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float64, torch.complex64, torch.complex128)
@@ -17,8 +18,13 @@ DTYPES += (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def load(model, path):
-    weights.load(model, matching_weights(path, weights.tensors(model), weights.aliases(model)))
-    return model
+    arrays, state = TorchArrays(None), {"model": model}
+    found = matching_weights(path, arrays.parameters(state), arrays.weight_aliases(state))
+    return arrays.load_weights(state, found)["model"]
+
+
+def export(model, path):
+    export_weights(TorchArrays(None).weights({"model": model}), path, "pt")
 
 
 def assert_same(model, other):
@@ -55,7 +61,7 @@ def test_every_dtype_comes_back(tmp_path, caplog):
             model.register_buffer(f"scalar{index}", torch.randn((), dtype=wide).to(dtype))
         return model
 
-    export_weights(weights.export(source := make()), tmp_path / "file", "pt")
+    export(source := make(), tmp_path / "file")
     assert_same(load(make(), tmp_path / "file"), source)
     assert not caplog.text
 
@@ -74,7 +80,7 @@ class Extra(nn.Linear):
 
 def test_extra_state_comes_back(tmp_path):
     source = nn.Sequential(Extra({"words": ["a"], "scale": torch.ones(1)}), Extra(torch.ones(2)))
-    export_weights(weights.export(source), tmp_path / "file", "pt")
+    export(source, tmp_path / "file")
     model = load(nn.Sequential(Extra({}), Extra(torch.zeros(2))), tmp_path / "file")
     assert model[0].extra == source[0].extra and model[1].extra.tolist() == [1, 1]
 
@@ -96,5 +102,5 @@ def test_what_a_load_loses_is_named(tmp_path, caplog):
 )
 def test_an_array_keeps_its_type(dtype):
     array = np.arange(4).astype(dtype)[::-1]
-    tensor = weights.from_numpy(array)
+    tensor = from_numpy(array)
     assert str(tensor.dtype) == f"torch.{array.dtype.name}" and tensor.tolist() == [3, 2, 1, 0]

@@ -1,19 +1,23 @@
-"""`checkpointer=dcp`: the format of torch.distributed.checkpoint, holding tensors only."""
+"""`checkpointer=dcp`: the format of torch.distributed.checkpoint, holding tensors only.
 
-import functools
+DCP reads the files, but we write them: its own save pickles the messages between ranks, copies
+every replica to the host, and takes no checksum. DCP is slow to import, so functions import it.
+"""
+
+import math
 import pickle
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from trainkeel.backends.torch import sync
-from trainkeel.backends.torch.dcp_writer import Writer
 from trainkeel.backends.torch.distributed import connect, world_size
-from trainkeel.backends.torch.private import shard_offsets
+from trainkeel.backends.torch.private import place_in_file, shard_offsets
 from trainkeel.backends.torch.state import owners, put_together, take_apart
 from trainkeel.base import wire
 from trainkeel.base.errors import RunError, UsageError
@@ -21,10 +25,31 @@ from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.run.checkpoints import Fetch
 from trainkeel.run.frozen import Shards
-from trainkeel.run.writing import Written, write_file
+from trainkeel.run.writing import (
+    LARGEST_SHARE_COPIED_ON_CPU,
+    NewFile,
+    Written,
+    in_threads,
+    write_file,
+)
 from trainkeel.task import State
 
-SKELETON = "skeleton.msgpack"
+SKELETON, METADATA = "skeleton.msgpack", ".metadata"
+FILE_BYTES = 512 * 2**20  # a larger share is split, so that it is written and sent in parallel
+SMALL_BYTES = 2**20  # the first replica writes all smaller tensors, which makes fewer files
+
+# DCP's metadata as plain data, which ranks can send to each other. Both are by tensor name.
+Types = dict[str, tuple[str, list[int]]]  # a dtype and a shape
+Chunks = dict[str, list[tuple[list[int], list[int], str, int, int]]]  # see `_metadata`
+
+
+class Part(NamedTuple):
+    """The part of a tensor that this rank holds."""
+
+    name: str
+    sharded: bool
+    offsets: list[int]
+    values: torch.Tensor
 
 
 class DcpStore:
@@ -32,21 +57,23 @@ class DcpStore:
 
     def __init__(self, pinned_host_transfer: bool = False) -> None:
         self._pinned = pinned_host_transfer
-        # DCP says so of any one process.
+        self._buffers: dict[str, torch.Tensor] = {}  # kept, since new memory is slow to touch
+        # DCP warns of this whenever it loads with no collectives.
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     def shards(self, state: State) -> Shards:
         found: Shards = {}
         for name, tensor in take_apart(state)[0].items():
-            place = f"{dist.get_rank()} of {world_size()}" if sync.is_sharded(tensor) else ""
+            sharded = sync.is_sharded(tensor)
+            place = f"{torch.distributed.get_rank()} of {world_size()}" if sharded else ""
             if tensor.layout == torch.strided and not tensor.is_quantized:
-                found[name] = tensor.numel() * tensor.itemsize, {place: sync.local(tensor)}
+                found[name] = _nbytes(tensor), {place: sync.local(tensor)}
         return found
 
     def save(
         self, state: State, folder: Path, elsewhere: Mapping[str, Path] = {}
     ) -> Callable[[], Written]:
-        from trainkeel.backends.torch import dcp_index  # DCP is slow to import
+        import torch.distributed.checkpoint  # noqa: F401 (here, and not in the writing thread)
 
         tensors, skeleton = take_apart(state)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in elsewhere}
@@ -54,18 +81,23 @@ class DcpStore:
             content = wire.encode(skeleton)
         except TypeError as error:
             raise RunError(f"the state can't be saved: {error}. Give it a state_dict.") from None
-        types = {name: dcp_index.describe(t.dtype, t.shape) for name, t in tensors.items()}
-        channel, write = self._channel, self._writer.start(tensors, folder)
+        types = {name: _type(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        channel = self._channel
+        parts = _parts_to_write(tensors, channel)
+        on_cpu = sum(part.values.nbytes for part in parts if part.sharded and part.values.is_cpu)
+        is_large = on_cpu > LARGEST_SHARE_COPIED_ON_CPU
+        done = _write(parts, folder, channel.rank) if is_large else None
+        copies = [] if is_large else self._copy_to_host(parts)
 
         def finish() -> Written:
             chunks: Any = None
             try:
-                written, chunks = write()
+                written, chunks = done or _write(copies, folder, channel.rank)
             finally:  # a rank that fails reports it, and mustn't leave the others waiting
                 of_ranks = channel.collect("listing the saved tensors", chunks)
             if channel.rank == 0 and None not in of_ranks:
-                metadata = dcp_index.Index.of_ranks(types, of_ranks).as_metadata()
-                written |= write_file(folder / dcp_index.NAME, pickle.dumps(metadata))
+                metadata = _metadata(types, _join_chunks(types, of_ranks))
+                written |= write_file(folder / METADATA, pickle.dumps(metadata))
                 written |= write_file(folder / SKELETON, content)
             return written
 
@@ -87,16 +119,16 @@ class DcpStore:
         existing, params = take_apart(state)[0], owners(state)
         entries = tuple(f"{key}." for key in state)
 
-        def room(source: Path, name: str, dtype: str, shape: list[int]) -> torch.Tensor | None:
+        def target(source: Path, name: str, dtype: str, shape: list[int]) -> torch.Tensor | None:
             if not f"{name}.".startswith(entries) or elsewhere.get(name, folder) != source:
                 return None
             # Optimizers make their state lazily. It is sharded as its parameter is.
             param = params.get(name.rpartition(".")[0])
-            return _room(torch.Size(shape), getattr(torch, dtype), existing.get(name), param)
+            return _target(torch.Size(shape), getattr(torch, dtype), existing.get(name), param)
 
         tensors: dict[str, Any] = {}
         for source in dict.fromkeys([folder, *elsewhere.values()]):
-            tensors |= _load(source, functools.partial(room, source), fetch)
+            tensors |= _load(source, partial(target, source), fetch)
         state = put_together(state, tensors, skeleton)
         restored = take_apart(state)[0]
         for name in existing.keys() & tensors.keys() & restored.keys():
@@ -107,57 +139,216 @@ class DcpStore:
                 )
         return state
 
-    @functools.cached_property
+    @cached_property
     def _channel(self) -> Peers:
-        """Its own, because a save finishes in a thread beside training."""
+        """A save finishes in a thread beside training, so it needs a channel of its own."""
         return _peers().fork()
 
-    @functools.cached_property
-    def _writer(self) -> Writer:
-        return Writer(self._channel.rank, self._channel.size, self._pinned)
+    def _copy_to_host(self, parts: list[Part]) -> list[Part]:
+        """On the step's own stream: the next step writes in place, so it must wait in any case."""
+        self._buffers = {p.name: self._buffers[p.name] for p in parts if p.name in self._buffers}
+        copies = [part._replace(values=self._copy(part.name, part.values)) for part in parts]
+        for device in {part.values.device for part in parts if part.values.is_cuda}:
+            torch.cuda.synchronize(device)
+        return copies
+
+    def _copy(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        if not _is_plain(values) or values.is_quantized:
+            return values.to("cpu", copy=True)
+        pinned, buffer = self._pinned and values.is_cuda, self._buffers.get(name)
+        if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
+            buffer = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=pinned)
+            self._buffers[name] = buffer
+        return buffer.copy_(values, non_blocking=pinned)
 
 
-def _peers() -> Peers:
-    return connect() if world_size() > 1 else Peers()
+def _parts_to_write(tensors: dict[str, torch.Tensor], peers: Peers) -> list[Part]:
+    """The ranks that hold the same values take turns, from the largest tensor down."""
+    sizes, parts = {name: _nbytes(tensor) for name, tensor in tensors.items()}, []
+    for turn, name in enumerate(sorted(tensors, key=lambda name: (-sizes[name], name))):
+        tensor, sharded = tensors[name], sync.is_sharded(tensors[name])
+        replica, replicas = _replica(tensor) if sharded else (peers.rank, peers.size)
+        writer = turn % replicas if sizes[name] >= SMALL_BYTES else 0
+        if replica == writer and (values := sync.local(tensor)).numel():
+            parts.append(Part(name, sharded, _offsets(tensor), values))
+    return parts
 
 
-def _load(folder: Path, room: Callable[..., Any], fetch: Fetch) -> dict[str, torch.Tensor]:
-    """Loads each saved tensor for which `room(name, dtype, shape)` gives a place."""
+def _replica(tensor: Any) -> tuple[int, int]:
+    """Returns this rank's number among the ranks with the same shard, and their count."""
+    mesh, replica, replicas = tensor.device_mesh, 0, 1
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            replica = replica * mesh.size(axis) + mesh.get_local_rank(axis)
+            replicas *= mesh.size(axis)
+    return replica, replicas
+
+
+def _write(parts: list[Part], folder: Path, rank: int) -> tuple[Written, Chunks]:
+    written: Written = {}
+    chunks: Chunks = {}
+
+    def write_one(number: int) -> None:
+        with NewFile(path := folder / f"__{rank}_{number}.distcp") as file:
+            for name, _, offsets, values in files[number]:
+                start = file.size
+                _save_tensor(values, file)
+                chunks[name] = [(offsets, [*values.shape], path.name, start, file.size - start)]
+            written[path] = file.finish()
+
+    # Shards don't share a file with whole tensors, which every rank reads.
+    files = sync.buckets(parts, FILE_BYTES, lambda p: p.sharded, lambda p: _nbytes(p.values))
+    folder.mkdir(parents=True, exist_ok=True)
+    in_threads(write_one, range(len(files)))
+    return written, chunks
+
+
+def _save_tensor(values: torch.Tensor, file: Any) -> None:
+    is_view = _is_plain(values) and values.untyped_storage().nbytes() != values.nbytes
+    values = values.to("cpu", copy=is_view)  # torch.save writes all that a view is part of
+    try:
+        torch.save(values, file)
+    except RuntimeError as error:  # it hides a full disk behind a failure to close its archive
+        raise error.__context__ or error from None
+
+
+def _join_chunks(types: Types, of_ranks: list[Chunks]) -> Chunks:
+    joined: Chunks = {}
+    for name, (_, shape) in types.items():
+        by_offsets = {tuple(chunk[0]): chunk for own in of_ranks for chunk in own.get(name, ())}
+        joined[name] = list(by_offsets.values())
+        if sum(math.prod(sizes) for _, sizes, *_ in joined[name]) != math.prod(shape):
+            raise RunError(f"the ranks don't hold the whole of {name}: their states differ")
+    return joined
+
+
+def _metadata(types: Types, chunks: Chunks) -> Any:
+    """Returns DCP's Metadata. A chunk is a box of a tensor, and its place in a file."""
+    from torch.distributed.checkpoint import metadata
+
+    tensors, places = {}, {}
+    for name in chunks:
+        (dtype, shape), boxes = types[name], []
+        for offsets, sizes, file, start, length in chunks[name]:
+            boxes.append(metadata.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+            places[metadata.MetadataIndex(name, offsets)] = place_in_file(file, start, length)
+        properties = metadata.TensorProperties(getattr(torch, dtype))
+        tensors[name] = metadata.TensorStorageMetadata(properties, torch.Size(shape), boxes)
+    flat_names = {name: (name,) for name in tensors}
+    return metadata.Metadata(tensors, flat_names, places, metadata.StorageMeta())
+
+
+def _load(folder: Path, target: Callable[..., Any], fetch: Fetch) -> dict[str, torch.Tensor]:
+    """Loads each saved tensor for which `target(name, dtype, shape)` gives a place.
+
+    The metadata lists every rank's chunks. So rank 0 alone reads it, and tells each rank its own.
+    """
     import torch.distributed.checkpoint as dcp
 
-    from trainkeel.backends.torch.dcp_index import NAME, Chunk, Index, Lookup, Reader
+    peers, label = _peers(), f"reading the checkpoint's {METADATA}"
+    saved = cache(lambda: _read_metadata(folder))
 
-    peers, label = _peers(), f"reading the checkpoint's {NAME}"
-    whole = functools.cache(lambda: Index.read(folder))  # only rank 0 calls these two
-    lookup = functools.cache(lambda name: Lookup(whole().chunks[name]))
+    def chunks_for(boxes: dict[str, Any]) -> Chunks:
+        return {name: _overlapping(saved()[1][name], *box) for name, box in boxes.items()}
 
-    def chunks_for(boxes: dict[str, Any]) -> dict[str, list[Any]]:
-        return {name: [*map(list, lookup(name).overlapping(*boxes[name]))] for name in boxes}
+    class Reader(dcp.FileSystemReader):  # which loads tensors with weights_only
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            return _metadata(types, chunks)
 
-    fetch([] if peers.rank else [folder / NAME])
-    types = rank_zero_call(peers, label, lambda: whole().types)
-    tensors = {name: t for name in types if (t := room(name, *types[name])) is not None}
-    found = peers.ask(label, {name: _box(t) for name, t in tensors.items()}, chunks_for)
-    own = Index(types, {name: [Chunk(*chunk) for chunk in found[name]] for name in found})
-    fetch({folder / chunk.file for chunks in own.chunks.values() for chunk in chunks})
+    fetch([] if peers.rank else [folder / METADATA])
+    types = rank_zero_call(peers, label, lambda: saved()[0])
+    tensors = {name: t for name in types if (t := target(name, *types[name])) is not None}
+    boxes = {name: [_offsets(t), [*sync.local(t).shape]] for name, t in tensors.items()}
+    chunks = peers.ask(label, boxes, chunks_for)
+    fetch({folder / file for own in chunks.values() for _, _, file, *_ in own})
     try:
-        dcp.load(tensors, storage_reader=Reader(folder, own), no_dist=True)
+        dcp.load(tensors, storage_reader=Reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
     return tensors
 
 
-def _box(tensor: torch.Tensor) -> list[list[int]]:
-    """The offsets and sizes of the part that this rank holds."""
-    offsets = shard_offsets(tensor) if sync.is_sharded(tensor) else [0] * tensor.ndim
-    return [offsets, list(sync.local(tensor).shape)]
+def _read_metadata(folder: Path) -> tuple[Types, Chunks]:
+    with (folder / METADATA).open("rb") as file:
+        saved = _Unpickler(file).load()
+    places = {
+        (key.fqn, key.offset): (place.relative_path, place.offset, place.length)
+        for key, place in saved.storage_data.items()
+    }
+    types: Types = {}
+    chunks: Chunks = {}
+    for name, tensor in saved.state_dict_metadata.items():
+        types[name], chunks[name] = _type(tensor.properties.dtype, tensor.size), []
+        for box in sorted(tensor.chunks, key=lambda box: (box.offsets[:1], box.sizes[:1])):
+            chunks[name].append(([*box.offsets], [*box.sizes], *places[name, box.offsets]))
+    return types, chunks
 
 
-def _room(size: torch.Size, dtype: torch.dtype, existing: Any, param: Any) -> torch.Tensor:
-    """Where a saved tensor is loaded: in place, unless steps have changed its shape or type."""
+def _overlapping(chunks: list[Any], offsets: list[int], sizes: list[int]) -> list[Any]:
+    """`chunks` are sorted along the first axis, so a search needn't go through all ranks'."""
+
+    def overlap(begin: int, size: int, other_begin: int, other_size: int) -> bool:
+        return max(begin, other_begin) < min(begin + size, other_begin + other_size)
+
+    if offsets:  # a scalar has no axis
+        first = bisect_right(chunks, offsets[0], key=lambda chunk: chunk[0][0] + chunk[1][0])
+        end = bisect_left(chunks, offsets[0] + sizes[0], key=lambda chunk: chunk[0][0])
+        chunks = chunks[first:end]
+    return [chunk for chunk in chunks if all(map(overlap, offsets, sizes, *chunk[:2]))]
+
+
+class _Unpickler(pickle.Unpickler):
+    """Reads DCP's metadata, which is a pickle, without running code from it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, ()):
+            raise RunError(f"the checkpoint's .metadata names {module}.{name}, and was refused")
+        return super().find_class(module, name)
+
+
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(k for k, v in vars(torch).items() if isinstance(v, torch.dtype))},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+def _target(size: torch.Size, dtype: torch.dtype, existing: Any, param: Any) -> torch.Tensor:
+    """A saved tensor is loaded in place, unless steps have changed its shape or type."""
     if existing is not None and (existing.shape, existing.dtype) == (size, dtype):
         return existing
     like = param if existing is None else existing
     if like is not None and like.shape == size and not like.is_sparse:
         return torch.empty_like(like, dtype=dtype)
     return torch.empty(size, dtype=dtype, device=None if existing is None else existing.device)
+
+
+def _peers() -> Peers:
+    return connect() if world_size() > 1 else Peers()
+
+
+def _offsets(tensor: torch.Tensor) -> list[int]:
+    return shard_offsets(tensor) if sync.is_sharded(tensor) else [0] * tensor.ndim
+
+
+def _type(dtype: torch.dtype, shape: torch.Size) -> tuple[str, list[int]]:
+    return str(dtype).removeprefix("torch."), list(shape)
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.itemsize  # a sparse tensor has no `nbytes`
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided

@@ -1,19 +1,18 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainkeel.backends.torch import rates, sharding, sync
+from trainkeel.backends.torch import sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
 from trainkeel.backends.torch.forward import for_evaluation, for_training, prepare, with_step_info
 from trainkeel.backends.torch.grad_allreduce import Buckets, GradientSum
-from trainkeel.backends.torch.optimizer_state import OptimizerState
-from trainkeel.backends.torch.optimizers import Grouped, needs_closure
+from trainkeel.backends.torch.optimizer_state import OptimizerState, note_as_built
+from trainkeel.backends.torch.optimizers import Grouped, needs_closure, scale_rates, unscale_rates
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.source import Batch
@@ -36,18 +35,17 @@ class Descent:
         self._held: list[int] = []
         self._forward = for_training(setup)
         self._find_params()
-        self._update = getattr(self.optimizer, "quick_step", None)
         self._needs_closure = needs_closure(self.optimizer)
         if self._needs_closure and self._sharded:
             name = type(self.optimizer).__name__
             raise UsageError(f"{name} needs whole gradients. Use cluster.sharding=replicated.")
         named = dict(model.named_parameters())
-        self.by_name = OptimizerState(self.optimizer, named, had_only_trainable=optimizer is None)
-        self.by_name.note_as_built()
+        self.by_name = OptimizerState(self.optimizer, named, from_config=optimizer is None)
+        note_as_built(self.optimizer, self.by_name.groups())
 
     @property
     def params(self) -> list[torch.Tensor]:
-        """Those that are trainable now: the model's, and any others that the optimizer holds."""
+        """The parameters that are trainable now, the optimizer's own included."""
         return [param for param in self._params if param.requires_grad]
 
     def step(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
@@ -57,9 +55,9 @@ class Descent:
             stats = self._step_with_closure(loss, batch, factor)
         else:
             stats = self.gradients(loss, batch)
-            groups = rates.scale(self.optimizer, factor)
+            groups = scale_rates(self.optimizer, factor)
             self.update()
-            rates.unscale(groups, factor)
+            unscale_rates(groups, factor)
         self.updates += 1
         return stats
 
@@ -68,7 +66,8 @@ class Descent:
     def rate_factor(self) -> float:
         """The schedule follows the run's step, however many updates a step makes."""
         done = info.step - 1 if (info := current_step.get()) else self.updates
-        return float(self.setup.schedule(done)) * rates.read(self.setup.lr_scale)
+        self.setup.lr_scale.was_read = True  # a call would count as the task's own
+        return float(self.setup.schedule(done)) * self.setup.lr_scale.value
 
     def gradients(
         self, loss: Callable[[Batch], Stats], batch: Batch, with_norm: bool = False
@@ -82,17 +81,22 @@ class Descent:
             _backward(stats["loss"].total, stats["loss"].weight)
         else:
             stats = self._accumulate(loss, batch)
-        for look in self.observers:
-            look(stats)
-        # A small model would feel the norm, so it is worked out only where it is needed.
+        for observer in self.observers:
+            observer(stats)
+        # The norm would slow a small model, so it is computed only where it is needed.
         if with_norm or self.setup.clip_norm or self.setup.is_logged():
             norm = _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
             return {"grad_norm": LatestValue(norm)} | stats
         return stats
 
     def update(self) -> None:
-        with _mixing_sharded_and_whole() if self._sharded else nullcontext():
-            (self._update or self.optimizer.step)()
+        step = getattr(self.optimizer, "quick_step", None) or self.optimizer.step
+        if not self._sharded:
+            return step()
+        from torch.distributed.tensor.experimental import implicit_replication  # slow to import
+
+        with implicit_replication():  # some parameters stay whole
+            return step()
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates} | self.by_name.state_dict()
@@ -150,14 +154,13 @@ class Descent:
         def closure() -> torch.Tensor:
             stats = self.gradients(loss, batch)
             first.update(first or stats)
-            losses = stats["loss"] if isinstance(stats["loss"], list) else [stats["loss"]]
-            parts = [{"loss": part} for part in losses]
+            parts = [{"loss": part} for _, part in leaves(stats["loss"])]
             total, weight = (self._over_ranks(self._sum(parts, k)) for k in ("total", "weight"))
             return total / _nonzero(weight)
 
-        groups = rates.scale(self.optimizer, factor)
+        groups = scale_rates(self.optimizer, factor)
         self.optimizer.step(closure)
-        rates.unscale(groups, factor)
+        unscale_rates(groups, factor)
         return first
 
     def _sum(self, parts: list[Stats], field: str) -> Any:
@@ -177,10 +180,10 @@ class LossTask:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
-    def loss(self, model: Any, batch: Batch) -> Stats:
+    def loss(self, model: Any, batch: Batch, *args: Any, **named: Any) -> Stats:
         raise NotImplementedError
 
-    def metrics(self, model: Any, batch: Batch) -> Stats:
+    def metrics(self, model: Any, batch: Batch, *args: Any, **named: Any) -> Stats:
         """What an evaluation measures."""
         return with_step_info(self.loss, 2, self.setup)(model, batch)
 
@@ -208,11 +211,9 @@ def _microbatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 
 def _backward(total: torch.Tensor, weight: Any) -> None:
-    """Of the mean. The first way has the same result, and spares a small model's step a node."""
-    if isinstance(weight, torch.Tensor) and (weight.dtype, weight.shape) == (
-        total.dtype,
-        total.shape,
-    ):
+    """Differentiates the mean. The first way has the same result, with one graph node less."""
+    is_alike = isinstance(weight, torch.Tensor) and weight.dtype == total.dtype
+    if is_alike and weight.shape == total.shape:
         total.backward(weight.detach().reciprocal().nan_to_num_(posinf=1.0))
     else:
         (total / _nonzero(weight)).backward()
@@ -232,12 +233,12 @@ def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _clip(params: list[Any], most: float | None) -> torch.Tensor:
+def _clip(params: list[Any], max_norm: float | None) -> torch.Tensor:
     """As clip_grad_norm_, which takes no sparse gradient, and no sharded ones beside whole ones.
 
-    With no `most`, it only measures.
+    Returns the norm. With no `max_norm`, it only measures.
     """
-    for param in params if most else ():
+    for param in params if max_norm else ():
         if param.grad.is_sparse:
             param.grad = param.grad.coalesce()
     grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in params]
@@ -246,13 +247,7 @@ def _clip(params: list[Any], most: float | None) -> torch.Tensor:
     if sharded := [grad for grad in grads if sync.is_sharded(grad)]:
         of_sharded = sync.whole(nn.utils.get_total_norm(sharded))
         norm = (norm.double() ** 2 + of_sharded.double() ** 2).sqrt() if whole else of_sharded
-    if most and grads:
-        factor = (most / (norm + 1e-6)).clamp(max=1.0)
+    if max_norm and grads:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_([sync.local(grad) for grad in grads], factor)
     return norm
-
-
-def _mixing_sharded_and_whole() -> AbstractContextManager[Any]:
-    from torch.distributed.tensor.experimental import implicit_replication
-
-    return implicit_replication()

@@ -28,7 +28,6 @@ from trainkeel.cluster.placement import find_placement
 
 log = logging.getLogger(__name__)
 
-
 IN_MEMORY_BYTES = 32 * 2**20  # of the first tensors, so that a small model needs no file
 SMALLEST_BYTES = 2**17
 # transformers converts weights in threads, which a mode doesn't reach.
@@ -38,8 +37,8 @@ _PAGE_OUT = 21  # Linux's MADV_PAGEOUT, which Python doesn't name
 _in_files: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
-class _Paging(TorchFunctionMode):
-    current: "_Paging | None" = None
+class _Offloading(TorchFunctionMode):
+    current: "_Offloading | None" = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +72,7 @@ class _Paging(TorchFunctionMode):
 def building() -> Iterator[None]:
     chosen = _ONE_THREAD in os.environ
     os.environ.setdefault(_ONE_THREAD, "1")
-    _Paging.current = mode = _Paging()
+    _Offloading.current = mode = _Offloading()
     return_freed_memory()
     try:
         with mode:
@@ -81,15 +80,15 @@ def building() -> Iterator[None]:
     finally:
         if mode.sharded_bytes < THRIFTY_BYTES or device().type != "cpu":
             keep_freed_memory()
-        _Paging.current = None
+        _Offloading.current = None
         if not chosen:
             del os.environ[_ONE_THREAD]
 
 
 @contextmanager
 def sharding(model: nn.Module) -> Iterator[None]:
-    """Shards are made in memory. It also says if the model has been there whole."""
-    if (mode := _Paging.current) is None:
+    """Pauses the offloading while shards are made. Warns if the whole model has been in memory."""
+    if (mode := _Offloading.current) is None:
         yield
         return
     size, held = sum(p.nbytes for p in model.parameters()), _private_bytes() - mode.before
@@ -148,7 +147,7 @@ def _advise(storage: torch.UntypedStorage, advice: int) -> None:
 
 
 def _private_bytes() -> int:
-    """On Linux, and otherwise 0."""
+    """Returns the resident memory that no file backs, or 0 outside Linux."""
     with suppress(OSError):
         _, resident, of_files, *_ = Path("/proc/self/statm").read_text().split()
         return (int(resident) - int(of_files)) * mmap.PAGESIZE
@@ -159,9 +158,7 @@ def _folder_problem() -> str:
     folder = Path(tempfile.gettempdir()).resolve()
     with suppress(OSError):
         mounts = dict(re.findall(r"(?m)^\S+ (\S+) (\S+)", Path("/proc/mounts").read_text()))
-        if (
-            next(filter(None, (mounts.get(str(p)) for p in (folder, *folder.parents))), "")
-            == "tmpfs"
-        ):
+        kinds = [mounts[str(path)] for path in (folder, *folder.parents) if str(path) in mounts]
+        if kinds[:1] == ["tmpfs"]:
             return f"{folder} is in memory"
     return ""

@@ -1,4 +1,4 @@
-"""Summing gradients over ranks, in buckets that leave while the backward pass goes on.
+"""Summing gradients over ranks, by all-reduces of buckets that overlap with the backward pass.
 
 DistributedDataParallel does the same, but regroups its buckets after the first step. With three
 ranks or more that changes the rounding of the step after a resume. These buckets follow only from
@@ -18,7 +18,7 @@ from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import COLLECTIVE_TIMEOUT, device
 from trainkeel.base.errors import RunError
 
-# Small buckets wait for the link's delay many times. A large one leaves late.
+# Small buckets wait for the link's delay many times. A large one starts late.
 BUCKETS, LEAST_BYTES, MOST_BYTES = 8, 2**20, 25 * 2**20
 _NONE, _DENSE = 0, 255  # kinds of gradient. A sparse one's is its number of sparse axes
 
@@ -37,17 +37,11 @@ class Buckets:
     def _of(self, chosen: tuple[bool, ...]) -> list[list[torch.Tensor]]:
         params = [param for param, taken in zip(self.members, chosen, strict=True) if taken]
         most = min(max(sum(param.nbytes for param in params) // BUCKETS, LEAST_BYTES), MOST_BYTES)
-        full: list[list[torch.Tensor]] = []
-        filling: dict[torch.dtype, list[torch.Tensor]] = {}
-        for param in params:
-            (bucket := filling.setdefault(param.dtype, [])).append(param)
-            if sum(member.nbytes for member in bucket) >= most:
-                full.append(filling.pop(param.dtype))
-        return [*full, *filling.values()]
+        return sync.tensor_buckets(params, most)
 
 
 class GradientSum:
-    """That of one step. Make it before the forward pass, which hides its first exchange."""
+    """All-reduces one step's gradients. Make it before the forward pass, to overlap with that."""
 
     def __init__(self, buckets: Buckets) -> None:
         self._all = buckets
@@ -56,21 +50,19 @@ class GradientSum:
         # Ranks must make the same buckets, even if they have frozen different parameters.
         chosen = [buckets.are_small or param.requires_grad for param in buckets.members]
         self._chosen = torch.tensor(chosen, dtype=torch.uint8, device="cpu")
-        self._choosing = (
-            None
-            if buckets.are_small
-            else dist.all_reduce(self._chosen, dist.ReduceOp.MIN, async_op=True)
-        )
+        self._choosing = None
+        if not buckets.are_small:
+            self._choosing = dist.all_reduce(self._chosen, dist.ReduceOp.MIN, async_op=True)
 
     def backward(self, total: torch.Tensor) -> None:
-        """For the last microbatch. A bucket leaves once it and all before it are complete."""
+        """For the last microbatch. A bucket is sent once it and all before it are complete."""
         if not self._overlaps:
             total.backward()
             return
         reached = _reached(total)
         awaited = [
             {p for p in bucket if p.requires_grad and (reached is None or p in reached)}
-            for bucket in self._buckets[:-1]  # the last leaves with the weight
+            for bucket in self._buckets[:-1]  # the last is sent with the weight
         ]
 
         def arrived(waiting: set[torch.Tensor], param: torch.Tensor) -> None:
@@ -91,10 +83,11 @@ class GradientSum:
         FSDP has averaged its own gradients already.
         """
         buckets, began = self._buckets, time.monotonic()
-        rides = bool(buckets) and buckets[-1][0].dtype == weight.dtype
+        has_weight = bool(buckets) and buckets[-1][0].dtype == weight.dtype
         while len(self._sent) < len(buckets):
-            self._send_next(*[weight] if rides and len(self._sent) == len(buckets) - 1 else [])
-        summing = None if rides else dist.all_reduce(weight, async_op=True)
+            is_last = len(self._sent) == len(buckets) - 1
+            self._send_next(*[weight] if has_weight and is_last else [])
+        summing = None if has_weight else dist.all_reduce(weight, async_op=True)
         in_buckets = self._sum_the_rest()
         for bucket, (flat, work) in zip(buckets, self._sent, strict=True):
             work.wait()
@@ -105,7 +98,7 @@ class GradientSum:
         if summing:
             summing.wait()
         sync.Ranks.seconds_waiting += time.monotonic() - began
-        return self._sent[-1][0][-1].clone() if rides else weight
+        return self._sent[-1][0][-1].clone() if has_weight else weight
 
     @functools.cached_property
     def _buckets(self) -> list[list[torch.Tensor]]:
@@ -135,11 +128,12 @@ class GradientSum:
         self._sent.append((flat, dist.all_reduce(flat, group=group, async_op=True)))
 
     def _sum_the_rest(self) -> set[torch.Tensor]:
-        """Gradients that no bucket took. Returns the parameters for which some rank's took one."""
-        params, route = self._all.params, sync.Ranks.take_route()
+        """Sums gradients that no bucket took. Returns the parameters that some rank's took."""
+        params = self._all.params
+        order, sync.Ranks.gather_order = sync.Ranks.gather_order, 0
         # The host knows which gradients exist, so agreeing on that doesn't wait for a device.
         taken = [param in self._had_gradient for param in params]
-        seen = torch.tensor([route, -route, *taken, *map(_kind, params)], device="cpu")
+        seen = torch.tensor([order, -order, *taken, *map(_kind, params)], device="cpu")
         dist.all_reduce(seen, dist.ReduceOp.MAX)
         highest, negated_lowest, *flags = seen.tolist()
         if highest != -negated_lowest:
@@ -163,14 +157,14 @@ class GradientSum:
 
 @functools.cache
 def _own_group() -> Any:
-    """A bucket may leave before a collective of SyncBatchNorm on one rank, and after on another."""
+    """A bucket may precede a collective of SyncBatchNorm on one rank, and follow it on another."""
     return dist.new_group(timeout=COLLECTIVE_TIMEOUT)
 
 
 def _reached(total: torch.Tensor) -> set[torch.Tensor] | None:
-    """The parameters that will get a gradient, so that no bucket waits for an unused one.
+    """Returns the parameters that will get a gradient, so that no bucket waits for another.
 
-    None if the graph doesn't show them all, as with a reentrant checkpoint.
+    Returns None if the graph doesn't show them all, as with a reentrant checkpoint.
     """
     nodes: list[Any] = [total.grad_fn] if total.grad_fn else []
     seen = set(nodes)
@@ -179,11 +173,9 @@ def _reached(total: torch.Tensor) -> set[torch.Tensor] | None:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    kinds = {kind.__name__: kind for kind in set(map(type, nodes))}
-    if "CheckpointFunctionBackward" in kinds:
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
         return None
-    ends: list[Any] = [node for node in nodes if type(node) is kinds.get("AccumulateGrad")]
-    return {node.variable for node in ends}
+    return {node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"}
 
 
 def _add_gradient(param: torch.Tensor, summed: torch.Tensor) -> None:
@@ -199,7 +191,7 @@ def _kind(param: torch.Tensor) -> int:
 
 
 def _sparse_sum(param: torch.Tensor, axes: int) -> torch.Tensor:
-    """On the host, since NCCL has no sum of sparse tensors."""
+    """Sums on the host, since NCCL has no sum of sparse tensors."""
     if (grad := param.grad) is None:
         indices = torch.empty(axes, 0, dtype=torch.long)
         values = torch.empty(0, *param.shape[axes:], dtype=param.dtype)

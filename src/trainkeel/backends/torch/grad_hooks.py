@@ -1,10 +1,11 @@
-"""Looking at a step's gradients before they are used: to skip a bad update, or to examine it."""
+"""Gradients before their update: to skip a bad one, to examine them, or to checkpoint them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,9 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import device, world_size
+from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.backends.torch.optimizers import needs_closure
-from trainkeel.backends.torch.state import optimizers
+from trainkeel.backends.torch.state import bare_optimizers, named_tensors, optimizers
+from trainkeel.backends.torch.to_device import from_numpy
 from trainkeel.base import tree
+from trainkeel.base.arrays import to_numpy
 from trainkeel.base.errors import UsageError
 from trainkeel.base.probe import Probe
 from trainkeel.stats import SKIPPED, Max, Stats
@@ -48,11 +52,7 @@ def step_unless_bad(state: State, step: Callable[[], tuple[State, Stats]]) -> tu
         losses = [loss.total for _, loss in tree.leaves(stats.get("loss", []))]
         grads = [_values(param.grad) for param in params if param.grad is not None]
         flags = [~torch.as_tensor(t, device=device()).isfinite().all() for t in (*losses, *grads)]
-        bad = (
-            torch.stack(flags).sum()
-            if flags
-            else torch.zeros((), dtype=torch.long, device=device())
-        )
+        bad = torch.stack([*flags, torch.zeros((), dtype=torch.bool, device=device())]).sum()
         if world_size() > 1:
             torch.distributed.all_reduce(bad)
         if bad:
@@ -92,17 +92,17 @@ def probing(state: State, probe: Probe) -> Iterator[None]:
 
 
 @contextmanager
-def _before_updates(state: State, look: Callable[[Stats], None]) -> Iterator[None]:
-    """A Descent calls `look` before it clips. Any other optimizer does as its step begins."""
+def _before_updates(state: State, hook: Callable[[Stats], None]) -> Iterator[None]:
+    """A Descent calls `hook` before it clips. Any other optimizer does as its step begins."""
     descents = [entry for entry in state.values() if isinstance(entry, Descent)]
-    others = [o for o in optimizers(state).values() if all(o is not d.optimizer for d in descents)]
+    others = bare_optimizers(state).values()
     with ExitStack() as stack:
         for descent in descents:
-            descent.observers.append(look)
-            stack.callback(descent.observers.remove, look)
+            descent.observers.append(hook)
+            stack.callback(descent.observers.remove, hook)
         if others:  # a global hook runs before the optimizer's own, which scale its rate
-            hook = register_optimizer_step_pre_hook(lambda o, *_: look({}) if o in others else None)
-            stack.enter_context(hook)
+            own = register_optimizer_step_pre_hook(lambda o, *_: hook({}) if o in others else None)
+            stack.enter_context(own)
         yield
 
 
@@ -114,3 +114,44 @@ def _layers(state: State) -> Iterator[tuple[str, nn.Module]]:
 
 def _values(grad: torch.Tensor) -> torch.Tensor:
     return grad.coalesce().values() if grad.is_sparse else sync.local(grad)
+
+
+class PendingGradients:
+    """Gradients that a task has accumulated for an optimizer with no Descent, and not yet used."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+        def mark_used(*_: Any) -> None:
+            for param in (param for group in optimizer.param_groups for param in group["params"]):
+                if param.grad is not None:
+                    param.grad.used_version = param.grad._version
+
+        optimizer.register_step_post_hook(mark_used)
+
+    def state_dict(self) -> dict[str, Any]:
+        pending = {}
+        for name, param in self._params().items():
+            if (grad := param.grad) is None or getattr(grad, "used_version", -1) == grad._version:
+                continue
+            parts = [grad._indices(), grad._values()] if grad.is_sparse else [grad]
+            # Of a large tensor one copy is saved, but each rank gets its own NumPy arrays back.
+            may_differ = world_size() > 1 and not sync.is_sharded(grad)
+            pending[name] = [*map(to_numpy, parts)] if may_differ else parts
+        return pending
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, param in self._params().items():
+            parts = [from_numpy(p) if isinstance(p, np.ndarray) else p for p in saved.get(name, ())]
+            if len(parts) == 2:
+                parts = [torch.sparse_coo_tensor(*parts, param.shape, check_invariants=True)]
+            param.grad = sync.placed_like(parts[0], param).to(param.device) if parts else None
+
+    def _params(self) -> dict[str, torch.Tensor]:
+        known = named_tensors(self._state)
+        return {
+            f"{key}.{name}": param
+            for key, optimizer in bare_optimizers(self._state).items()
+            for name, param in OptimizerState(optimizer, known).held().items()
+        }

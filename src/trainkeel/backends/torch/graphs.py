@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from trainkeel.backends.torch import rates
 from trainkeel.backends.torch.descent import Descent, LossTask
-from trainkeel.backends.torch.to_device import Resident
+from trainkeel.backends.torch.optimizers import scale_rates, unscale_rates, without_rates
+from trainkeel.backends.torch.to_device import CachedDataset
 from trainkeel.base import attributes
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.rng import drawn_since, rng_states
@@ -66,7 +66,7 @@ class CudaRecorder:
 
 
 class GraphedSteps:
-    def __init__(self, task: Any, state: State, data: Resident, recorder: CudaRecorder) -> None:
+    def __init__(self, task: Any, state: State, data: CachedDataset, recorder: Any) -> None:
         if getattr(type(task), "train_step", None) is not LossTask.train_step:
             raise UsageError(
                 "backend.cuda_graph needs a LossTask with no train_step of its own, since a graph "
@@ -87,7 +87,7 @@ class GraphedSteps:
         self.forget()
 
     def forget(self) -> None:
-        """For when the step may have changed. It is warmed up and recorded again."""
+        """Call it when the step may have changed, to warm up and record again."""
         self._replay: Callable[[], None] | None = None
         self._stats: Stats = {}
         self._warm_ups = 0
@@ -122,10 +122,10 @@ class GraphedSteps:
 
     def _set_rates(self, descent: Descent) -> None:
         factor = descent.rate_factor()
-        groups = rates.scale(descent.optimizer, factor)
+        groups = scale_rates(descent.optimizer, factor)
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
-        rates.unscale(groups, factor)
+        unscale_rates(groups, factor)
 
     def _make_step(self, state: State) -> None:
         if self._replay:
@@ -182,25 +182,17 @@ def _fingerprint(task: Any, state: State) -> Any:
     """Changes if a tensor that the graph uses has moved, or a setting that it has fixed."""
     model, optimizer = state["model"], state["optimizer"].optimizer
     params = [(param.data_ptr(), param.requires_grad) for param in model.parameters()]
-    settings = [rates.without_rates(group) for group in optimizer.param_groups]
+    settings = [without_rates(group) for group in optimizer.param_groups]
     return params, settings, _constants(task, model)
 
 
 def _constants(task: Any, model: torch.nn.Module) -> dict[str, Any]:
-    """What a graph fixes: attributes such as a temperature, modes, and tensors' addresses."""
-    values = {
-        k: found.value
-        for k, found in attributes.find(
-            attributes.find_objects({"model": model, "task": task})
-        ).items()
-    }
+    """Returns what a graph fixes: attributes such as a temperature, modes and addresses."""
+    found = attributes.find(attributes.find_objects({"model": model, "task": task}))
+    values = {name: attribute.value for name, attribute in found.items()}
     values |= dict(model.named_buffers(prefix="model", remove_duplicate=False))
-    values |= {
-        f"{name}.training": part.training for name, part in model.named_modules(prefix="model")
-    }
-    return {
-        name: attributes.fingerprint(value, read_tensors=False) for name, value in values.items()
-    }
+    values |= {f"{k}.training": part.training for k, part in model.named_modules(prefix="model")}
+    return {k: attributes.fingerprint(value, read_tensors=False) for k, value in values.items()}
 
 
 def _fields(stats: Stats) -> list[Any]:

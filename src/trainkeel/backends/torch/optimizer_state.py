@@ -1,18 +1,26 @@
-"""An optimizer's state and groups under its parameters' names, where torch uses their positions."""
+"""An optimizer's state and groups under its parameters' names, where torch uses their positions.
+
+Both the config and the run can change a setting such as a rate. So a checkpoint holds it as `init`
+built it, and as the run left it. On resume, `init` builds it again: a difference between the two
+builds is the config's, and the rest is the run's.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkeel.backends.torch import as_built, sync
+from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.optimizers import KIND
 from trainkeel.base.errors import UsageError
 from trainkeel.base.tree import leaves, map_leaves
+from trainkeel.run import migrate
 
+AS_BUILT = WeakIdKeyDictionary()  # the settings of each entry of the state, as `init` built it
 _PLAIN = type(None) | int | float | str | bytes | np.number | np.ndarray | torch.Tensor
 # In torch's optimizers, these have their parameter's shape. Fused kernels don't check it.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "sum", "square_avg")
@@ -23,12 +31,12 @@ _STOCK = torch.optim.Adam | torch.optim.SGD | torch.optim.Adagrad | torch.optim.
 class OptimizerState:
     optimizer: torch.optim.Optimizer
     known: Mapping[str, torch.Tensor]  # the state's parameters, by name
-    # These two tell what the positions in a format 1 checkpoint stand for.
-    had_only_trainable: bool = False
-    model_may_differ: bool = False
+    # A migration needs these two, to tell which parameter each position stood for.
+    from_config: bool = False
+    allow_changes: ClassVar[list[str] | str] = []
 
     def held(self) -> dict[str, torch.Tensor]:
-        """The optimizer's parameters, in its order. One that has no name gets a number."""
+        """Returns the optimizer's parameters, in order. One with no name gets a number."""
         names = {id(param): name for name, param in reversed(list(self.known.items()))}
         numbered = (f"unnamed{number}" for number in count())
         params = [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -44,21 +52,15 @@ class OptimizerState:
             for group in self.optimizer.param_groups
         ]
 
-    def note_as_built(self) -> None:
-        as_built.note(self.optimizer, self.groups())
-
     def state_dict(self) -> dict[str, Any]:
         own, names = self.optimizer.state_dict(), dict(enumerate(self.held()))
-        return own | {
-            "state": {
-                names.get(key, key): value for key, value in own["state"].items() if value != {}
-            },
-            "param_groups": self.groups(),
-            "as_built": as_built.SETTINGS.get(self.optimizer),
-        }
+        state = {names.get(key, key): value for key, value in own["state"].items() if value != {}}
+        as_built = AS_BUILT.get(self.optimizer)
+        return own | {"state": state, "param_groups": self.groups(), "as_built": as_built}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        saved = saved if "as_built" in saved else self._from_format_1(saved)
+        names = [k for k, p in self.held().items() if p.requires_grad or not self.from_config]
+        saved = migrate.torch_optimizer(saved, names, self.groups(), self.allow_changes)
         self._check_kinds(saved["param_groups"])
         values = self._restore_groups(saved["as_built"], saved["param_groups"])
         own, held = self.optimizer.state_dict(), self.held()
@@ -77,7 +79,8 @@ class OptimizerState:
         self.optimizer.load_state_dict(rest | {"state": state, "param_groups": groups})
         for name, param in held.items():
             if isinstance(exact := state.get(positions[name]), dict):
-                _undo_casts(self.optimizer.state[param], exact)
+                loaded = self.optimizer.state[param]
+                loaded.update({k: _undo_casts(loaded[k], exact[k]) for k in loaded if k in exact})
 
     def _check_kinds(self, saved: list[dict[str, Any]]) -> None:
         was, now = _kinds(saved), _kinds(self.groups())
@@ -89,7 +92,7 @@ class OptimizerState:
 
     def _restore_groups(self, then: Any, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Gives the groups the members that the run gave them, and returns each one's values."""
-        now = as_built.SETTINGS.get(self.optimizer) or self.groups()
+        now = AS_BUILT.get(self.optimizer) or self.groups()
         then, groups = then or now, self.optimizer.param_groups
         known = {**self.known, **self.held()}
         if _members(then) == _members(now):
@@ -107,7 +110,7 @@ class OptimizerState:
             if source is None:
                 values.append({})
             elif source < len(then) and index < len(now):
-                values.append(_merge(then[source], saved[source], now[index]))
+                values.append(_merge_group(then[source], saved[source], now[index]))
             else:
                 values.append(saved[source])
         return values
@@ -121,71 +124,43 @@ class OptimizerState:
         ]
 
     def _placed(self, state: Any, name: str, param: torch.Tensor) -> Any:
-        if not self._fits(state, param):
+        moments = [state.get(key) for key in _MOMENTS] if isinstance(self.optimizer, _STOCK) else []
+        if any(moment is not None and moment.shape != param.shape for moment in moments):
             raise UsageError(
                 f"The optimizer's saved state doesn't fit {name}: has the task's code changed? "
                 "To keep the weights, start a new run with run.init_from."
             )
 
         def place(_: Any, leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or leaf.shape != param.shape:
-                return leaf
-            if sync.is_sharded(param) and not sync.is_sharded(leaf):
-                return sync.shard_tensor(leaf, like=param)
-            return leaf if sync.is_sharded(param) else sync.whole(leaf)
+            has_its_shape = isinstance(leaf, torch.Tensor) and leaf.shape == param.shape
+            return sync.placed_like(leaf, param) if has_its_shape else leaf
 
         return map_leaves(place, state)
 
-    def _fits(self, state: Any, param: torch.Tensor) -> bool:
-        moments = [state.get(key) for key in _MOMENTS] if isinstance(self.optimizer, _STOCK) else []
-        return all(moment is None or moment.shape == param.shape for moment in moments)
 
-    def positions_in_format_1(self) -> dict[str, torch.Tensor]:
-        held = self.held().items()
-        return {k: p for k, p in held if p.requires_grad or not self.had_only_trainable}
+def note_as_built(entry: Any, settings: Any) -> None:
+    AS_BUILT[entry] = _copy(settings)
 
-    def _from_format_1(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Its state is by position, and a Descent's has no groups."""
-        by_position = {k: v for k, v in saved["state"].items() if isinstance(k, int)}
-        params, last = self.positions_in_format_1(), max(by_position, default=-1)
-        if self.model_may_differ and by_position:
-            names = self._only_match([by_position[key] for key in sorted(by_position)])
-        elif last >= len(params) or (self.had_only_trainable and 0 <= last < len(params) - 1):
-            names = None
-        else:
-            names = [list(params)[key] for key in sorted(by_position)]
-        groups = self.groups()
-        if names is None or len(old_groups := saved.get("param_groups", groups)) != len(groups):
-            raise UsageError(
-                "This checkpoint is from an earlier release, which saved the optimizer's state by "
-                "position, and other parameters may be trainable now. Continue with the run's own "
-                "model settings and no run.allow_changes until it has saved, then make the change."
-            )
-        state = {k: v for k, v in saved["state"].items() if k not in by_position}
-        state |= dict(zip(names, map(by_position.get, sorted(by_position)), strict=True))
-        groups = [
-            old | {"params": new["params"]} for old, new in zip(old_groups, groups, strict=True)
-        ]
-        return saved | {"state": state, "param_groups": groups, "as_built": None}
 
-    def _only_match(self, states: list[Any]) -> list[str] | None:
-        """The parameters that these belong to, if their order and shapes leave one choice."""
-        held = self.held()
-        ids = {id(param) for param in held.values()}
-        frozen = [
-            p
-            for p in self.known.values()
-            if isinstance(p, torch.nn.Parameter) and not p.requires_grad
-        ]
-        if not self.had_only_trainable and any(id(param) not in ids for param in frozen):
-            return None  # one of those may have been among them
+def merge(then: Any, saved: Any, now: Any) -> Any:
+    """Returns `saved`, changed as from `then` to `now`. A number that both changed is scaled."""
+    if then == now:
+        return saved
+    if all(isinstance(value, dict) for value in (then, saved, now)):
+        shared = then.keys() & now.keys()
+        merged = {k: merge(then[k], v, now[k]) if k in shared else v for k, v in saved.items()}
+        return now if _copy(saved) == then else now | merged
+    if isinstance(saved, list | tuple) and type(then) is type(now) is type(saved):
+        same_length = len(then) == len(saved) == len(now)
+        return type(saved)(map(merge, then, saved, now)) if same_length else now
+    if isinstance(saved, float | torch.Tensor) and then and isinstance(now, int | float):
+        return now if isinstance(saved, float) and saved == then else saved * now / then
+    return now
 
-        def earliest(states: list[Any], names: list[str]) -> list[Any]:
-            left = iter(names)
-            return [next((k for k in left if self._fits(state, held[k])), None) for state in states]
 
-        first, last = earliest(states, list(held)), earliest(states[::-1], list(held)[::-1])
-        return first if None not in first and first == last[::-1] else None
+def _copy(settings: Any) -> Any:
+    """Arrays become Python's numbers, so that the copy compares with ==."""
+    return map_leaves(lambda _, v: v.tolist() if hasattr(v, "tolist") else v, settings, plain=True)
 
 
 def _members(groups: list[dict[str, Any]]) -> list[list[str]]:
@@ -210,26 +185,23 @@ def _look_up(names: list[str], known: Mapping[str, torch.Tensor]) -> list[torch.
     return [known[name] for name in names]
 
 
-def _merge(then: dict[str, Any], saved: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def _merge_group(
+    then: dict[str, Any], saved: dict[str, Any], now: dict[str, Any]
+) -> dict[str, Any]:
     if "initial_lr" in then.keys() & now.keys():  # a scheduler may have started lr at 0
         then, now = (group | {"lr": group["initial_lr"]} for group in (then, now))
     shared = then.keys() & now.keys()
-    kept = {
-        k: v for k, v in saved.items() if k in now or k not in then
-    }  # not a former group's name
-    return {k: as_built.merge(then[k], v, now[k]) if k in shared else v for k, v in kept.items()}
+    kept = {k: v for k, v in saved.items() if k in now or k not in then}  # not a former `name`
+    return {k: merge(then[k], v, now[k]) if k in shared else v for k, v in kept.items()}
 
 
-def _undo_casts(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
+def _undo_casts(loaded: Any, saved: Any) -> Any:
     """torch casts state to its parameter's type, which would round a float32 copy of bfloat16."""
-    for key in loaded.keys() & saved.keys():
-        found = dict(leaves(loaded[key]))
+    found = dict(leaves(loaded))
 
-        def exact(path: Any, leaf: Any, found: dict[Any, Any] = found) -> Any:
-            if isinstance(leaf, torch.Tensor) and isinstance(found.get(path), torch.Tensor):
-                return (
-                    found[path] if found[path].dtype == leaf.dtype else leaf.to(found[path].device)
-                )
-            return leaf if isinstance(leaf, str) else found.get(path, leaf)
+    def exact(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and isinstance(cast := found.get(path), torch.Tensor):
+            return cast if cast.dtype == leaf.dtype else leaf.to(cast.device)
+        return leaf if isinstance(leaf, str) else found.get(path, leaf)
 
-        loaded[key] = map_leaves(exact, saved[key])
+    return map_leaves(exact, saved)

@@ -1,7 +1,10 @@
-"""The `optimizer` group's targets, and `optimizer.groups` as several optimizers behind one."""
+"""The `optimizer` group's targets, `optimizer.groups`, and the factor on the learning rates.
+
+The factor holds only during `step`, so a scheduler or a hook sees and sets the rate without it.
+"""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +13,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainkeel.backends.torch import sync
-from trainkeel.base.errors import UsageError
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.config.groups import Group, Groups
+from trainkeel.task import LrScale
+
+# Keys that are added to a parameter group.
+_PART, KIND = "part", "optimizer"  # its optimizer's place in a Combined, and that one's class
+_OWN, _USED = "unscaled_lr", "used_lr"  # the first is there only during a step
+ParamGroups = list[dict[str, Any]]
 
 
 class AdamW(torch.optim.AdamW):
@@ -67,22 +76,22 @@ def adamw(
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
-) -> torch.optim.Optimizer:
+) -> Optimizer:
     """`params` are tensors or groups, as for any optimizer of torch's."""
     optimizer = AdamW(params, lr, (float(b1), float(b2)), eps, weight_decay, fused=True)
-    torch.optim.Optimizer.register_step_pre_hook(optimizer, _fit_for_fusing)
+    Optimizer.register_step_pre_hook(optimizer, _fit_for_fusing)
     return optimizer
 
 
 def sgd(
     params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.0
-) -> torch.optim.Optimizer:
+) -> Optimizer:
     optimizer = torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, fused=True)
     optimizer.register_step_pre_hook(_fit_for_fusing)
     return optimizer
 
 
-def _fit_for_fusing(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _fit_for_fusing(optimizer: Optimizer, *_: Any) -> None:
     """The fused kernels take dense real tensors, with momentum for all of them or for none."""
     for group in optimizer.param_groups:
         for param in group["params"]:
@@ -96,15 +105,11 @@ def _fit_for_fusing(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
-def _can_fuse(param: torch.Tensor, optimizer: torch.optim.Optimizer) -> bool:
+def _can_fuse(param: torch.Tensor, optimizer: Optimizer) -> bool:
     if isinstance(optimizer, AdamW):
         return not param.is_complex()
     # Fused SGD takes no sharded tensor, and on a CPU it gets 16-bit ones wrong without an error.
     return param.dtype in (torch.float32, torch.float64) and not sync.is_sharded(param)
-
-
-# Keys that are added to a parameter group: its optimizer's place in a Combined, and its class.
-_PART, KIND = "part", "optimizer"
 
 
 @dataclass
@@ -184,3 +189,71 @@ def _make(group: Group, params: list[Any], model: nn.Module, keys: dict[str, Any
     for param in params if group.settings.frozen else ():
         param.requires_grad_(False)  # it stays in the optimizer, so that it can thaw
     return optimizer
+
+
+def scale_rates(optimizer: Optimizer, factor: float) -> ParamGroups:
+    """Returns the groups for `unscale_rates`, less any that a wrapping optimizer has scaled."""
+    groups = []
+    for group in optimizer.param_groups:
+        if (own := group.get("lr")) is None:
+            if factor != 1:
+                raise RunError(
+                    f"{type(optimizer).__name__} has no lr for the schedule or run.lr_scale to "
+                    "multiply. Give it one, or set schedule=constant and schedule.warmup_steps=0."
+                )
+        elif _OWN not in group:
+            group[_OWN] = own
+            group["lr"] = group[_USED] = own * factor
+            groups.append(group)
+    return groups
+
+
+def unscale_rates(groups: ParamGroups, factor: float) -> None:
+    for group in groups:
+        own = group.pop(_OWN)
+        set_its_own = group["lr"] is not group[_USED]
+        group["lr"] = group["lr"] / factor if set_its_own and factor else own
+
+
+def used_rates(optimizers: Mapping[str, Optimizer]) -> dict[str, float]:
+    """The first group's is "lr". Another's is "lr/NAME" if it has a name or another rate."""
+    rates: dict[str, float] = {}
+    for position, (key, optimizer) in enumerate(optimizers.items()):
+        for index, group in enumerate(groups := optimizer.param_groups):
+            if _USED not in group:  # it has made no step yet
+                continue
+            if "name" in group and group["name"] in (g.get("name") for g in groups[:index]):
+                continue  # a group of the config, which Muon has divided
+            is_frozen = group.get("frozen") and all(param.grad is None for param in group["params"])
+            rate = 0.0 if is_frozen else float(group[_USED])
+            if position == index == 0:
+                rates["lr"] = rate
+            if "name" in group or rate != rates.get("lr"):
+                name = group.get("name", f"{key}.{index}" if index else key)
+                rates[f"lr/{key}.{name}" if f"lr/{name}" in rates else f"lr/{name}"] = rate
+    return rates
+
+
+def without_rates(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "lr", _USED)}
+
+
+class SharedLrScale(LrScale):
+    """Also reaches optimizers that have no Descent, unless the task applies it by itself."""
+
+    _called_by_task = False
+
+    def __call__(self) -> Any:
+        self._called_by_task = True
+        return super().__call__()
+
+    def apply_to(self, optimizer: Optimizer) -> None:
+        pending: list[tuple[ParamGroups, float]] = []  # a subclass's step may call the hooks again
+
+        def before(*_: Any) -> None:
+            factor = 1.0 if self._called_by_task else self.value
+            pending.append((scale_rates(optimizer, factor), factor))
+
+        optimizer.register_step_pre_hook(before)
+        optimizer.register_step_post_hook(lambda *_: unscale_rates(*pending.pop()))
+        self.was_read = True

@@ -13,16 +13,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainkeel.backends.torch import disk_offload, distributed, grad_hooks, rates, sync
+from trainkeel.backends.torch import disk_offload, grad_hooks, sync
 from trainkeel.backends.torch.descent import Descent
-from trainkeel.backends.torch.distributed import configure, connect, device, join
+from trainkeel.backends.torch.distributed import configure, connect, device, join, mesh_for
+from trainkeel.backends.torch.forward import Layout, Snapshot
 from trainkeel.backends.torch.graphs import CudaRecorder, GraphedSteps, check_settings
-from trainkeel.backends.torch.optimizers import Grouped
-from trainkeel.backends.torch.rng import AnyDeviceGenerator
-from trainkeel.backends.torch.snapshot import Layout, Snapshot
-from trainkeel.backends.torch.state import inherit_as_built, note_as_built, optimizers, take_apart
+from trainkeel.backends.torch.optimizer_state import OptimizerState
+from trainkeel.backends.torch.optimizers import Grouped, SharedLrScale, used_rates
+from trainkeel.backends.torch.state import (
+    bare_optimizers,
+    inherit_as_built,
+    note_settings,
+    optimizers,
+    take_apart,
+)
 from trainkeel.backends.torch.state_arrays import TorchArrays
-from trainkeel.backends.torch.to_device import Resident, Sender
+from trainkeel.backends.torch.to_device import AnyDeviceGenerator, CachedDataset, Sender
 from trainkeel.base.errors import RunError
 from trainkeel.base.heap import keep_freed_memory
 from trainkeel.base.probe import Probe
@@ -41,7 +47,7 @@ from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step
 class TorchRuntime(Runtime):
     devices = 1
     arrays: TorchArrays
-    lr_scale: rates.SharedLrScale
+    lr_scale: SharedLrScale
     recorder = CudaRecorder
 
     def __init__(
@@ -54,7 +60,10 @@ class TorchRuntime(Runtime):
         self._device = device()
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
-        self._mesh = distributed.mesh_for(settings.cluster.sharding, settings.cluster.shard_size)
+        self._generators = [torch.default_generator]
+        if self._on_cuda:
+            self._generators.append(torch.cuda.default_generators[self._device.index])
+        self._mesh = mesh_for(settings.cluster.sharding, settings.cluster.shard_size)
         self.arrays, self.monitor = TorchArrays(self._mesh), TorchMonitor(self.peers.rank)
         self._recorder = self.recorder() if cuda_graph else None
         self.begin(settings)
@@ -63,17 +72,13 @@ class TorchRuntime(Runtime):
             keep_freed_memory()
 
     def begin(self, settings: Config) -> None:
-        self.lr_scale = rates.SharedLrScale()
-        self._seed, self._skips_bad_steps = settings.seed, settings.train.on_non_finite == "skip"
+        self.lr_scale = SharedLrScale()
+        self._seed, self._skips = settings.seed, settings.train.on_non_finite == "skip"
         self._watched: State = {}
         self._graphs: GraphedSteps | None = None
         if self._recorder:
             check_settings(settings.train)
-        allowed = settings.run.allow_changes
-        self._model_may_differ = any(
-            key.split(".")[0] in ("model", "task")
-            for key in ([allowed] if isinstance(allowed, str) else allowed)
-        )
+        OptimizerState.allow_changes = settings.run.allow_changes
 
     def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
         needs_model = groups.named or "model" in groups.rest.make.takes
@@ -87,14 +92,15 @@ class TorchRuntime(Runtime):
         if model_only:
             return {"model": state["model"]}
         _put_in_training_mode(state)
-        note_as_built(state, self._model_may_differ)
-        if self._skips_bad_steps:
+        note_settings(state)
+        if self._skips:
             grad_hooks.check_can_skip(state)
         self._watched = {}
+        self.pending_gradients = grad_hooks.PendingGradients(self._watched)
         self._buffers: list[tuple[nn.Module, str]] = []
         self._watch(state)
         if self.peers.size > 1:
-            self._start_alike(state)
+            self._broadcast_state(state)
         self.arrays.allow_infinities_of(state)
         return state
 
@@ -106,30 +112,24 @@ class TorchRuntime(Runtime):
     def cache_dataset(
         self, state: State, arrays: Batch, mask: np.ndarray
     ) -> tuple[TrainSteps, bool]:
-        data = Resident(arrays, mask, self._device)
+        data = CachedDataset(arrays, mask, self._device)
         if self._recorder:
             self._graphs = GraphedSteps(self._task, state, data, self._recorder)
         return partial(self._train_steps, data), self._graphs is not None
 
     @property
     def had_independent_rows(self) -> bool:  # type: ignore[override]
-        state = self._watched
-        used = torch.cuda.default_generators[self._device.index] if self._on_cuda else None
-        for generator in filter(None, [torch.default_generator, used]):
+        for generator in self._generators:
             fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
             if not torch.equal(fresh.get_state(), generator.get_state()):
                 return False
-        layers = [layer for module in _modules(state) for layer in module.modules()]
-        has_buffers = any(True for module in _modules(state) for _ in module.buffers())
-        is_known = self._on_cuda or self._on_cpu
-        return (
-            is_known
-            and not has_buffers
-            and not any("BatchNorm" in type(each).__name__ for each in layers)
-        )
+        modules = _modules(self._watched)
+        has_buffers = any(True for module in modules for _ in module.buffers())
+        has_batch_norm = any("BatchNorm" in type(m).__name__ for r in modules for m in r.modules())
+        return (self._on_cuda or self._on_cpu) and not (has_buffers or has_batch_norm)
 
     def _train_steps(
-        self, data: Resident, state: State, rows: np.ndarray, step: int
+        self, data: CachedDataset, state: State, rows: np.ndarray, step: int
     ) -> tuple[State, Stats | Stacked]:
         indices = self._send({"rows": rows})["rows"]
         if self._graphs:
@@ -141,9 +141,7 @@ class TorchRuntime(Runtime):
         rng = self._rng(step, self.peers.data.rank)
         make = partial(call_with_info, self._task.train_step, state, batch, rng)
         with in_step(StepInfo(rng, step, index)):
-            state, stats = (
-                grad_hooks.step_unless_bad(state, make) if self._skips_bad_steps else make()
-            )
+            state, stats = grad_hooks.step_unless_bad(state, make) if self._skips else make()
         if odd := state.keys() ^ self._entries:  # a resume restores only what `init` makes
             raise RunError(
                 f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
@@ -152,20 +150,19 @@ class TorchRuntime(Runtime):
         if self._buffers:  # batch statistics differ by rank, and a checkpoint holds rank 0's
             sync.Ranks.broadcast(getattr(module, name) for module, name in self._buffers)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
-        return state, {name: _snapshot(value) for name, value in stats.items()}
+        return state, {name: _copy_stat(value) for name, value in stats.items()}
 
     def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
-        self._forget_graph()  # a replay would pass the probe by
+        self._forget_graph()  # a replay would run none of the probe's hooks
         return grad_hooks.probing(state, probe)
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
-        return rates.used(optimizers(state)) or None
+        return used_rates(optimizers(state)) or None
 
     @contextmanager
     def evaluating(self, state: State) -> Iterator[EvalStep]:
         model, modules = state["model"], _modules(state)
         trained = Snapshot(modules)
-        ready: Layout
 
         def begin() -> Layout:
             model.eval()
@@ -177,7 +174,7 @@ class TorchRuntime(Runtime):
             rng = self._rng("evaluation", step, position, self.peers.data.rank)
             with torch.no_grad(), in_step(StepInfo(rng, step, self._send_index(index), False)):
                 stats = call_with_info(self._task.eval_step, model, self._send(batch))
-            stats = {name: _snapshot(value, summaries=True) for name, value in stats.items()}
+            stats = {name: _copy_stat(value, summaries=True) for name, value in stats.items()}
             ready.restore()
             if ready.values_changed():
                 trained.restore()
@@ -201,29 +198,24 @@ class TorchRuntime(Runtime):
     def reseed(self, *labels: object) -> None:
         """A step's labels are its number and the rank, so no RNG state needs saving."""
         seed = xxhash.xxh3_64_intdigest(" ".join(map(str, (self._seed, *labels))).encode())
-        if self._on_cuda:  # torch.manual_seed takes as long as a small step
-            torch.cuda.default_generators[self._device.index].manual_seed(seed)
-        elif not self._on_cpu:
-            torch.manual_seed(seed)
-        torch.default_generator.manual_seed(seed)
+        if not (self._on_cuda or self._on_cpu):
+            torch.manual_seed(seed)  # it takes as long as a small step
+        for generator in self._generators:
+            generator.manual_seed(seed)
 
     def _rng(self, *labels: object) -> Any:
         self.reseed(*labels)
-        if self._on_cuda:
-            return AnyDeviceGenerator(torch.cuda.default_generators[self._device.index])
-        own = torch.default_generator
-        return own if self._on_cpu else AnyDeviceGenerator(own)
+        return self._generators[-1] if self._on_cpu else AnyDeviceGenerator(self._generators[-1])
 
     def _send_index(self, index: np.ndarray | None) -> torch.Tensor | None:
-        return (
-            self._send({INDEX: index})[INDEX] if self._wants_index and index is not None else None
-        )
+        is_wanted = self._wants_index and index is not None
+        return self._send({INDEX: index})[INDEX] if is_wanted else None
 
     def _forget_graph(self) -> None:
         if self._graphs:
             self._graphs.forget()
 
-    def _start_alike(self, state: State) -> None:
+    def _broadcast_state(self, state: State) -> None:
         """Weights may be drawn from a generator that no seed of ours reaches."""
         buffers = [buffer for module in _modules(state) for buffer in module.buffers()]
         tensors = take_apart(state)[0]
@@ -232,7 +224,7 @@ class TorchRuntime(Runtime):
         sync.Ranks.broadcast([*tensors.values(), *buffers])  # a state_dict leaves some buffers out
 
     def _watch(self, state: State) -> State:
-        """Takes on the modules and optimizers, and any that a step or a hook has put in place."""
+        """Registers the modules and optimizers, including any that a step or a hook replaced."""
         kinds, watched = (nn.Module, Descent, Optimizer, LRScheduler), self._watched
         new = {k: v for k, v in state.items() if v is not watched.get(k) and isinstance(v, kinds)}
         if not new:
@@ -240,10 +232,10 @@ class TorchRuntime(Runtime):
         for key in new.keys() & watched.keys():
             inherit_as_built(watched[key], new[key])
         watched.update(new)
-        driven = [entry.optimizer for entry in state.values() if isinstance(entry, Descent)]
-        for optimizer in optimizers(new).values():
-            if optimizer not in driven:
+        for key, optimizer in bare_optimizers(state).items():
+            if key in new:
                 self.lr_scale.apply_to(optimizer)
+                self.pending_gradients.watch(optimizer)
         if self.peers.size > 1:
             self._buffers = [
                 (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
@@ -253,16 +245,16 @@ class TorchRuntime(Runtime):
         return state
 
 
-def _snapshot(value: Any, summaries: bool = False) -> Any:
+def _copy_stat(value: Any, summaries: bool = False) -> Any:
     """Stats are read many steps later, by when a parameter or a buffer has changed in place."""
     if isinstance(value, list):
-        return [_snapshot(part, summaries) for part in value]
+        return [_copy_stat(part, summaries) for part in value]
     if isinstance(value, Stat):
         for name, field in vars(value).items():
             if isinstance(field, torch.Tensor):
-                setattr(value, name, field.detach().clone())
+                setattr(value, name, (field.detach() if field.requires_grad else field).clone())
     elif isinstance(value, Summary) and isinstance(value.value, torch.Tensor):
-        # Of training's, only the latest is read. Copies of the others would just fill the device.
+        # Training reads only the latest summary, so copies would just fill the device.
         value.value = value.value.detach().clone() if summaries else value.value.detach()
     return value
 

@@ -33,7 +33,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
             own = [p for p in unit.parameters() if not sync.is_sharded(p) and p not in replicated]
-            _warn_if_most(unit, sum(param.nbytes for param in own), size)
+            _warn_if_large(unit, sum(param.nbytes for param in own), size)
             for param in own:  # FSDP takes no other layout
                 param.data = param.data.contiguous()
             sync.Ranks.broadcast(own)  # the runtime does this for all that stays whole
@@ -52,7 +52,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
             if module not in watched and sync.is_sharded(param)
         ]
         watched.update(unit.modules())
-        hook = functools.partial(_watch, number, slots, set())
+        hook = functools.partial(_track_use, number, slots, set())
         unit.register_forward_hook(torch.compiler.disable(hook), prepend=True)
         if device().type == "cpu":  # where gathering the next unit early overlaps with nothing
             unit.set_modules_to_backward_prefetch([unit])
@@ -62,7 +62,7 @@ def shard(model: nn.Module, mesh: Any) -> None:
 
 @contextmanager
 def stepping(model: Any, sharded: list[Any]) -> Iterator[Callable[[bool, bool], None]]:
-    """Call what it gives before each backward pass: is it the last, and will it run at all?"""
+    """Yields a function to call before each backward pass, even one that won't run."""
     for param in sharded:
         if hasattr(param, sync.GOT_GRADIENT):
             setattr(param, sync.GOT_GRADIENT, False)
@@ -70,18 +70,18 @@ def stepping(model: Any, sharded: list[Any]) -> Iterator[Callable[[bool, bool], 
         yield lambda *_: None
         return
     has_replicas = any(param.device_mesh.ndim > 1 for param in sharded[:1])
-    owed: list[list[bool]] = []  # what was trainable in passes that replicas have yet to sum
+    unsummed: list[list[bool]] = []  # what was trainable in the passes before the last
 
     def before_backward(is_last: bool, runs: bool) -> None:
         if not has_replicas:
             return
         trainable = [runs and param.requires_grad for param in sharded]
-        if owed and owed[0] != trainable and (runs or is_last):
+        if unsummed and unsummed[0] != trainable and (runs or is_last):
             raise RunError(
                 "the microbatches of one step reach different trainable parameters, which "
                 "cluster.sharding=hybrid can't sum. Use fsdp, or train.microbatches=1."
             )
-        owed.extend([trainable] if runs else [])
+        unsummed.extend([trainable] if runs else [])
         model.set_requires_all_reduce(is_last)
 
     # The backward pass begins with the outermost unit, so that one needn't be gathered twice.
@@ -99,14 +99,13 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
     def is_view(leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf._base is not None
 
-    if isinstance(output, torch.Tensor | tuple | list) and any(
-        is_view(v) for _, v in leaves(output)
-    ):
+    tensors = leaves(output) if isinstance(output, torch.Tensor | tuple | list) else ()
+    if any(is_view(leaf) for _, leaf in tensors):
         return map_leaves(lambda _, leaf: leaf.clone() if is_view(leaf) else leaf, output)
     return None
 
 
-def _warn_if_most(unit: nn.Module, size: int, of: int) -> None:
+def _warn_if_large(unit: nn.Module, size: int, of: int) -> None:
     if size > max(LARGE_UNIT_BYTES, 0.75 * of) and dist.get_rank() == 0:
         log.warning(
             f"FSDP gathers {size / of:.0%} of the model at once on each rank, as "
@@ -114,9 +113,9 @@ def _warn_if_most(unit: nn.Module, size: int, of: int) -> None:
         )
 
 
-def _watch(number: int, slots: list[Any], hooked: set[int], *_: Any) -> None:
+def _track_use(number: int, slots: list[Any], hooked: set[int], *_: Any) -> None:
     """Runs at the end of a unit's forward pass, while its parameters are the gathered copies."""
-    sync.Ranks.note_gathering(number)
+    sync.Ranks.gather_order = (sync.Ranks.gather_order * 1_000_003 + number + 1) % 2**61
     for module, name, sharded in slots:
         gathered = getattr(module, name)
         sharded.requires_grad = gathered.requires_grad  # the forward pass may have changed it
@@ -154,7 +153,7 @@ def _separate_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of lists, and of a large Sequential. Inner ones come before outer ones."""
+    """Yields the members of lists, and of a large Sequential. Inner ones come before outer ones."""
     is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
     is_sequence = isinstance(module, nn.Sequential) and _bytes(module) > LARGE_SEQUENCE_BYTES
     for child in module.children():

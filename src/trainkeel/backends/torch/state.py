@@ -10,18 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkeel.backends.torch import as_built
 from trainkeel.backends.torch.descent import Descent
-from trainkeel.backends.torch.optimizer_state import OptimizerState
+from trainkeel.backends.torch.optimizer_state import AS_BUILT, OptimizerState, merge, note_as_built
 from trainkeel.base.tree import KeyPath, children, dotted, leaves, map_leaves
 from trainkeel.task import State
 
-_TENSOR, _SPARSE = "__tensor__", "__sparse__"
-_SETTINGS = "_settings"  # an entry of the skeleton: see as_built.py
-# An entry of the state to whether run.allow_changes may have changed what is frozen.
-_MAY_DIFFER = WeakIdKeyDictionary()
+TENSOR, _SPARSE = "__tensor__", "__sparse__"
+_SETTINGS = "_settings"  # an entry of the skeleton: see optimizer_state.py
 
 
 def take_apart(state: State) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -31,22 +27,18 @@ def take_apart(state: State) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         if leaf.is_sparse:  # not coalesced, since that would change how later sums round
-            indices, values = (
-                take((*path, "indices"), leaf._indices()),
-                take((*path, "values"), leaf._values()),
-            )
+            indices = take((*path, "indices"), leaf._indices())
+            values = take((*path, "values"), leaf._values())
             return {_SPARSE: [indices, values, tuple(leaf.shape), leaf.is_coalesced()]}
         tensors[dotted(path)] = leaf.detach()
-        return {_TENSOR: dotted(path)}
+        return {TENSOR: dotted(path)}
 
     savers = _savers(state)
     entries = {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in savers.items()}
     entries[_SETTINGS] = {
-        key: as_built.SETTINGS[entry]
-        if isinstance(entry, LRScheduler)
-        else as_built.changed_flags(entry)
+        key: AS_BUILT[entry] if isinstance(entry, LRScheduler) else _flags(entry, AS_BUILT[entry])
         for key, entry in state.items()
-        if isinstance(entry, LRScheduler | nn.Module | nn.Parameter) and entry in as_built.SETTINGS
+        if isinstance(entry, LRScheduler | nn.Module | nn.Parameter) and entry in AS_BUILT
     }
     return tensors, map_leaves(take, entries, plain=True)
 
@@ -55,49 +47,48 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
     def put(_: KeyPath, leaf: Any) -> Any:
         if not isinstance(leaf, dict):
             return leaf
-        if _TENSOR in leaf:
-            return tensors[leaf[_TENSOR]]
-        *parts, coalesced = map_leaves(put, leaf[_SPARSE], _skeleton_children)
+        if TENSOR in leaf:
+            return tensors[leaf[TENSOR]]
+        *parts, coalesced = map_leaves(put, leaf[_SPARSE], skeleton_children)
         return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
 
     restored, settings = dict(state), skeleton.get(_SETTINGS, {})
     for key, entry in _savers(state).items():
-        value = map_leaves(put, skeleton[key], _skeleton_children)
-        if isinstance(entry, LRScheduler) and key in settings and entry in as_built.SETTINGS:
-            value = as_built.merge(settings[key], value, as_built.SETTINGS[entry])
+        value = map_leaves(put, skeleton[key], skeleton_children)
+        if isinstance(entry, LRScheduler) and key in settings and entry in AS_BUILT:
+            value = merge(settings[key], value, AS_BUILT[entry])
         if hasattr(entry, "load_state_dict"):
             entry.load_state_dict(value)
         elif not _filled_in_place(entry, value):
             restored[key] = value
     if state.keys() != {"model"}:  # an evaluation or a new run wants only the weights
         for key, entry in restored.items():
-            if isinstance(entry, nn.Module | nn.Parameter):
-                as_built.set_flags(entry, settings.get(key, {}))
+            for flag, name, part in _flagged(entry):
+                if name in (changed := settings.get(key, {}).get(flag, {})):
+                    setattr(part, flag, changed[name])
     return restored
 
 
-def note_as_built(state: State, model_may_differ: bool) -> None:
+def note_settings(state: State) -> None:
     """Call it on the state that `init` returns."""
-    for key, saver in _savers(state).items():
-        if isinstance(saver, Descent | OptimizerState):
-            by_name = saver.by_name if isinstance(saver, Descent) else saver
-            by_name.note_as_built()
-            _MAY_DIFFER[by_name.optimizer] = model_may_differ
+    for saver in _savers(state).values():
+        if isinstance(by_name := getattr(saver, "by_name", saver), OptimizerState):
+            note_as_built(by_name.optimizer, by_name.groups())
         elif isinstance(saver, LRScheduler):
-            as_built.note(state[key], saver.state_dict())
+            note_as_built(saver, saver.state_dict())
         elif isinstance(saver, nn.Module | nn.Parameter):
-            as_built.note(saver, as_built.flags(saver))
+            note_as_built(saver, _flags(saver))
 
 
 def inherit_as_built(old: Any, new: Any) -> None:
     """An entry that the run has replaced is still the old one when `init` makes it on resume."""
     old, new = (entry.optimizer if isinstance(entry, Descent) else entry for entry in (old, new))
-    if old in as_built.SETTINGS:
-        as_built.SETTINGS[new] = as_built.SETTINGS[old]
+    if old in AS_BUILT:
+        AS_BUILT[new] = AS_BUILT[old]
 
 
 def optimizers(state: State) -> dict[str, Optimizer]:
-    """Each one once, under its first key."""
+    """Returns each optimizer once, under its first key."""
     found: dict[Optimizer, str] = {}
     for key, entry in state.items():
         if isinstance(entry, Descent | Optimizer):
@@ -105,43 +96,68 @@ def optimizers(state: State) -> dict[str, Optimizer]:
     return {key: optimizer for optimizer, key in found.items()}
 
 
+def bare_optimizers(state: State) -> dict[str, Optimizer]:
+    """Returns the optimizers that have no Descent."""
+    driven = [entry.optimizer for entry in state.values() if isinstance(entry, Descent)]
+    return {key: each for key, each in optimizers(state).items() if each not in driven}
+
+
 def owners(state: State) -> dict[str, torch.Tensor]:
     """Maps the prefix of each parameter's optimizer state to that parameter."""
     found: dict[str, torch.Tensor] = {}
     for key, saver in _savers(state).items():
         if isinstance(by_name := getattr(saver, "by_name", saver), OptimizerState):
-            old = dict(enumerate(by_name.positions_in_format_1().values()))
-            for name, param in (*by_name.known.items(), *by_name.held().items(), *old.items()):
+            for name, param in {**by_name.known, **by_name.held()}.items():
                 found[f"{key}.state.{name}"] = param
     return found
 
 
-def _savers(state: State) -> State:
-    """The entries, with optimizers made to use the names that parameters have in the state."""
+def named_tensors(state: State) -> dict[str, torch.Tensor]:
+    """Returns the modules' parameters, and the tensors outside modules."""
     known: dict[str, torch.Tensor] = {}
     for path, leaf in leaves(state):
         if isinstance(leaf, nn.Module):
             known |= dict(leaf.named_parameters(prefix=dotted(path)))
         elif isinstance(leaf, torch.Tensor):
             known[dotted(path)] = leaf
-    savers = dict(state)
+    return known
+
+
+def _savers(state: State) -> State:
+    """Returns the entries, with optimizers that use the names of the state's parameters."""
+    savers, known = dict(state), named_tensors(state)
     for key, entry in state.items():
         if isinstance(entry, Optimizer):
-            savers[key] = OptimizerState(entry, known, False, _MAY_DIFFER.get(entry, False))
+            savers[key] = OptimizerState(entry, known)
         elif isinstance(entry, Descent):
             entry.by_name.known = known
-            entry.by_name.model_may_differ = _MAY_DIFFER.get(entry.optimizer, False)
     return savers
 
 
-def _skeleton_children(value: Any) -> Mapping[Any, Any] | None:
-    is_tensor = isinstance(value, dict) and (_TENSOR in value or _SPARSE in value)
+def skeleton_children(value: Any) -> Mapping[Any, Any] | None:
+    is_tensor = isinstance(value, dict) and (TENSOR in value or _SPARSE in value)
     return None if is_tensor else children(value)
+
+
+def _flagged(entry: Any) -> list[tuple[str, str, Any]]:
+    """Returns the flags that a state_dict leaves out, each with its owner's name and its owner."""
+    if not isinstance(entry, nn.Module):
+        return [("requires_grad", "", entry)] if isinstance(entry, nn.Parameter) else []
+    params = [("requires_grad", *named) for named in entry.named_parameters()]
+    return params + [("training", *named) for named in entry.named_modules()]
+
+
+def _flags(entry: Any, unless: Mapping[str, Any] = {}) -> dict[str, dict[str, bool]]:
+    """Leaves out the flags that have the same value in `unless`."""
+    flags: dict[str, dict[str, bool]] = {}
+    for flag, name, part in _flagged(entry):
+        if (value := getattr(part, flag)) != unless.get(flag, {}).get(name):
+            flags.setdefault(flag, {})[name] = value
+    return flags
 
 
 def _filled_in_place(entry: Any, value: Any) -> bool:
     """A tensor of the saved shape and dtype isn't replaced, because an optimizer may hold it."""
-    tensors = isinstance(entry, torch.Tensor) and isinstance(value, torch.Tensor)
-    return (
-        tensors and not value.is_sparse and (entry.shape, entry.dtype) == (value.shape, value.dtype)
-    )
+    if not (isinstance(entry, torch.Tensor) and isinstance(value, torch.Tensor)):
+        return False
+    return not value.is_sparse and (entry.shape, entry.dtype) == (value.shape, value.dtype)

@@ -1,7 +1,8 @@
-"""Keeping ranks equal: one start, and checksums that show a drift."""
+"""Tensors across ranks: shards, broadcasts, and checksums that show when replicas drift."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,28 +21,19 @@ class Ranks:
     """What the process's collectives have in common."""
 
     seconds_waiting = 0.0  # the runtime reports it
-    _route = 0  # a hash of the order in which FSDP has gathered units
-
-    @classmethod
-    def note_gathering(cls, unit: int) -> None:
-        cls._route = (cls._route * 1_000_003 + unit + 1) % 2**61
-
-    @classmethod
-    def take_route(cls) -> int:
-        route, cls._route = cls._route, 0
-        return route
+    gather_order = 0  # a hash of the order in which FSDP has gathered units since the last update
 
     @classmethod
     def broadcast(cls, tensors: Iterable[torch.Tensor]) -> None:
         """Gives all ranks the values of rank 0, in place. Sharded tensors are left as they are."""
         began = time.monotonic()
-        dense = [stored(t) for t in tensors if not is_sharded(t) and t.layout == torch.strided]
+        dense = [unexpanded(t) for t in tensors if not is_sharded(t) and t.layout == torch.strided]
         in_buckets(lambda flat: dist.broadcast(flat.view(torch.uint8), src=0), dense)
         cls.seconds_waiting += time.monotonic() - began
 
 
 def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """Of all that has replicas, and so equal on every rank. All ranks must call it."""
+    """Returns one for each tensor that has replicas. All ranks must call it."""
     sums: dict[str, Any] = {name: checksum(t) for name, t in tensors.items() if not is_sharded(t)}
     meshes = {name: getattr(t, "device_mesh", None) for name, t in tensors.items()}
     if names := [name for name, mesh in meshes.items() if mesh and mesh.mesh_dim_names == AXES]:
@@ -54,7 +46,7 @@ def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
 
 
 def checksum(tensor: torch.Tensor) -> str:
-    """Of its bits. A device reduces them first, so that little is copied to the host."""
+    """Hashes the bits. A device reduces them first, so that little is copied to the host."""
     data = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
     if data is not None and data.device.type != "cpu":
         data = fold(data).cpu()
@@ -62,7 +54,7 @@ def checksum(tensor: torch.Tensor) -> str:
 
 
 def fold(data: torch.Tensor, columns: int = 4096) -> torch.Tensor:
-    """Bytes as integers in a table, reduced to the exact sum of each row and of each column."""
+    """Reads bytes as a table of integers, and returns the exact sum of each row and column."""
     whole_rows = len(data) // (4 * columns) * 4 * columns
     parts = [data[whole_rows:]]
     for chunk in data[:whole_rows].split(BUCKET_BYTES) if whole_rows else ():
@@ -71,15 +63,23 @@ def fold(data: torch.Tensor, columns: int = 4096) -> torch.Tensor:
     return torch.cat(parts)
 
 
-def shard_tensor(whole: torch.Tensor, like: Any) -> torch.Tensor:
-    """This rank's part of a tensor that every rank has, placed as `like` is."""
-    from torch.distributed.tensor import distribute_tensor
+def shard(whole: torch.Tensor, mesh: Any, placements: Any = None) -> torch.Tensor:
+    """Returns this rank's part of a tensor that all have, by default placed as FSDP would."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    placements = placements or [Replicate(), Shard(0)][-mesh.ndim :]
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+def placed_like(value: torch.Tensor, like: Any) -> torch.Tensor:
+    """Returns `value` sharded if `like` is, and else whole."""
+    if not is_sharded(like):
+        return whole(value)
+    return value if is_sharded(value) else shard(value, like.device_mesh, like.placements)
 
 
 def sparse_weights(model: nn.Module) -> set[torch.Tensor]:
-    """Those whose gradients are known to be sparse."""
+    """Returns the weights whose gradients are known to be sparse."""
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     return {table.weight for table in tables if table.sparse}
 
@@ -93,36 +93,37 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """All ranks must call it."""
+    """Gathers a sharded tensor, so all ranks must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def stored(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that can be written to: without the repeats that `expand` makes."""
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view that can be written to, without the repeats that `expand` makes."""
     if tensor.layout != torch.strided or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
+def buckets(items: Iterable[Any], size: int, kind: Callable, nbytes: Callable) -> list[list[Any]]:
+    """Groups items of one kind, in order. A group is closed once it has `size` bytes."""
+    full, filling, sizes = [], defaultdict(list), defaultdict[Any, int](int)
+    for item in items:
+        filling[key := kind(item)].append(item)
+        sizes[key] += nbytes(item)
+        if sizes[key] >= size:
+            full.append(filling.pop(key))
+            del sizes[key]
+    return [*full, *filling.values()]
+
+
+def tensor_buckets(tensors: Iterable[torch.Tensor], size: int) -> list[list[torch.Tensor]]:
+    return buckets(tensors, size, lambda t: (t.device, t.dtype), lambda t: t.nbytes)
+
+
 @torch.no_grad()
 def in_buckets(collective: Any, tensors: list[Any]) -> None:
-    def kind(tensor: torch.Tensor) -> tuple[str, str]:
-        return tensor.device.type, str(tensor.dtype)
-
-    buckets: list[list[torch.Tensor]] = []
-    size = 0
-    for tensor in sorted((t for t in tensors if t.numel()), key=kind):
-        last = buckets[-1][0] if buckets else None
-        if (
-            last is None
-            or size >= BUCKET_BYTES
-            or (tensor.dtype, tensor.device) != (last.dtype, last.device)
-        ):
-            buckets.append([])
-            size = 0
-        buckets[-1].append(tensor)
-        size += tensor.nbytes
-    for bucket in buckets:
+    """Applies an in-place collective to all tensors, in few calls."""
+    for bucket in tensor_buckets((t for t in tensors if t.numel()), BUCKET_BYTES):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):

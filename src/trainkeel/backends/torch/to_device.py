@@ -1,9 +1,11 @@
-"""Bringing a batch to the device, or gathering it from a train set that is already there."""
+"""A step's inputs on its device: a batch from the host or a cached train set, and the `rng`."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
-from trainkeel.backends.torch.weights import from_numpy
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch
@@ -35,7 +37,7 @@ class Sender:
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-class Resident:
+class CachedDataset:
     def __init__(self, arrays: Batch, mask: np.ndarray, device: torch.device) -> None:
         self._arrays = map_arrays(lambda _, array: from_numpy(array).to(device), arrays)
         self._mask = from_numpy(mask).to(device)
@@ -54,3 +56,42 @@ class Resident:
             return array.index_select(0, rows)
 
         return map_leaves(gather, self._arrays) | {"mask": mask}
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """Keeps the dtype, and shares the array's memory where torch can."""
+    if array.dtype.isbuiltin == 2:  # bfloat16 or an 8-bit float, which NumPy knows as an extension
+        if not isinstance(dtype := getattr(torch, array.dtype.name, None), torch.dtype):
+            return from_numpy(array.astype(np.float32))
+        return from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+    try:
+        return torch.from_numpy(array if array.flags.writeable else array.copy())
+    except ValueError:  # another byte order, or a negative stride
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+class AnyDeviceGenerator:
+    """As `generator=`, it stands for the default generator of whichever device a tensor is on.
+
+    A torch.Generator serves one device, but a task may draw on the GPU or on the host. Both default
+    generators are seeded for each step. In all else, this is the generator that it is given.
+    """
+
+    def __init__(self, own: torch.Generator) -> None:
+        self._own = own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __reduce__(self) -> Any:
+        """A copy is a real generator, with a state of its own."""
+        return self._own.__reduce__()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def default(value: Any) -> Any:
+            return None if isinstance(value, cls) else value
+
+        return function(*map(default, args), **{k: default(v) for k, v in (kwargs or {}).items()})

@@ -11,16 +11,16 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
-from trainkeel.backends.torch import paging  # noqa: E402
+from trainkeel.backends.torch import disk_offload  # noqa: E402
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory maps")
 
 
 @pytest.fixture(autouse=True)
 def _even_small_models_go_to_files(monkeypatch):
-    monkeypatch.setattr(paging, "IN_MEMORY_BYTES", 0)
-    monkeypatch.setattr(paging, "SMALLEST_BYTES", 4096)
-    monkeypatch.setattr(paging, "_folder_problem", str)
+    monkeypatch.setattr(disk_offload, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(disk_offload, "SMALLEST_BYTES", 4096)
+    monkeypatch.setattr(disk_offload, "_folder_problem", str)
 
 
 class Stranger(nn.Module):
@@ -65,7 +65,7 @@ def in_files():
 
 @pytest.mark.parametrize("make", [Stranger, lambda: Stranger().double()], ids=["as is", "cast"])
 def test_the_weights_are_the_constructors_and_are_not_in_memory(make):
-    with paging.building():
+    with disk_offload.building():
         ours = everything(make)
     mapped, resident = in_files()
     size = sum(tensor.nbytes for tensor in ours.values())
@@ -83,7 +83,7 @@ def test_a_pretrained_model_that_is_converted_as_it_loads(tmp_path):
         kind = transformers.AutoModelForSequenceClassification
         return kind.from_pretrained(tmp_path, num_labels=32, dtype=torch.float32)
 
-    with paging.building():
+    with disk_offload.building():
         ours = everything(load)
     assert in_files()[0] > 0.9 * sum(tensor.nbytes for tensor in ours.values())
     torch.testing.assert_close(ours, everything(load), rtol=0, atol=0)
@@ -97,8 +97,8 @@ def test_a_model_that_had_to_be_held_is_built_and_named(cause, caplog, monkeypat
         return torch.ones(2**23 + 1)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    monkeypatch.setattr(paging, "SMALLEST_BYTES", 2**20)
-    with paging.building():
+    monkeypatch.setattr(disk_offload, "SMALLEST_BYTES", 2**20)
+    with disk_offload.building():
         model = nn.ParameterList(ones() for _ in range(6))
-        with paging.sharding(model):
+        with disk_offload.sharding(model):
             assert cause in caplog.text and all(param.min() == 1 for param in model)
