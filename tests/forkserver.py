@@ -1,8 +1,8 @@
 """Starts Python programs as forks of a process that has already imported their libraries.
 
 A fork is a real child of whoever asked for it, with its own environment, output, signals and exit
-code. It has imported nothing of this project, and gets a server of its own, so the ranks and jobs
-that it starts are forks too. Linux only.
+code. It gets a server of its own, so the ranks and jobs that it starts are forks too. Only this
+checkout's own commands find any of trainkeel imported. Linux only.
 """
 
 import atexit
@@ -19,8 +19,12 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
 NAME = "fork server"  # as ps shows it
 SECONDS_TO_IMPORT = 250
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
@@ -33,6 +37,10 @@ READ_AT_IMPORT = (
 SET_BY_THE_FORK = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")
 # What trainkeel's worker sets before it imports a framework.
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "TORCH_CPP_LOG_LEVEL": "ERROR", "TF_ENABLE_ONEDNN_OPTS": "0"}
+# What every job imports of trainkeel. A module that is run by -m can't be among them.
+CORE = ("cli", "jobs.train_job", "jobs.eval_job", "jobs.predict_job", "cluster.watchdog", "safety")
+
+_read_the_environment = set()
 
 
 def read_at_import(env):
@@ -202,14 +210,60 @@ def _import(libraries):
     for name in libraries:
         with suppress(ModuleNotFoundError):  # then a program that needs it fails by itself
             importlib.import_module(name)
-    if pydantic := sys.modules.get("pydantic"):
-        pydantic.TypeAdapter(int)  # its first use searches every installed package for plugins
+    _import_trainkeel()
+    _warm_up_hydra()
     gc.freeze()  # a collection in a fork would copy every page
     gc.enable()
     assert threading.active_count() == 1, "a fork would lose these threads"
     if bridge := sys.modules.get("jax._src.xla_bridge"):
         assert not bridge.backends_are_initialized(), "a fork can't use its parent's JAX backend"
     return {name: value for name, value in os.environ.items() if name not in before}
+
+
+def _import_trainkeel():
+    """Notes the modules that read the environment as they load, which a fork runs again."""
+    kind, path = type(os.environ), sys.path[:]
+    read = kind.__getitem__
+
+    def watched(environ, name):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        module = next(frame for frame in frames if frame.f_code.co_name == "<module>")
+        if name.startswith("TRAINKEEL_"):
+            _read_the_environment.add(module.f_globals["__name__"])
+        return read(environ, name)
+
+    sys.path.insert(0, str(ROOT / "src"))
+    kind.__getitem__ = watched
+    for name in CORE:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(f"trainkeel.{name}")
+    kind.__getitem__, sys.path[:] = read, path
+
+
+def _warm_up_hydra():
+    """Its two grammars build their automata as they first meet each kind of text."""
+    import hydra
+    from omegaconf import OmegaConf
+
+    overrides = ["+a.b=[1,2]", "++c=1e-3", "seed=10", "+d='${seed}/x'", "+e=0.5", "+f=/a-b/c_0.d"]
+    overrides += ["+g=null", "+h._target_=a.B", "+i=true", "+j=${oc.env:HOME,x}", "~train.steps"]
+    with suppress(Exception), hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
+
+
+def _keep_or_forget_trainkeel(program):
+    """Any other program may import another copy, or set variables before it imports this one."""
+    found = PathFinder.find_spec("trainkeel")
+    is_ours = found and found.origin == sys.modules["trainkeel"].__file__
+    if is_ours and (
+        program.startswith("trainkeel")
+        or Path(program).resolve() in (ROOT / "train.py", ROOT / "eval.py")
+    ):
+        for name in _read_the_environment:
+            importlib.reload(sys.modules[name])
+    else:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "trainkeel"]:
+            del sys.modules[name]
 
 
 def _reseed():
@@ -229,6 +283,7 @@ def _run(args):
     sys.path[:] = dict.fromkeys([*map(os.path.abspath, given), *sys.path])  # each once, as by site
     sys.path[:0] = [] if safe_path else [first]
     importlib.invalidate_caches()
+    _keep_or_forget_trainkeel(rest[0] if program == "-m" else program)
     if program == "-m":
         sys.argv[:] = rest
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
@@ -256,6 +311,7 @@ def main():
     os.environ.clear()
     os.environ.update(set_by_libraries | request["env"])
     tempfile.tempdir = None  # it follows from the environment
+    os.fsync = lambda descriptor: None  # tests kill processes, and never the machine
     _reseed()
     if (jax := sys.modules.get("jax")) and (devices := os.environ.get("JAX_NUM_CPU_DEVICES")):
         jax.config.update("jax_num_cpu_devices", int(devices))

@@ -1,24 +1,25 @@
 """Composing a config with Hydra: its command line, its YAML files, and its errors made short."""
 
-import functools
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import hydra
 import yaml
+from hydra import version
 from hydra._internal.core_plugins import file_config_source
+from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_automatic_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.experimental.callback import Callback
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -64,25 +65,63 @@ def default_conf() -> Path:
 
 
 def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig], Any]) -> None:
-    @functools.wraps(task)
+    """Does the job of `hydra.main`, which composes each config twice and prints its own errors."""
+
     def carrying_errors(config: DictConfig) -> Any:
         try:
             return task(config)
         except UsageError as error:
             raise _Refused(error) from None
 
+    flags = get_args_parser().parse_intermixed_args(args)
+    version.setbase("1.3")
+    search = create_automatic_config_search_path(str(conf), None, flags.config_path or str(conf))
     # Hydra's public registration can add a scheme, but --config-dir always uses `file`.
-    Plugins.instance()  # registers Hydra's own source first
     SourcesRegistry.instance().types["file"] = FileConfigSource
-    if "--resolve" in args:
-        _find_secrets(conf, name, args)
+    if folder := flags.config_dir:
+        if not os.path.isdir(folder):
+            raise UsageError(f"--config-dir {folder} isn't a folder.")
+        anchor = SearchPathQuery(provider="schema")
+        search.prepend("command-line", f"file://{os.path.abspath(folder)}", anchor)
     try:
-        with _command_line(args):
-            hydra.main(str(conf), name, version_base="1.3")(carrying_errors)()
+        app = Hydra.create_main_hydra2(name, search)
+        _follow_flags(app, flags.config_name or name, flags, carrying_errors)
     except _Refused as refused:
         raise refused.args[0] from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UsageError(_explain(error, conf)) from None
+    finally:
+        GlobalHydra.instance().clear()
+
+
+def _follow_flags(app: Hydra, name: str, flags: Any, task: Callable[[DictConfig], Any]) -> None:
+    overrides = flags.overrides
+    if flags.help or flags.hydra_help:
+        (app.app_help if flags.help else app.hydra_help)(name, get_args_parser(), flags)
+    elif flags.cfg:
+        if flags.resolve:  # so that the filter knows the secrets when Hydra prints them
+            app.run(name, _find_secrets, [*overrides, "hydra.mode=RUN", "hydra.run.dir=."])
+        app.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.resolve or flags.experimental_rerun:
+        raise UsageError("--resolve needs --cfg, and run.dir replaces --experimental-rerun.")
+    elif flags.info:
+        app.show_info(flags.info, name, overrides)
+    elif flags.shell_completion:
+        app.shell_completion(name, overrides)
+    elif flags.multirun:
+        app.multirun(name, task, [*overrides, "hydra.mode=MULTIRUN"])
+    else:
+        try:
+            app.run(name, task, overrides)
+        except (AssertionError, HydraException):  # as when the config itself asks for a sweep
+            if app.get_mode(name, overrides) is not RunMode.MULTIRUN:
+                raise
+            app.multirun(name, task, overrides)
+
+
+def _find_secrets(config: DictConfig) -> None:
+    with suppress(UsageError):
+        resolve(config)
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -161,39 +200,6 @@ def quote_paths(args: Sequence[str]) -> list[str]:
         return f"{match['prefix']}{match['key']}={quote(value)}"
 
     return [quoted(arg) for arg in args]
-
-
-def with_overrides(args: list[str], *more: str) -> list[str]:
-    """Adds them after the last override, since Hydra wants no flag between two overrides."""
-    ends = [i + 1 for i, arg in enumerate(args) if OVERRIDE.fullmatch(arg) or arg.startswith("~")]
-    end = max(ends, default=len(args))
-    return [*args[:end], *more, *args[end:]]
-
-
-def _find_secrets(conf: Path, name: str, args: list[str]) -> None:
-    """Resolves the config once, so that the filter knows its secrets when Hydra prints it."""
-    flags = ("--config-", "-cd", "-cn", "-cp")
-    rest = [
-        arg
-        for before, arg in pairwise(["", *args])
-        if OVERRIDE.fullmatch(arg)
-        or arg.startswith(("~", *flags))
-        or (before.startswith(flags) and "=" not in before)
-    ]
-    with suppress(UsageError):
-        run_hydra(conf, name, with_overrides(rest, "hydra.mode=RUN", "hydra.run.dir=."), resolve)
-
-
-@contextmanager
-def _command_line(args: list[str]) -> Iterator[None]:
-    # Flags that are one word go first, so that they may stand anywhere.
-    args = sorted(args, key=lambda arg: not (arg in MULTIRUN_FLAGS or re.match(r"--[\w-]+=", arg)))
-    argv, sys.argv = sys.argv, [sys.argv[0], *args]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, instead of printing and exiting
-    try:
-        yield
-    finally:
-        sys.argv = argv
 
 
 def _explain(error: Exception, conf: Path) -> str:

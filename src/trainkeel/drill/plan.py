@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from trainkeel.base import trace
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.placement import find_placement
-from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra, with_overrides
+from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra
 from trainkeel.config.job import Job
 from trainkeel.launch.jobs import train_arguments, train_job
 
@@ -86,7 +86,7 @@ def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:
     # As overrides, so that a value built from ${run.dir} or ${train.steps} follows them.
     ours = [f"run.dir={quote(str(scratch / 'run'))}", f"train.steps={steps}"]
     ours += ["hydra.mode=RUN", "hydra.run.dir=."]  # one job, and no folder of Hydra's
-    run_hydra(default_conf(), "train", with_overrides(train_arguments([*overrides]), *ours), keep)
+    run_hydra(default_conf(), "train", [*train_arguments([*overrides]), *ours], keep)
     if not jobs:
         raise UsageError("Hydra's own flags, such as --cfg, are for train.py.")
     if jobs[0].config["checkpointer"]["store"] is None:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import FAILED, FINISHED, INTERRUPTED, PREEMPTED, UsageError, describe
 from trainkeel.base.secrecy import printable
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.config.compose import quote, run_hydra, store_typed_secrets, with_overrides
+from trainkeel.config.compose import quote, run_hydra, store_typed_secrets
 from trainkeel.config.job import python_path
 from trainkeel.launch.jobs import arguments, without_key
 from trainkeel.launch.launcher import handling_signals
@@ -29,7 +29,7 @@ def run_sweep(
     sweep = plan(kind, program, config)
     created = _create_folder(sweep)
     os.environ["PYTHONPATH"] = python_path()  # for submitit's tasks
-    hydra_args = with_overrides(arguments(kind, args, conf), *hydra_overrides(sweep, config))
+    hydra_args = [*arguments(kind, args, conf), *hydra_overrides(sweep, config)]
 
     def task(composed: DictConfig) -> float | Halt | None:
         return run_job(sweep, composed)
@@ -59,7 +59,7 @@ def run_sweep(
         code = code or PREEMPTED  # the search has trials left
     if code != FINISHED:
         folder = f"hydra.sweep.dir={quote(str(sweep.folder))}"
-        again = with_overrides(store_typed_secrets(without_key(args, "hydra.sweep.dir")), folder)
+        again = [*store_typed_secrets(without_key(args, "hydra.sweep.dir")), folder]
         print(f"To continue the sweep:\n  {shlex.join([*program, *again])}")
     return code
 

@@ -18,7 +18,7 @@ from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
 from trainkeel.config.keys import has_role
 from trainkeel.config.schema import UNNAMED
-from trainkeel.launch.jobs import as_typed, local_path, short_hash, without_key
+from trainkeel.launch.jobs import local_path, short_hash, without_key
 from trainkeel.run import migrate
 from trainkeel.sweep.plan import Sweep
 
@@ -58,8 +58,7 @@ class JobFolder:
                 config["run"]["remote"] = own["run.remote"] = f"{url.rstrip('/')}/{self.name}"
         for key, value in own.items():
             command = [*without_key(command, key), f"{key}={quote(value)}"]
-        if "hydra.mode=MULTIRUN" not in as_typed(hydra.overrides.hydra):  # the config asked, not -m
-            command = [*command, "hydra.mode=RUN"]
+        command = [*command, "hydra.mode=RUN"]
         return replace(job, command=command, sweep=str(self.sweep.folder), named_dir=True)
 
     def _output(self, given: str | None, composed: DictConfig) -> str:
