@@ -90,10 +90,13 @@ def cross_entropy(logits, labels):
         pytest.param(
             "llama", ("cluster.processes=2", "cluster.sharding=fsdp"), marks=pytest.mark.exhaustive
         ),
+        pytest.param("mixtral", ("train.remat=true",), marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_decoder(name, more, tmp_path):
     model = write_model(tmp_path / "base", name, DECODERS[name])
+    # transformers loads a temperature without do_sample, and refuses to save it.
+    (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.5}')
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
     batch, held = (batch_of(tokenizer, sums(ROWS, start)) for start in (0, 50))
     losses = plain_loop(model, lambda: model(**batch).loss)

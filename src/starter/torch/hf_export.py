@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,33 +18,36 @@ from trainkeel.engine import LiveRun
 log = logging.getLogger(__name__)
 
 
-def export_hf(run: LiveRun, padding_side: str | None = None) -> None:
+def export_hf(
+    run: LiveRun, build: Callable[[], Any] | None = None, padding_side: str | None = None
+) -> None:
     """Call it in a task's `on_finish`. It does nothing for a model that isn't from transformers.
 
-    A classifier gives the `padding_side` on which its logits don't depend on the padding.
+    `build` makes a new model on the CPU, as `setup.model` does by default. A classifier gives the
+    `padding_side` on which its logits don't depend on the padding.
     """
     if not is_transformers(run.state["model"]):
         return
     for file, folder in export_folders(run, "hf"):
-        model, weights = run.state["model"], load_file(file)
+        model = run.state["model"]
+        weights: Any = load_file(file)
         if hasattr(model, "merge_and_unload"):
             from starter.torch.pretrained import merged
 
             # In a new copy, as the run's may be sharded. Half precision would round the sum.
-            model = run.task.setup.model().float()
+            model = (build or run.task.setup.model)().float()
             model.load_state_dict(weights, strict=False)  # a tied weight is there once
-            merged(model).save_pretrained(folder)
-        else:
-            model.save_pretrained(folder, state_dict=weights)
-        if not (tokenizer := trained_tokenizer(run)):
-            continue
-        if padding_side:
+            model, weights = merged(model), None
+        tokenizer = trained_tokenizer(run)
+        if model.can_generate():
+            model.generation_config = _generation_config(model, tokenizer)
+        model.save_pretrained(folder, state_dict=weights)
+        if tokenizer and padding_side:
             padding = model.config.get_text_config().pad_token_id
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)
             tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = padding_side
-        tokenizer.save_pretrained(folder)
-        if model.can_generate():
-            _generation_config(model, tokenizer).save_pretrained(folder)
+        if tokenizer:
+            tokenizer.save_pretrained(folder)
 
 
 def export_folders(run: LiveRun, name: str) -> Iterator[tuple[Path, Path]]:
@@ -98,8 +101,16 @@ def _first(tree: Any, key: str) -> Any:
 def _generation_config(model: Any, tokenizer: Any) -> Any:
     """Returns the model's, made to stop at the tokens that end a text or an answer."""
     from jinja2 import TemplateError
+    from transformers import GenerationConfig
 
     config = copy.deepcopy(model.generation_config)
+    try:
+        config.validate(strict=True)
+    except ValueError as error:  # some published ones load, and can't be saved
+        log.warning(f"The export has default settings for generating: {error}")
+        config = GenerationConfig(eos_token_id=config.eos_token_id)
+    if not tokenizer:
+        return config
     own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     special = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
     ends = [*(n for n in own if n in special), tokenizer.eos_token_id]

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,8 @@ class LanguageModel(LossTask):
 
     def __init__(self, setup: Setup) -> None:
         check_tokens(setup.data)
-        super().__init__(replace(setup, model=partial(self._checked_model, setup)))
+        super().__init__(replace(setup, model=self._checked_model))
+        self._build = setup.model
 
     def loss(self, model: nn.Module, batch: Batch) -> Stats:
         targets = batch["targets"].long()
@@ -64,10 +64,10 @@ class LanguageModel(LossTask):
             return probes.token_logits(model, rows)[:, position].float().cpu().numpy()
 
     def on_finish(self, run: LiveRun) -> None:
-        export_hf(run)
+        export_hf(run, self._build)
 
-    def _checked_model(self, setup: Setup, **arguments: Any) -> nn.Module:
-        model, data = setup.model(**arguments), setup.data
+    def _checked_model(self, **arguments: Any) -> nn.Module:
+        model, setup, data = self._build(**arguments), self.setup, self.setup.data
         if setup.sharding == "replicated":  # to the device, as some kernels run only there
             model = prepare(model, replace(setup, compile=False, remat=False))
         if probes.is_transformers(model):

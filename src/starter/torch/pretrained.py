@@ -58,6 +58,7 @@ def language_model(
         _fit_vocabulary(text, num_classes, None if "model_type" in changes else name)
     kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     model = load_model(kind, name, config, dtype, from_scratch)
+    model.loss_type = model.loss_type or "ForCausalLM"  # else GPT-2 warns of using this default
     if num_classes:
         rows = model.get_input_embeddings().weight.shape[0]
         _check_vocabulary(None if from_scratch else name, rows, num_classes)

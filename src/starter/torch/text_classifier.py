@@ -68,7 +68,7 @@ class ClassifyText(Classify):
             )
 
     def on_finish(self, run: LiveRun) -> None:
-        export_hf(run, self.padding_side)
+        export_hf(run, padding_side=self.padding_side)
 
     def _checked_model(self, setup: Setup, **arguments: Any) -> nn.Module:
         model = setup.model(**arguments)
