@@ -4,12 +4,11 @@ import pytest
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster import Peers
 from trainkeel.data import ArraySource, Data, fingerprint_files
-from trainkeel.data import fingerprint as fingerprinting
+from trainkeel.data import cache as fingerprinting
 from trainkeel.data.batches import Layout, Shuffled, eval_batches, train_batches
 from trainkeel.data.feed import EvalFeed, ResidentFeed, TrainFeed, count_steps
-from trainkeel.data.inspection import inspect_data, probed
+from trainkeel.data.inspection import data_record, inspect_data, probed
 from trainkeel.data.opening import FirstExamples
-from trainkeel.data.record import data_record
 
 
 def real_rows(ranks_items):

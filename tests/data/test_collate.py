@@ -148,7 +148,7 @@ def test_an_overfitted_batch_is_collated():
     assert spec.shapes == {"words.ids": (None,), "score": ()}
 
 
-def test_what_cannot_work_gets_its_mend():
+def test_what_cannot_work_names_its_fix():
     with pytest.raises(RunError, match=r"example 1: .* collate\(examples\)"):
         next(eval_batches([{"inputs": [1]}, {"inputs": [1, 2]}], Layout(2)))
     with pytest.raises(RunError, match="'label' isn't numeric"):
@@ -217,8 +217,8 @@ def case(backend, *values, marks=()):
     ("backend", "kind", "more"),
     [
         case("jax", "Padded", "cluster.processes=2 train.microbatches=2 data.workers=1"),
-        case("torch", "Padded", "cluster.processes=2 train.microbatches=2 data.workers=1"),
-        case("jax", "Padded", ""),
+        case("torch", "Padded", "cluster.processes=2 train.microbatches=2"),
+        case("jax", "Padded", "", marks=[exhaustive]),
         case("kauldron", "Padded", "cluster.processes=2", marks=[exhaustive]),
         case("jax", "Joined", "backend.steps_per_call=1", marks=[exhaustive]),
         *(

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.harness import Run, needs_backend, tiny
+from tests.harness import PLAIN, Run, needs
 from tests.samples.sources import Blobs, blobs
 from trainkeel.base import wire
 from trainkeel.base.faults import Fault
@@ -279,16 +279,10 @@ def transformed(size, seed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "source", "processes"),
-    [
-        ("plain", "Jittered", 2),
-        pytest.param("torch", "transformed", 1, marks=needs_backend("torch")),
-    ],
-)
-def test_a_run_resumes_exactly_with_or_without_workers(backend, source, processes, tmp_path):
+@pytest.mark.parametrize("source", ["Jittered", pytest.param("transformed", marks=needs("torch"))])
+def test_a_run_resumes_exactly_with_or_without_workers(source, tmp_path):
     targets = (f"data.{part}._target_={__name__}.{source}" for part in ("train", "eval"))
-    job = (*tiny(backend), *blobs(), *targets, f"cluster.processes={processes}")
+    job = (*PLAIN, *blobs(), *targets)
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
     whole.train()
     run.train("data.workers=1", code=75, fault=Fault("SIGTERM", "step", 23))

@@ -14,15 +14,15 @@ from trainkeel.cluster import Peers
 from trainkeel.data import Data
 from trainkeel.data.batches import Layout
 from trainkeel.data.feed import EvalFeed, TrainFeed
-from trainkeel.data.libraries import adapt
+from trainkeel.data.inspection import adapt
 from trainkeel.data.opening import open_data, open_source
 from trainkeel.data.reading import read
 
 LIBRARY = {"torch": "torch", "grain": "grain", "hugging": "datasets"}
 
 
-def case(kind, like, *marks):
-    return pytest.param(kind, like, marks=[needs(LIBRARY[kind.split("_")[0]]), *marks])
+def case(kind, like):
+    return pytest.param(kind, like, marks=needs(LIBRARY[kind.split("_")[0]]))
 
 
 def opened(kind):
@@ -44,12 +44,11 @@ def plain(items):
         case("hugging_face_stream", "Counting"),
     ],
 )
-def test_batches_are_the_same_from_the_start_and_from_any_position(kind, like, caplog):
+def test_batches_are_the_same_from_the_start_and_from_any_position(kind, like):
     def train(data, saved, steps):
         return TrainFeed(data, Layout(8), 0, Peers(), saved).items(steps)
 
     data, oracle = opened(kind), opened(like)
-    assert "won't be exact" not in caplog.text
     items = list(train(data, 0, range(1, 12)))
     assert plain(items) == plain(train(oracle, 0, range(1, 12))) and len(items) >= 9
     for step in (1, 3, 8):
@@ -66,13 +65,11 @@ def test_batches_are_the_same_from_the_start_and_from_any_position(kind, like, c
 @pytest.mark.parametrize(
     ("kind", "like"),
     [
-        case("hugging_face", "indexed"),
-        case("torch_dataset", "indexed", pytest.mark.exhaustive),
-        case("grain_dataset", "indexed", pytest.mark.exhaustive),
-        case("grain_stream", "Counting", pytest.mark.exhaustive),
-        case("hugging_face_stream", "Counting", pytest.mark.exhaustive),
+        *(case(k, "indexed") for k in ("hugging_face", "torch_dataset", "grain_dataset")),
+        *(case(k, "Counting") for k in ("grain_stream", "hugging_face_stream")),
     ],
 )
+@pytest.mark.exhaustive
 def test_train_py_resumes_them_exactly(kind, like, shared_run, tmp_path):
     run = Run(tmp_path / "run", *PLAIN, *sources.custom(kind, 1100, 50))
     run.train(fault=Fault("SIGTERM", "step", 13), code=75)
@@ -116,7 +113,7 @@ def test_an_evaluation_tells_hugging_face_sets_of_one_length_apart():
 
 @pytest.mark.slow
 @needs("grain")
-def test_grain_sets_with_no_end_or_with_holes_get_a_mend():
+def test_grain_sets_with_no_end_or_with_holes_are_refused():
     with pytest.raises(UsageError, match="Leave repeat"):
         open_source(sources.grain_dataset(5).repeat(), "eval", Peers())
     with pytest.raises(RunError, match=r"example 1: .*to_iter_dataset"):

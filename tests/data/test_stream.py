@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,10 @@ from tests.harness import PLAIN, Run, backends, tiny
 from trainkeel.base.errors import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
-from trainkeel.data.feed import count_steps
+from trainkeel.data import Data
+from trainkeel.data.batches import Layout
+from trainkeel.data.feed import TrainFeed, count_steps
+from trainkeel.data.opening import open_data
 from trainkeel.data.stream import Stream
 from trainkeel.safety import CheckpointedEvaluator, Evaluator
 from trainkeel.stats import Concat
@@ -127,6 +132,15 @@ def test_streams_that_cannot_work_are_refused():
         Stream(Counting(0), "eval", Peers())
     with pytest.raises(UsageError, match="A stream has no epochs"):
         count_steps(Stream(Counting(9), "train", Peers()), 1, 4, 0, 0)
+    node = {"_target_": "tests.data.sources.pair", "kind": "Counting", "train": 9, "held_out": 9}
+    with pytest.raises(UsageError, match="can't read a stream"):
+        open_data(node | {"workers": 2}, None, Peers(), ExitStack())
+
+    def feed(peers):
+        data = Data(Stream(Counting([99, 0], peers.rank), "train", peers), None)
+        return TrainFeed(data, Layout(8, peers.rank, 2), 0, peers, 0)
+
+    assert all("empty on rank 1" in str(error) for error in on_ranks(2, feed))
     for source, message in [(iter(indexed(3)), "state_dict"), (Opaque(3), "can't be saved")]:
         with pytest.raises(Exception, match=message):
             Stream(source, "eval", Peers())
@@ -179,14 +193,6 @@ def test_ranks_with_their_own_streams_end_together_and_resume_exactly(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("sizes", "more", "message"),
-    [
-        (99, ["data.workers=2"], "can't read a stream"),
-        ("[99,0]", ["cluster.processes=2"], "empty on rank 1"),
-        ("[99,99]", ["cluster.processes=2", "data_readiness=none"], "data_readiness=strict"),
-    ],
-)
-def test_settings_that_a_stream_cannot_keep_are_refused(sizes, more, message, tmp_path):
-    run = Run(tmp_path / "run", *PLAIN, *custom("Counting", sizes, 9), *more)
-    assert message in run.train(code=2).output
+def test_divided_streams_need_ranks_that_agree_on_their_end(tmp_path):
+    run = Run(tmp_path / "run", *PLAIN, *custom("Counting", "[99,99]", 9), "cluster.processes=2")
+    assert "data_readiness=strict" in run.train("data_readiness=none", code=2).output

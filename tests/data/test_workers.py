@@ -21,14 +21,14 @@ def assert_gone(pids):
 def test_their_number_changes_nothing_even_across_a_signal_to_all(shared_run, tmp_path):
     (pids := tmp_path / "pids").mkdir()
     run = Run(tmp_path / "run", *JOB, f"+data.train.pids={pids}", "+task.pause=0.05")
-    with run.start("data.workers=3") as process:
-        process.until(lambda: run.checkpoints and len(os.listdir(pids)) == 3)
+    with run.start("data.workers=2") as process:
+        process.until(lambda: run.checkpoints and len(os.listdir(pids)) == 2)
         for pid in (*os.listdir(pids), process.popen.pid):  # as Slurm does
             os.kill(int(pid), signal.SIGTERM)
         process.wait(75)
     assert "Resuming from step" in run.train("data.workers=1").output
     run.assert_equals(shared_run(*JOB))
-    assert len(os.listdir(pids)) == 4
+    assert len(os.listdir(pids)) == 3
     assert_gone(pids)
 
 

@@ -9,7 +9,7 @@ from tests.harness import PLAIN, Run, backends, needs
 from tests.samples.plain import Softmax
 from tests.samples.sources import Blobs, blobs
 from trainkeel.data import Data
-from trainkeel.data.libraries import adapt
+from trainkeel.data.inspection import adapt
 from trainkeel.data.reading import read
 from trainkeel.loggers import Logger
 from trainkeel.stats import Image, Mean, Sum, Summary, Text

@@ -38,15 +38,11 @@ def new(tmp_path):
     return tmp_path / "new.npy"
 
 
-@pytest.mark.parametrize(("action", "code", "processes"), [("SIGKILL", -9, 2), ("SIGTERM", 75, 1)])
-def test_a_task_of_ones_own_continues_after_a_kill(
-    action, code, processes, new, shared_run, tmp_path
-):
+def test_a_task_of_ones_own_continues_after_a_kill(new, shared_run, tmp_path):
     run, out = shared_run(*OWN), tmp_path / "out" / "scores.csv"
-    output = run.predict(new, out, fault=Fault(action, "evaluation", 8), code=code).output
+    run.predict(new, out, fault=Fault("SIGKILL", "evaluation", 8), code=-9)
     assert not out.exists()
-    assert code != 75 or f"-m trainkeel predict ++input={new} ++output={out}" in output
-    output = run.predict(new, out, f"cluster.processes={processes}").output
+    output = run.predict(new, out, "cluster.processes=2").output
     assert "Continuing the evaluation of input after batch" in output
 
     found = read_csv(out)
@@ -59,11 +55,15 @@ def test_a_task_of_ones_own_continues_after_a_kill(
 
 def test_a_change_of_the_input_starts_again_and_nan_is_reported(new, shared_run, tmp_path):
     run, out = shared_run(*OWN), tmp_path / "out.jsonl"
-    run.predict(new, out, fault=Fault("SIGTERM", "evaluation", 8), code=75)
+    output = run.predict(new, out, fault=Fault("SIGTERM", "evaluation", 8), code=75).output
+    assert f"-m trainkeel predict ++input={new} ++output={out}" in output and not out.exists()
     inputs = np.load(new)
     inputs[5] = np.nan
     np.save(new, inputs)
-    assert "1 of the predictions aren't finite" in run.predict(new, out).output
+    out.write_text('{"row": 1, "prediction": 0}\n')
+    output = run.predict(new, out).output
+    assert "1 of the predictions aren't finite" in output
+    assert "Replacing the earlier predictions" in output and len(read_jsonl(out)) == 301
     assert read_jsonl(out)[5] == {"row": 6, "prediction": [None] * 4}
 
 
@@ -81,13 +81,6 @@ def test_a_nan_in_arrays_is_refused_and_changed_code_is_named(new, tmp_path):
     assert "in row 5, is nan" in python(*predict, env=env, code=2).output
     output = python(*predict, "++data.refuse_nan=false", env=env).output
     assert "The code has changed since this run was trained: mine.py" in output
-
-
-def test_only_predictions_are_replaced(new, shared_run, tmp_path):
-    out = tmp_path / "out.jsonl"
-    out.write_text('{"row": 1, "prediction": 0}\n')
-    assert "Replacing the earlier predictions" in shared_run(*OWN).predict(new, out).output
-    assert len(read_jsonl(out)) == 301
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,10 @@ from trainkeel.base import wire
 from trainkeel.config.build import build
 from trainkeel.data import Data
 from trainkeel.data.batches import identify_weights, training_order
-from trainkeel.data.fingerprint import identify
-from trainkeel.data.libraries import adapt, is_stream
+from trainkeel.data.inspection import adapt, is_stream
 from trainkeel.data.readers.sets import DECISIONS, Division, leaked_file, recording_divisions
 from trainkeel.data.reading import augments
-from trainkeel.data.source import may_draw
+from trainkeel.data.source import identify, may_draw
 
 log = logging.getLogger(__name__)
 
@@ -217,7 +216,7 @@ def _augment(example: Example, rng: np.random.Generator) -> Any:
 
 
 def _longest(source: Any) -> int | None:
-    """The most tokens in an example, where that is known."""
+    """Returns the most tokens in an example, where that is known."""
     if hasattr(source, "collate"):
         return getattr(source, "max_length", None)
     example = source[0]

@@ -1,7 +1,6 @@
 """Sources of examples, and how they become batches. Exported here is what a data set needs."""
 
-from trainkeel.data.cache import cache_dir, download
-from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.cache import cache_dir, download, fingerprint_files
 from trainkeel.data.source import ArraySource, Batch, Data, DataSpec, Source
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""What is made once and kept: downloads, tokens, and what was found out about users' files."""
+"""What is made once and kept: downloads, tokens, and the checksums of users' files."""
 
 import gzip
 import hashlib
@@ -11,7 +11,7 @@ import time
 import urllib.request
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 UNUSED_DAYS = 30  # after which an entry is evicted
 TRIES = 3
 SILENCE_SECONDS = 30
+MOST_FILES_NAMED = 2000  # of more, only their folders are remembered
+
+_fingerprinted: dict[str, str] = {}  # each file or folder so far, with a short checksum
 
 
 def cache_dir() -> Path:
@@ -64,6 +67,27 @@ def remembered(examine: Callable[[Path], Any], files: Sequence[Path]) -> list[An
     return [results[file] for file in files]
 
 
+def fingerprint_files(paths: Iterable[Path]) -> str:
+    """Returns a hash of the files' contents in order. A file is read again only if it changed."""
+    paths = [path.absolute() for path in paths]
+    names, checksums = [str(path) for path in paths], remembered(checksum, paths)
+    while len(set(names)) > MOST_FILES_NAMED:
+        names = [os.path.dirname(name) for name in names]
+    groups = defaultdict(list)
+    for name, found in zip(names, checksums, strict=True):
+        groups[name].append(found)
+    _fingerprinted.update({name: wire.digest(found)[:12] for name, found in groups.items()})
+    return wire.digest(checksums)
+
+
+def fingerprinted_files() -> tuple[Path, dict[str, str]]:
+    """Returns the folder that holds all data files read so far, and their checksums by name."""
+    tokens = str(cache_dir().absolute() / "tokens")  # made from files that are listed themselves
+    files = {k: v for k, v in _fingerprinted.items() if not k.startswith(tokens)}
+    root = os.path.commonpath([os.path.dirname(name) for name in files] or [os.sep])
+    return Path(root), {os.path.relpath(name, root): files[name] for name in sorted(files)}
+
+
 def cached(kind: str, key: str, write: Callable[[Path], Any], files: Sequence[Path] = ()) -> Path:
     """Returns the cache's entry for `key`, which `write` makes if it is missing or damaged.
 
@@ -92,7 +116,8 @@ def _evict(new: Path, origin: str) -> None:
 
     with suppress(OSError, ValueError):  # another job is evicting too
         others = sorted(set(new.parent.glob("[!.]*")) - {new}, key=last_use)
-        versions = [entry for entry in others if _origin(entry) == origin]
+        notes = {entry: _read_note(_note_of(entry), is_use=False) for entry in others}
+        versions = [entry for entry in others if notes[entry].get("origin") == origin]
         others += (cache_dir() / "files").glob("[!.]*")
         unused = [entry for entry in others if last_use(entry) < time.time() - UNUSED_DAYS * 86400]
         for entry in versions[:-1] + unused:
@@ -102,10 +127,6 @@ def _evict(new: Path, origin: str) -> None:
 
 def _note_of(entry: Path) -> Path:
     return entry.with_name(f".{entry.name}.json")
-
-
-def _origin(entry: Path) -> str | None:
-    return _read_note(_note_of(entry), is_use=False).get("origin")
 
 
 def _read_note(path: Path, is_use: bool = True) -> dict[str, Any]:

@@ -21,10 +21,9 @@ from trainkeel.data.batches import (
     train_batches,
     training_order,
 )
-from trainkeel.data.fingerprint import identify
-from trainkeel.data.libraries import version_of
+from trainkeel.data.inspection import version_of
 from trainkeel.data.reading import augments, check_labels, collates, read, traits_of, warn_if_sorted
-from trainkeel.data.source import Batch, Data
+from trainkeel.data.source import Batch, Data, identify
 from trainkeel.data.stream import Stream
 from trainkeel.data.workers import InWorkers
 

@@ -78,7 +78,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def find_generators(source: Any) -> list[Any]:
-    """Returns those that the source holds, or that its code names, in a repeatable order."""
+    """Returns the generators that the source holds or its code names, in a repeatable order."""
     kinds: Any = (np.random.BitGenerator, np.random.RandomState, random.Random)
     if torch := sys.modules.get("torch"):
         kinds += (torch.Generator,)

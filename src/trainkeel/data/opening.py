@@ -7,8 +7,7 @@ from typing import Any
 
 from trainkeel.base.errors import UsageError
 from trainkeel.cluster.peers import Peers
-from trainkeel.data.inspection import probed
-from trainkeel.data.libraries import is_stream
+from trainkeel.data.inspection import is_stream, probed
 from trainkeel.data.readers.sets import leaked_file, recording_divisions
 from trainkeel.data.reading import traits_of, warn_if_sorted
 from trainkeel.data.source import Data, Wrapper

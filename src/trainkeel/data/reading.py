@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainkeel.base.errors import RunError, UsageError, describe
-from trainkeel.data.fields import Fields, downcast, map_arrays, to_fields
+from trainkeel.data.fields import Fields, Padding, downcast, map_arrays, to_fields
 from trainkeel.data.generators import Generators
-from trainkeel.data.padding import Padding
 from trainkeel.data.source import Batch
 
 log = logging.getLogger(__name__)

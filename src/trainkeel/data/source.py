@@ -99,6 +99,11 @@ class Wrapper:
         return getattr(self._source, name)
 
 
+def identify(source: Any) -> dict[str, Any]:
+    fingerprint = str(source.fingerprint()) if hasattr(source, "fingerprint") else None
+    return {"examples": len(source), "fingerprint": fingerprint}
+
+
 def may_draw(source: Any) -> bool:
     """False only for the core's sources, and for one that has `uses_rng = False`.
 
@@ -138,6 +143,7 @@ class ArraySource:
             digest = xxhash.xxh3_128()
             for name, array in self.arrays.items():
                 digest.update(f"{name} {array.dtype} {array.shape}".encode())
-                digest.update(array.tobytes())
+                is_plain = array.flags.c_contiguous and array.dtype.kind in "biuf"
+                digest.update(array.data if is_plain else array.tobytes())
             self._fingerprint = digest.hexdigest()
         return self._fingerprint

@@ -161,24 +161,17 @@ class Stream:
         fix = "If your code divides it, set its per_rank = True. If not, give it a fixed seed."
         if ranks_differ and not self.divided:
             raise UsageError(f"{problem}, though per_rank is false. Give its shuffle a fixed seed.")
-        start, unexplained = START, ranks_differ and not hasattr(self._source, "per_rank")
-        if unexplained:  # perhaps by a generator of its own, which would begin alike once more
-            with self.generators.preserved():
-                self.generators.seed("reopening")
-                start = START._replace(generators=wire.encode(get_states(self.generators.own)))
+        if hasattr(self._source, "per_rank") or not ranks_differ:
+            return
+        with self.generators.preserved():  # else a generator of its own would begin alike again
+            self.generators.seed("reopening")
+            start = START._replace(generators=wire.encode(get_states(self.generators.own)))
         label = f"reopening the {self._name} stream"
         again, _ = collective_call(self._peers, label, lambda: self._read_head(start))
-        changes = self._peers.fold("streams that change", again != self._head, max)
-        if unexplained:
-            if changes:
-                raise UsageError(f"{problem}, and each time it is opened. {fix}")
-            if self._peers.rank == 0:
-                log.warning(f"{problem}, so it is taken to be divided among them. {fix}")
-        elif changes and self._peers.rank == 0:
-            log.warning(
-                f"The {self._name} stream begins differently each time it is opened. Give it a "
-                "fixed seed, and have load_state_dict restore all that decides its examples."
-            )
+        if self._peers.fold("streams that change", again != self._head, max):
+            raise UsageError(f"{problem}, and each time it is opened. {fix}")
+        if self._peers.rank == 0:
+            log.warning(f"{problem}, so it is taken to be divided among them. {fix}")
 
     def _read_head(self, start: Position = START) -> tuple[str | None, Batch]:
         """Returns a digest of the first examples, and the very first as a batch."""

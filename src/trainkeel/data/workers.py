@@ -9,7 +9,6 @@ import logging
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -17,7 +16,8 @@ import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from trainkeel.base import wire
@@ -27,11 +27,9 @@ from trainkeel.base.secrecy import filter_output
 from trainkeel.config.build import build
 from trainkeel.config.keys import flatten
 from trainkeel.data.fields import Fields
-from trainkeel.data.fingerprint import identify
-from trainkeel.data.inspection import probed
-from trainkeel.data.libraries import adapt
+from trainkeel.data.inspection import adapt, probed
 from trainkeel.data.reading import Request, read_fields
-from trainkeel.data.source import Data, Wrapper
+from trainkeel.data.source import Data, Wrapper, identify
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +89,7 @@ class Workers:
             process.kill()
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)  # the worker inherits it
         try:
             process = subprocess.Popen(
@@ -104,10 +102,8 @@ class Workers:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
         self._processes.append(process)
-        args = (process, Connection(ours.detach()))
-        threading.Thread(
-            target=self._send_requests, args=args, name="data worker", daemon=True
-        ).start()
+        send = partial(self._send_requests, process, ours)
+        threading.Thread(target=send, name="data worker", daemon=True).start()
 
     def _send_requests(self, process: subprocess.Popen, pipe: Connection) -> None:
         unsent = [self._recipe]
@@ -134,7 +130,7 @@ class InWorkers(Wrapper):
     def __getattr__(self, name: str) -> Any:
         if name == "host_stats":  # this copy does no reading, so its figures would mislead
             raise AttributeError(name)
-        return getattr(self._source, name)
+        return super().__getattr__(name)
 
     def read_in_workers(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Fields]]:
         identity, waiting = identify(self._source), deque[tuple[Request, Future]]()

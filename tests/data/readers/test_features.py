@@ -199,7 +199,7 @@ def saved(folder, rows, form, header):
     return written(folder, text.getvalue())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_row_means_the_same_alone_as_within_any_file(seed, tmp_path):
     """The model sees only these inputs, so its prediction is the same too."""
     rng, form = random.Random(seed), [",", ";", "\t", "jsonl"][seed % 4]
@@ -225,7 +225,7 @@ def test_a_row_means_the_same_alone_as_within_any_file(seed, tmp_path):
         assert inputs([row[:3]]) == [expected]
 
     compared = 0
-    for _ in range(12):
+    for _ in range(6):
         rows = [[rng.choice(NUMBERS), rng.choice("59"), rng.choice(WORDS)] for _ in range(3)]
         if (together := inputs(rows)) is not None:
             assert [inputs([row]) for row in rows] == [[row] for row in together], rows

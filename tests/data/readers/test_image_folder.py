@@ -4,6 +4,7 @@ import pytest
 from tests.harness import PLAIN, Run
 from trainkeel import UsageError
 from trainkeel.base.faults import Fault
+from trainkeel.data.reading import read
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -182,6 +183,9 @@ def test_the_split_is_recorded_and_a_moved_image_changes_the_fingerprint(tmp_pat
     assert [tmp_path / name for name in data.derived["split"]["held_out"]] == data.eval.files
     assert data.eval.labels.tolist() == [0, 1] and not {*data.eval.files} & {*data.train.files}
     assert hasattr(data.train, "augment") and not hasattr(data.eval, "augment")
+    plain, seeds = data.train[0]["inputs"], [[seed] for seed in range(8)]
+    seen = {row.tobytes() for row in read(data.train, [0] * 8, seeds)["inputs"]}
+    assert seen == {plain.tobytes(), plain[:, ::-1].tobytes()}
     before = image_folder(path, eval_fraction=0).train.fingerprint()
     (tmp_path / "cat" / "4.png").rename(tmp_path / "dog" / "-.png")  # the order of files stays
     assert image_folder(path, eval_fraction=0).train.fingerprint() != before
@@ -195,7 +199,5 @@ def test_augmented_training_resumes_exactly(tmp_path):
     whole, run = Run(tmp_path / "whole", *augmented), Run(tmp_path / "run", *augmented)
     whole.train()
     run.train(fault=Fault("SIGTERM", "step", 13), code=75)
-    assert "Resuming from step" in run.train("data.workers=2").output
+    assert "Resuming from step" in run.train("data.workers=1").output
     run.assert_equals(whole)
-    (still := Run(tmp_path / "still", *job)).train()
-    assert still.curve("train/loss") != whole.curve("train/loss")

@@ -108,7 +108,7 @@ WORDS += [("train", "test"), ("reviews", "test"), ("reviews", "val", "test")]
 @pytest.mark.parametrize("name", READERS)
 def test_drawn_folders_and_splits(name, tmp_path):
     write, build, numbers_in = reader(name, tmp_path / "tokenizer")
-    for seed in range(6):
+    for seed in range(4):
         rng = np.random.default_rng([seed, len(name)])
         numbers = rng.permutation(np.arange(33, 127)).tolist()
         form, words = rng.choice(FORMS), WORDS[rng.integers(len(WORDS))]

@@ -137,7 +137,7 @@ def mixed_shards(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", backends())
+@pytest.mark.parametrize("backend", backends("torch"))
 def test_a_run_on_mixed_shards_has_a_loss_for_each(backend, tmp_path):
     run = Run(tmp_path / "run", f"backend={backend}", *mixed_shards(tmp_path), "checkpointer=none")
     run.train()

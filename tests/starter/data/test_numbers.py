@@ -33,19 +33,31 @@ def test_no_number_comes_twice():
     assert len({index for item in items for index in item.batch["index"].tolist()}) == 1050
 
 
+def job(backend, task):
+    keys = (f"backend={backend}", "data=none", f"task._target_={__name__}.{task}")
+    keys += ("+model.input_shape=[1]", "+model.num_classes=1", "model.hidden=[32,32]")
+    return *keys, "data.eval_examples=300", "train.steps=200", "optimizer.lr=0.01"
+
+
 @pytest.mark.slow
+@needs_backend("jax")
+def test_the_documented_task_learns(tmp_path):
+    (run := Run(tmp_path / "run", *job("jax", "documented"), "checkpointer=none")).train()
+    metrics = run.result["metrics"]
+    assert metrics["eval/examples"] == 300 and metrics["eval/loss"] < 0.1  # 0.52 for a constant
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("backend", "task"),
     [
-        pytest.param("jax", "documented", marks=[needs_backend("jax"), pytest.mark.exhaustive]),
+        pytest.param("jax", "documented", marks=needs_backend("jax")),
         pytest.param("torch", "on_torch", marks=needs_backend("torch")),
     ],
 )
 def test_a_task_that_simulates_learns_and_resumes(backend, task, tmp_path):
-    job = (f"backend={backend}", "data=none", f"task._target_={__name__}.{task}")
-    job += ("+model.input_shape=[1]", "+model.num_classes=1", "model.hidden=[32,32]")
-    job += ("data.eval_examples=300", "train.steps=200", "optimizer.lr=0.01")
-    whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
+    whole, run = (Run(tmp_path / name, *job(backend, task)) for name in ("whole", "run"))
     whole.train()
     run.train(code=75, fault=Fault("SIGTERM", "step", 77))
     run.train()

@@ -13,8 +13,7 @@ import numpy as np
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import write_atomically
-from trainkeel.data.cache import cache_dir
-from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.cache import cache_dir, fingerprint_files
 from trainkeel.data.readers.sets import EVAL_NAMES, Naming, entries, existing, name_sets
 from trainkeel.data.source import ArraySource, Data
 
@@ -119,7 +118,7 @@ def _our_names(keys: list[str]) -> dict[str, str]:
 
 
 def _load(path: Path, choose: Callable[[list[str]], dict[str, str]]) -> tuple[dict, dict]:
-    """The arrays by name, and the file of each."""
+    """Returns the arrays by name, and the file of each."""
     found, file, key = {}, path, ""
     try:
         if path.is_dir() or path.suffix == ".npy":
@@ -171,7 +170,7 @@ def _check_inputs(where: str, inputs: np.ndarray, labels: np.ndarray, like: np.n
 
 
 def _check_finite(where: str, array: np.ndarray, contents: str, refuse: bool) -> None:
-    """Noted in the cache, so that a resume doesn't read all the data again."""
+    """A pass is noted in the cache, so that a resume doesn't read all the data again."""
     marker = cache_dir() / "finite" / wire.digest([where, contents])
     if array.dtype.kind != "f" or marker.exists():
         return
@@ -239,7 +238,7 @@ def _one_hot(labels: np.ndarray) -> np.ndarray:
 
 
 def _first_not(good: Callable[[np.ndarray], np.ndarray], array: np.ndarray) -> tuple | None:
-    """A piece at a time, so that memory doesn't grow with the data."""
+    """Returns the first bad value's index. It reads in pieces, so that memory stays flat."""
     rows = _VALUES_AT_A_TIME // max(1, array[:1].size) + 1
     for start in range(0, len(array), rows):
         if not (found := good(array[start : start + rows])).all():

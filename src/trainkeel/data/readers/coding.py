@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainkeel.base.errors import UsageError
-from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.cache import fingerprint_files
 from trainkeel.data.readers import sets
 from trainkeel.data.readers import sheet as sheets
 from trainkeel.data.readers.decoding import encodings
@@ -108,7 +108,7 @@ class Coding:
             words += self._to_numbers(sheet, [name for name in written if name not in words])
         for name in words:
             self._to_words(sheet, name)
-        self._mind_gaps(sheet, written, drop=labelled and self.missing == "drop")
+        self._handle_gaps(sheet, written, drop=labelled and self.missing == "drop")
         fingerprint_files(files)  # so that a refusal of changed data can name them
         return sheet
 
@@ -273,7 +273,7 @@ class Coding:
         return shown or mark or "."
 
     def _to_days(self, sheet: Sheet, name: str) -> None:
-        """Since 1970. Only the year-first order is read, since 01/02 is another day in the US."""
+        """Converts to days since 1970. The year must be first, as 01/02 is ambiguous."""
         column = pc.ascii_upper(pc.replace_substring(_usual(sheet, name), "/", "-"))
         column = pc.replace_substring_regex(column, r"(\.\d{6})\d+", r"\1")  # ns would end in 2262
         column = pc.replace_substring_regex(column, r"([- ])(\d)\b", r"\10\2")  # 2024/1/2 9:05
@@ -328,7 +328,7 @@ class Coding:
                 self._note(f"{where}: is {cell!r} the same class as {first!r}? If not, rename one.")
                 return
 
-    def _mind_gaps(self, sheet: Sheet, written: dict[str, Any], drop: bool) -> None:
+    def _handle_gaps(self, sheet: Sheet, written: dict[str, Any], drop: bool) -> None:
         """A label is never made up, so a row with none is dropped even where gaps are filled."""
         dropped = np.zeros(len(sheet.rows), bool)
         for name, column in sheet.columns.items():
@@ -473,7 +473,7 @@ def _canonical(word: str) -> str:
 
 
 def _telling_zeros(word: str) -> list[str]:
-    """Returns those that `_canonical` drops, though 042 may be a code and 1,000 a thousand."""
+    """Returns the zeros that `_canonical` drops, though 042 may be a code and 1,000 a thousand."""
     return re.findall(r"(?<![\d.,])0+(?=\d)|[1-9]\d{0,2}[.,]000$", word)
 
 

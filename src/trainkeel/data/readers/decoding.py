@@ -68,6 +68,10 @@ def _detected_encoding(path: Path) -> str | None:
     era = chardet.EncodingEra.MODERN_WEB
     detector = chardet.UniversalDetector(encoding_era=era, max_bytes=MOST_BYTES_DETECTED)
     with _refusing(path), opened(path) as file:
+        while (piece := file.read(PIECE)).isascii() and not (b"\0" in piece or b"\x1b" in piece):
+            if not piece:  # there is nothing to detect, and chardet would take a while to say so
+                return "ascii"
+        file.seek(0)
         while not detector.done and (piece := file.read(PIECE)):
             detector.feed(piece)
     return (name := detector.close()["encoding"]) and codecs.lookup(name).name

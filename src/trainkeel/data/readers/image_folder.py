@@ -21,8 +21,7 @@ from tqdm import tqdm
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.base.files import checksum
-from trainkeel.data.cache import cached, remembered
-from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.cache import cached, fingerprint_files, remembered
 from trainkeel.data.readers import sets
 from trainkeel.data.readers.sets import entries, existing, files_under
 from trainkeel.data.source import Data
@@ -134,7 +133,7 @@ class Images:
         return replace(self, files=files, labels=self.labels[mask])
 
     def check(self) -> dict[str, float]:
-        """Decodes every image once, so that a broken one shows now. Gives each mode's peak."""
+        """Decodes every image once, so that a broken one shows now. Returns each mode's peak."""
         peaks, problems = [("I", 0.0), ("F", 0.0)], []
 
         def look(file: Path) -> None:
@@ -212,7 +211,7 @@ def _is_image(path: Path) -> bool:
 
 
 def _unwrapped(root: Path, classes: list[str]) -> Path:
-    """Past any lone folder that has folders but no images, as unzipping leaves."""
+    """Descends through any lone folder that has folders but no images, as unzipping leaves."""
     while len(inside := _folders(root)) == 1 and _printable(inside[0].name) not in classes:
         if inside[0].is_symlink() and root.resolve().is_relative_to(inside[0].resolve()):
             break  # a loop
@@ -265,7 +264,7 @@ def _scan(root: Path, inside: list[Path]) -> tuple[list[Path], list[str]]:
 
 
 def _images(root: Path, files: list[Path], loose: bool = True) -> list[Path]:
-    """`loose` ones are in no class's folder."""
+    """Returns the images among `files`. `loose` admits those that are in no class's folder."""
     images = [file for file in files if _is_image(file) and (loose or file.parent != root)]
     if not images:
         wanted = "images" if loose else "a folder of images for each class, as in cat/1.jpg"

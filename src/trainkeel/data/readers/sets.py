@@ -57,7 +57,7 @@ _divisions: ContextVar[list[Division]] = ContextVar("divisions")
 
 @contextmanager
 def recording_divisions() -> Iterator[list[Division]]:
-    """Collects those of the readers that are called within."""
+    """Yields a list that gets the divisions of the readers which are called within."""
     token = _divisions.set([])
     try:
         yield _divisions.get()

@@ -386,7 +386,7 @@ class _Delimited:
 
 
 def _naming(rows: Rows, column: str) -> Rows:
-    """Returns those of the first rows that have this name. A position isn't looked for."""
+    """Returns any of the first rows that have this name. A position isn't looked for."""
     if _NUMERIC.fullmatch(column):
         return []
     name = _plain(column)  # whole rows are searched first, which is quicker
