@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import PLAIN, Run, backends, needs_backend, strict_json, tiny
+from tests.harness import PLAIN, Run, backends, needs_backend, sampled_on, strict_json, tiny
 from tests.sweep.sweeping import Sweep
 from trainkeel.base.faults import Fault
 from trainkeel.report.runs import read_sweep
@@ -21,10 +21,6 @@ from tests.samples.tables import houses  # noqa: E402
 
 pytestmark = pytest.mark.slow
 KAULDRON = pytest.param("kauldron", marks=[needs_backend("kauldron"), pytest.mark.exhaustive])
-ONE_IN_ROUTINE = [
-    pytest.param("jax", marks=needs_backend("jax")),
-    pytest.param("torch", marks=[needs_backend("torch"), pytest.mark.exhaustive]),
-]
 OTHER = {"price": "sold", "sold": "price"}
 
 
@@ -62,7 +58,7 @@ def test_a_regression_scores_and_predicts_in_the_labels_units(backend, tmp_path)
     assert found["eval/r2"] > 0.7 and 0.2 < run.curve("train/loss")[40] / found["eval/loss"] < 5
 
 
-@pytest.mark.parametrize("backend", ONE_IN_ROUTINE)
+@sampled_on("jax")
 def test_several_targets_train_alike_in_any_units(backend, tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
     runs = []

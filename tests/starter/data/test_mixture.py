@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from starter.data.mixture import mixture, take_turns
-from tests.harness import Run, backends
+from tests.harness import Run, backends, sampled_on
 from trainkeel import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.data import ArraySource, Data
@@ -137,7 +137,7 @@ def mixed_shards(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", backends("torch"))
+@sampled_on("torch")
 def test_a_run_on_mixed_shards_has_a_loss_for_each(backend, tmp_path):
     run = Run(tmp_path / "run", f"backend={backend}", *mixed_shards(tmp_path), "checkpointer=none")
     run.train()
