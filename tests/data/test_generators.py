@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.harness import PLAIN, Run, needs
+from tests.harness import Run, needs_backend, tiny
 from tests.samples.sources import Blobs, blobs
 from trainkeel.base import wire
 from trainkeel.base.faults import Fault
@@ -279,10 +279,13 @@ def transformed(size, seed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["Jittered", pytest.param("transformed", marks=needs("torch"))])
-def test_a_run_resumes_exactly_with_or_without_workers(source, tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "source"),
+    [("plain", "Jittered"), pytest.param("torch", "transformed", marks=needs_backend("torch"))],
+)
+def test_a_run_resumes_exactly_with_or_without_workers(backend, source, tmp_path):
     targets = (f"data.{part}._target_={__name__}.{source}" for part in ("train", "eval"))
-    job = (*PLAIN, *blobs(), *targets)
+    job = (*tiny(backend), *blobs(), *targets)
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
     whole.train()
     run.train("data.workers=1", code=75, fault=Fault("SIGTERM", "step", 23))

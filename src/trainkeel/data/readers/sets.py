@@ -357,8 +357,8 @@ def hold_out(
         held = _fold(labels, folds, fold)
     if held.all():
         raise UsageError(
-            "data.path has only examples that this run holds out. Give it the training data, and "
-            "other data to data.eval_path."
+            "data.path has only examples that this run holds out. It must be the training data. "
+            "To evaluate on other data, give it as data.eval_path."
         )
     listed = [np.asarray(places[i]).item() for i in np.flatnonzero(held)[:MOST_LISTED]]
     record = {"train": int((~held).sum()), "eval": int(held.sum()), "held_out": listed}
