@@ -174,6 +174,7 @@ def test_a_llama_is_pretrained_from_yaml_and_exported_with_the_template_that_it_
     tokenizer = AutoTokenizer.from_pretrained(run.dir / "exports/hf")
     assert (model.dtype, model.lm_head.weight.shape) == (torch.bfloat16, (258, 16))
     assert tokenizer.chat_template == template
+    assert len({file.stat().st_mode for file in (run.dir / "exports/hf").iterdir()}) == 1
     assert model.generation_config.eos_token_id == [END, START]
     loss = model(**batch_of(tokenizer, sums(ROWS, 50))).loss.item()
     assert run.result["metrics"]["eval/loss"] == pytest.approx(loss, abs=1e-3)
@@ -195,7 +196,8 @@ def built(model, *more_keys):
         ("llama", {"is_causal": False}, "depends on later tokens"),
         ("bart", CLASSIFIERS["bart"], "experiment=seq2seq"),
         ("bart", CLASSIFIERS["bart"] | {"is_encoder_decoder": False}, None),
-        ("mixtral", DECODERS["mixtral"], None),
+        ("mixtral", DECODERS["mixtral"] | {"router_aux_loss_coef": 0.001}, None),
+        ("llama", {"vocab_size": 150_000, "initializer_range": 1.0}, None),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -62,6 +62,8 @@ def export_folders(run: LiveRun, name: str) -> Iterator[tuple[Path, Path]]:
         shutil.rmtree(draft, ignore_errors=True)
         if file.exists():
             yield file, draft
+            for written in draft.glob("*.safetensors"):  # the library lets only the owner read them
+                shutil.copymode(file, written)
         shutil.rmtree(folder, ignore_errors=True)
         if file.exists():
             draft.rename(folder)

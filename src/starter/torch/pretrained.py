@@ -124,7 +124,7 @@ def load_model(kind: Any, name: str | None, config: Any, dtype: DType, from_scra
                     f"model.config changes the shape of {key}, so the weights of {name} don't "
                     "fit. Undo that, or set model.from_scratch=true."
                 )
-        if base:
+        if base and name:
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, name, is_trainable=True)

@@ -86,10 +86,10 @@ def adds_to_loss(model: Any, vocabulary: int | None) -> bool:
             output = model(input_ids=tokens, labels=labels, use_cache=False)
         if getattr(output, "loss", None) is None:
             return False
-        logits, loss = output.logits.float().transpose(1, 2), output.loss.item()
+        logits, loss = output.logits.float(), output.loss.item()
         rounding = 16 * torch.finfo(output.loss.dtype).eps * loss
-        extras.append(loss - cross_entropy(logits[..., :-1], labels[:, 1:]).item())
-        unshifted = loss - cross_entropy(logits, labels).item()  # as BART's decoder takes labels
+        extras.append(loss - _cross_entropy(logits[:, :-1], labels[:, 1:]))
+        unshifted = loss - _cross_entropy(logits, labels)  # as BART's decoder takes labels
         if min(abs(extras[-1]), abs(unshifted)) <= rounding:
             return False
     if abs(extras[0] - extras[1]) > 10 * rounding:
@@ -136,7 +136,13 @@ def dependence(
 
 def are_same(model: nn.Module, found: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether two of the model's outputs differ only by its rounding."""
-    return are_close(*(t.float().cpu().numpy() for t in (found, expected)), _is_precise(model))
+    first, second = (values.float().cpu().numpy() for values in (found, expected))
+    return are_close(first, second, _is_precise(model))
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> float:
+    """As transformers computes it. Along another axis, a large vocabulary rounds far worse."""
+    return cross_entropy(logits.flatten(0, 1), labels.flatten()).item()
 
 
 def _is_precise(model: nn.Module) -> bool:

@@ -52,8 +52,9 @@ class ClassifyText(Classify):
         super().__init__(replace(setup, model=partial(self._checked_model, setup)))
 
     def logits(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        given = {key: batch[key] for key in ("attention_mask", "token_type_ids") if key in batch}
-        given["input_ids"] = batch["inputs"]
+        given = {"input_ids": batch["inputs"], "attention_mask": batch["attention_mask"]}
+        if "token_type_ids" in batch:
+            given["token_type_ids"] = batch["token_type_ids"]
         if self.padding_side:
             return model(**_padded(model, given, self.padding_side)).logits.float()
         lengths = enumerate(batch["attention_mask"].sum(1).clamp(min=1).tolist())
