@@ -26,6 +26,32 @@ class Marker(Logger):
                 mark(kind, step=step, loss=values[f"{kind}/loss"], memory=memory)
 
 
+class WitnessClock:
+    """A hook that adds up the time in the witness and in saving attributes, less the real work."""
+
+    def on_start(self, run: Any) -> None:
+        trainer, witness = run._trainer, run._trainer.witness
+        seconds, make_step, scores = [0.0], trainer.make_step, witness.scores
+
+        def timed(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                began = time.perf_counter()
+                result = function(*args)
+                seconds[0] += sign * (time.perf_counter() - began)
+                return result
+
+            return call
+
+        def witnessed(item: Any, step: Callable[..., Any] = timed(witness.step)) -> None:  # noqa: B008
+            trainer.make_step = timed(make_step, -1)
+            step(item)
+            del trainer.make_step
+            mark("witness", step=run.step, seconds=seconds[0])
+
+        witness.step, trainer.attributes.pack = witnessed, timed(trainer.attributes.pack)
+        witness.scores = timed(lambda name, evaluate: scores(name, timed(evaluate, -1)))
+
+
 def tokens(folder: str) -> ArraySource:
     inputs, targets, _ = load(folder)
     return ArraySource({"inputs": inputs, "targets": targets})

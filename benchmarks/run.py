@@ -40,6 +40,8 @@ TABLE = {
     "mlp-jax": speed.mlp_jax,
     "mlp-torch": speed.mlp_torch,
     "mlp-kauldron": speed.mlp_kauldron,
+    "witness-jax": partial(speed.witness, "jax"),
+    "witness-torch": partial(speed.witness, "torch"),
     "transformer-jax": partial(speed.transformer, "jax"),
     "transformer-torch": partial(speed.transformer, "torch"),
     "held-jax": partial(gpu.held, "jax"),

@@ -38,6 +38,19 @@ def mlp_torch(bench: Bench) -> Iterator[Result]:
     yield _start(bench, "Start to first step, torch, against bare torch", traces, "bare")
 
 
+def witness(backend: str, bench: Bench) -> Iterator[Result]:
+    """Timed inside the job, since two launches differ by more than the witness costs."""
+    clock = "+hooks.clock._target_=benchmarks.probes.WitnessClock"
+    shares = []
+    for _ in range(bench.pairs):
+        trace = bench.run_steadily(
+            bench.ours(backend, "mlp", *DEFAULT_CADENCE, clock), True, "witness"
+        )
+        first, *_, last = trace.steady(bench.warm_up, "witness")
+        shares.append(100 * (last["seconds"] - first["seconds"]) / (last["time"] - first["time"]))
+    yield Result(f"The witness's share of the MLP's time, {backend}", "%", shares, None, ("<", 2))
+
+
 def mlp_kauldron(bench: Bench) -> Iterator[Result]:
     peers = {name: ["stock_kauldron", name] for name in ("memory", "grain")}
     traces = race(bench, "kauldron", "mlp", peers)

@@ -14,11 +14,10 @@ from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build, factory
 from trainkeel.config.groups import Groups
 from trainkeel.data.batches import Layout
+from trainkeel.data.cache import fingerprinted_files
 from trainkeel.data.feed import ResidentFeed, TrainFeed, count_steps
-from trainkeel.data.fingerprint import fingerprinted_files
-from trainkeel.data.inspection import inspect_data
+from trainkeel.data.inspection import data_record, inspect_data
 from trainkeel.data.opening import FirstExamples, open_data
-from trainkeel.data.record import data_record
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
 from trainkeel.engine.evaluation import Evaluation, identity
