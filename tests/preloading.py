@@ -50,7 +50,9 @@ def server_for_job(env):
     """For a process that the product starts from within a test, as the drill does."""
     if not ENABLED or read_at_import(env) != read_at_import(_AT_START):
         return None
-    backend = json.loads(env.get(job.VARIABLE, "{}")).get("choices", {}).get("backend")
+    choices = json.loads(env.get(job.VARIABLE, "{}")).get("choices", {})
+    is_pretrained = choices.get("model") in ("pretrained", "lora")
+    backend = "transformers" if is_pretrained else choices.get("backend")
     return _server(backend) if backend in LIBRARIES else None
 
 
