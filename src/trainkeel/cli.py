@@ -18,7 +18,7 @@ from trainkeel.launch.jobs import arguments, check_single, make_job
 
 __all__ = ["evaluate", "main", "train"]
 
-PACKAGES = ("drill", "replay", "diff", "report")  # each has a command.py
+TOOLS = {"drill": "drill.command", "replay": "replay", "diff": "diff", "report": "report.command"}
 USAGE = """usage: trainkeel COMMAND [arguments]
 
   train [overrides]             train, or continue run.dir
@@ -70,15 +70,13 @@ For Hydra's own flags: --hydra-help"""
 def main() -> int:
     filter_output()
     name, *args = sys.argv[1:] or [""]
-    if name not in ("train", "eval", "predict", *PACKAGES):
+    if name not in ("train", "eval", "predict", *TOOLS):
         asked = name in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         return FINISHED if asked else BAD_INPUT
     sys.path.append(os.getcwd())  # so that a _target_ may name a module in the current folder
-    if name in PACKAGES:
-        return _exit_code_of(
-            lambda: importlib.import_module(f"trainkeel.{name}.command").main(args)
-        )
+    if name in TOOLS:
+        return _exit_code_of(lambda: importlib.import_module(f"trainkeel.{TOOLS[name]}").main(args))
     return _run(name, args, [sys.executable, "-m", "trainkeel", name], None)
 
 

@@ -1,8 +1,13 @@
-"""Sources with the mistakes that the drill must catch."""
+"""Sources, and a task on the plain backend, with the mistakes that the drill must catch."""
 
+import itertools
 import os
 
 import numpy as np
+
+from tests.samples.plain import Softmax
+
+STEPS = itertools.count(1)
 
 
 class Points:
@@ -28,3 +33,11 @@ class OwnNoise(Points):
 class ShiftedByRank(Points):
     def __getitem__(self, index):
         return super().__getitem__(index + int(os.environ["RANK"]))
+
+
+class FadesInLate(Softmax):
+    """Its count matters only in its third step, so the step after a resume shows nothing."""
+
+    def train_step(self, state, batch, rng):
+        scale = 1 + (next(STEPS) == 3)
+        return super().train_step(state, batch | {"inputs": batch["inputs"] * scale}, rng)

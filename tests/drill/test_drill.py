@@ -4,18 +4,20 @@ import re
 
 import pytest
 
-from tests.harness import backends, needs_backend, python
+from tests.harness import PLAIN, backends, needs_backend, python
 from trainkeel import UsageError
 from trainkeel.drill import TRIALS, run_drill
 
 exhaustive = pytest.mark.exhaustive
-# make test runs a row with the first backend that this checkout has.
-FIRST = next(b for b in backends() if not b.marks[0].args[0])
-SAMPLED = [
-    b if b.values == FIRST.values else pytest.param(*b.values, marks=[*b.marks, exhaustive])
-    for b in backends()
+# The drill sets the cadences itself, so this leaves the tiny job's out.
+ON_PLAIN = (*PLAIN[:2], "train.batch_size=32", "schedule.warmup_steps=5")
+EVERY_BACKEND = [
+    pytest.param(ON_PLAIN, id="plain"),
+    *(
+        pytest.param([f"backend={name}"], id=name, marks=[needs_backend(name), exhaustive])
+        for name in ("jax", "torch")
+    ),
 ]
-ANY = f"backend={FIRST.values[0]}"
 
 
 def source(name, *more):
@@ -37,20 +39,12 @@ def failure(tmp_path, trial, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("backend", "trials"),
-    [
-        (FIRST.values[0], ["kill-save", "damage", "processes"]),
-        *(pytest.param(*b.values, TRIALS, marks=[*b.marks, exhaustive]) for b in backends()),
-    ],
-)
-def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path, backend, trials):
+@pytest.mark.parametrize("job", EVERY_BACKEND)
+def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path, job):
     places = f"run.dir={tmp_path}/run", f"run.remote=file://{tmp_path}/remote"
     tracker = "+logger.mine._target_=a.tracker.that.must.not.be.Built"
-    output = command(
-        tmp_path, f"backend={backend}", *places, "--only", ",".join(trials), tracker, code=0
-    )
-    assert re.findall(r"(?m)^(\S+) +pass ", output) == list(trials)
+    output = command(tmp_path, *job, *places, tracker, code=0)
+    assert re.findall(r"(?m)^(\S+) +pass ", output) == list(TRIALS)
     assert "killed while saving step 8; resumed from step 6" in output
     damaged, resumed = re.search(r"checkpoint (\d+); resumed from step (\d+)", output).groups()
     assert int(resumed) == int(damaged) - 2
@@ -59,33 +53,31 @@ def test_the_default_config_passes_and_the_users_places_are_left_alone(tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", SAMPLED)
+@exhaustive
+@pytest.mark.parametrize("backend", backends())
 def test_state_outside_the_checkpoint_is_named(tmp_path, backend):
     task = f"task._target_=tests.drill.planted_{backend}.CountsOutside"
     output = command(tmp_path, f"backend={backend}", task, "--only", "sigterm", code=1)
     assert re.search(r"sigterm +FAIL +Step 2 isn't the one .* the step differs", output)
     assert "keeps state that no checkpoint holds" in " ".join(output.split())
+
+
+@pytest.mark.slow
+def test_a_difference_that_shows_only_later_is_named_and_its_runs_are_kept(tmp_path):
+    task = "task._target_=tests.drill.planted_data.FadesInLate"
+    output = command(tmp_path, *ON_PLAIN, task, "--only", "sigterm", code=1)
+    assert re.search(r"sigterm +FAIL +step 3, after resuming from 1: .* the same batch", output)
+    assert "keeps state outside the checkpoint" in " ".join(output.split())
     [kept] = tmp_path.glob("tmp/trainkeel*/*")
     assert f"kept in {kept}" in output
     assert [*kept.glob("*-sigterm/run/metrics.jsonl")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", SAMPLED)
-def test_a_source_that_counts_its_reads_fails_on_resume(tmp_path, backend):
-    noisy = source("OwnNoise", "+data.train.seed=0", f"backend={backend}")
-    verdict = failure(tmp_path, "sigterm", *noisy)
-    assert verdict.detail.endswith("the data differs, in the batch's inputs")
-    assert "source probably keeps state" in verdict.cause
-
-
-@pytest.mark.slow
-@exhaustive
-@pytest.mark.parametrize("backend", backends())
-def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
-    first, *rest = run_drill(source("OwnNoise", f"backend={backend}"), folder=tmp_path)
+def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path):
+    first, *rest = run_drill([*ON_PLAIN, *source("OwnNoise")], folder=tmp_path)
     assert (first.status, first.detail[:25]) == ("fail", "step 1: the batch differs")
-    assert "generator with no seed" in first.cause
+    assert "makes a generator with no seed" in first.cause
     assert [verdict.status for verdict in rest] == ["skip"] * (len(TRIALS) - 1)
 
 
@@ -99,7 +91,7 @@ def test_a_run_that_does_not_repeat_ends_the_drill(tmp_path, backend):
             "UnseededStep",
             "repeat",
             "step 1: model.",
-            "The step draws from a generator with no seed",
+            "draws from a generator with no seed",
         ),
         ("DoesNotRestore", "sigterm", "restored state, counter.count differs", "load_state_dict"),
         ("CountsPadding", "processes", "step 6: the same weights give eval/", "batch['mask']"),
@@ -113,27 +105,26 @@ def test_other_mistakes_in_a_task(tmp_path, task, trial, detail, cause):
 
 
 @pytest.mark.slow
-@exhaustive
 def test_examples_that_depend_on_the_rank(tmp_path):
-    verdict = failure(tmp_path, "processes", ANY, *source("ShiftedByRank"))
-    assert verdict.detail.startswith("step 7: ")
-    assert "depends on the rank" in verdict.cause
+    verdict = failure(tmp_path, "processes", *ON_PLAIN, *source("ShiftedByRank"))
+    assert re.search(r"another process count .* Step 7 .* the data differs", verdict.detail)
 
 
 @pytest.mark.slow
-@exhaustive
 def test_each_trial_after_a_failure_is_still_tried(tmp_path):
-    noisy = source("OwnNoise", "+data.train.seed=0", ANY, "evaluator=none")
-    trials = ["kill-step", "kill-evaluation", "read"]
+    noisy = *ON_PLAIN, *source("OwnNoise", "+data.train.seed=0", "evaluator=none")
+    trials = ["sigterm", "kill-evaluation", "read"]
     verdicts = {v.trial: v for v in run_drill(noisy, trials=trials, folder=tmp_path)}
     assert [verdicts[trial].status for trial in trials] == ["fail", "skip", "fail"]
-    assert verdicts["read"].detail.startswith("step 9: the batch differs")
+    assert verdicts["sigterm"].detail.endswith("the data differs, in the batch's inputs")
+    assert "source probably keeps state" in verdicts["sigterm"].cause
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", SAMPLED)
-def test_random_kills_are_counted_by_phase(tmp_path, backend):
-    [verdict] = run_drill([f"backend={backend}"], trials=[], kills=2, folder=tmp_path)
+@pytest.mark.parametrize("job", EVERY_BACKEND)
+def test_random_kills_are_counted_by_phase(tmp_path, job):
+    slower = ["+task.pause=0.02"] if job == ON_PLAIN else []
+    [verdict] = run_drill([*job, *slower], trials=[], kills=2, folder=tmp_path)
     assert verdict.status == "pass", verdict
     phases = re.fullmatch(r"2 kills \((.*)\); resumed from [12] different steps", verdict.detail)[1]
     assert sum(map(int, re.findall(r"\d+", phases))) == 2
@@ -145,7 +136,7 @@ def test_random_kills_are_counted_by_phase(tmp_path, backend):
     [
         (["trian.steps=3"], {}, "Did you mean train.steps"),
         (["-m", "seed=0,1"], {}, "Leave out -m"),
-        (["checkpointer=none"], {}, "nothing to resume from"),
+        (["checkpointer.store=null"], {}, "nothing to resume from"),
         ([], {"trials": ["sigtrem"]}, "Did you mean sigterm"),
         ([], {"trials": []}, "at least one trial"),
         ([], {"kills": -1}, "at least one trial"),
@@ -153,5 +144,5 @@ def test_random_kills_are_counted_by_phase(tmp_path, backend):
 )
 def test_bad_input_is_refused_and_leaves_nothing(tmp_path, overrides, options, message):
     with pytest.raises(UsageError, match=message):
-        run_drill([ANY, *overrides], folder=tmp_path, **options)
+        run_drill([*ON_PLAIN, *overrides], folder=tmp_path, **options)
     assert not [*tmp_path.iterdir()]

@@ -1,4 +1,4 @@
-"""Data with one example that can be spoilt, which also notes the order in which it is read."""
+"""Data with one example that can be spoilt."""
 
 import numpy as np
 
@@ -6,14 +6,12 @@ BAD = 77
 
 
 class Rows:
-    def __init__(self, size=160, spoilt=None, file=None):
+    def __init__(self, size=160, spoilt=None):
         rng = np.random.default_rng(size)
         self.labels = rng.integers(3, size=size)
         self.inputs = (1 + rng.random((size, 6)) + np.eye(6)[self.labels]).astype(np.float32)
         if spoilt is not None:
             self.inputs[BAD, 2] = float(spoilt)
-        if file:
-            self.inputs += np.loadtxt(file)
 
     def __len__(self):
         return len(self.labels)

@@ -4,6 +4,7 @@ import errno
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,11 @@ import pytest
 from tests.data.sources import Counting, custom
 from tests.harness import DEADLINE, PLAIN, ROOT, Run, environment, flip_a_bit, python, strict_json
 from tests.past.samples import BAD, indices_of, rows, steps_with_the_bad_example
+from tests.run.test_inputs_and_code import save_arrays
 from trainkeel import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.cluster import Peers
-from trainkeel.rewind import replay
+from trainkeel.rewind.replay import Replay
 
 pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -46,7 +48,7 @@ def changed_on_resume(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("step", "processes"),
-    [(27, 1), (7, 2), *(pytest.param(step, 1, marks=exhaustive) for step in (0, 20, 40, "null"))],
+    [(7, 2), *(pytest.param(step, 1, marks=exhaustive) for step in (0, 20, 27, 40, "null"))],
 )
 def test_with_nothing_changed_a_branch_ends_on_the_parents_bits(
     step, processes, shared_run, tmp_path
@@ -88,6 +90,22 @@ def test_the_way_back_follows_the_settings_of_the_time(changed_on_resume, tmp_pa
     assert "reproduced the logged curves exactly" in trainkeel("replay", child.dir, "--step", 25)
 
 
+def test_going_back_follows_data_that_has_moved(tmp_path):
+    job = (*PLAIN, *save_arrays(tmp_path / "old"), "train.monitor_mode=max", "checkpointer.keep=9")
+    parent = Run(tmp_path / "parent", *job)
+    parent.train(fault=Fault("SIGTERM", "step", 29), code=75)
+    moved = f"data.path={(tmp_path / 'old').rename(tmp_path / 'new')}"
+    child = branch(parent, tmp_path / "child", "run.branch_step=25", moved)
+    child.train()
+    parent.train(moved, "train.compile=false")  # which starts a segment of its own
+    child.assert_equals(parent)
+    assert child.result["best"]["step"] == 20
+    assert "reproduced the logged curves exactly" in trainkeel("replay", parent.dir, "--step", 25)
+    save_arrays(tmp_path / "new", eval_shift=1.0)
+    other = branch(parent, tmp_path / "other", "run.branch_step=25", moved)
+    assert "The eval set has changed" in other.train(code=2).output
+
+
 def test_a_parent_that_is_still_running_and_pruning(tmp_path):
     parent = Run(tmp_path / "parent", *PLAIN, *rows(), "schedule=constant", "+task.pause=0.01")
     with parent.start("train.steps=100000", "checkpointer.every=2", "checkpointer.keep=1") as job:
@@ -107,7 +125,6 @@ def test_a_parent_that_is_still_running_and_pruning(tmp_path):
     [
         ("run.branch_step=41", "has got only to step 40"),
         ("damaged", "checkpoints/20 is damaged"),
-        ("other data", "The train set has changed since"),
         ("train.steps=22", "already at step 25, past the 22"),
         pytest.param("train.skip_steps=[24]", "run.branch_step=23", marks=exhaustive),
         pytest.param(
@@ -117,14 +134,9 @@ def test_a_parent_that_is_still_running_and_pruning(tmp_path):
     ],
 )
 def test_a_refusal_changes_nothing(case, message, trunk, tmp_path):
-    parent, shift = trunk.copy(tmp_path / "parent"), tmp_path / "shift.txt"
+    parent = trunk.copy(tmp_path / "parent")
     if case == "damaged":
         flip_a_bit(parent.dir / "checkpoints" / "20")
-    if case == "other data":
-        shift.write_text("0")
-        parent = Run(tmp_path / "shifted", *JOB, f"+data.train.file={shift}")
-        parent.train()
-        shift.write_text("1")
     before, more = parent.files(), [case] if "=" in case else ["data.workers=1"]
     child = branch(parent, tmp_path / "child", "run.branch_step=25", *more)
     output = child.train(code=2).output
@@ -213,13 +225,14 @@ def test_a_best_step_that_the_parent_has_pruned_is_made_again(more, tmp_path):
 
 
 def test_a_full_disk_isnt_blamed_on_the_checkpoint(trunk, tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def copy_no_checkpoint(source, target):
+        if "checkpoints" in target.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copyfile", full)
-    session, route = SimpleNamespace(peers=Peers()), SimpleNamespace(folder=trunk.dir)
+    monkeypatch.setattr(shutil, "copyfile", copy_no_checkpoint)
+    session = SimpleNamespace(peers=Peers(), on_failure=ExitStack())
     with pytest.raises(UsageError, match=r"No space left.*The checkpoint is whole"):
-        replay.copy_checkpoint(session, route, 20, tmp_path)
+        Replay(session, trunk.dir, tmp_path, since=24, until=25)
 
 
 def test_a_bad_input_is_named_and_can_be_skipped_on_resume(tmp_path):

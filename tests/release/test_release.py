@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import ROOT, Run, backends, needs, needs_backend, python
+from tests.harness import ROOT, Run, needs, needs_backend, python, sampled_on
 from tests.project.checkouts import only_upstream
 from tests.release.pack import WRITTEN_IN, arithmetic
 from tests.sweep.sweeping import Sweep
@@ -82,7 +82,7 @@ def assert_same_training(run, reference, rounding=ROUNDING):
     jobs(
         ("jax", "today's", []),
         ("jax", "released", [exhaustive]),
-        ("torch", "today's", []),
+        ("torch", "today's", [exhaustive]),  # the sweep's test continues one too
         ("torch-gan", "released", []),
         ("kauldron", "today's", []),
         ("kauldron", "released", [exhaustive]),
@@ -107,7 +107,7 @@ def test_a_preempted_run_ends_as_the_release_would_have_ended_it(job, code, tmp_
     ("job", "code"),
     jobs(
         ("jax", "released", []),
-        ("jax-branch", "today's", []),
+        ("jax-branch", "today's", [exhaustive]),
         ("torch", "released", []),
         ("torch-branch", "today's", []),
         ("kauldron", "today's", []),
@@ -126,7 +126,7 @@ def test_a_killed_run_ends_on_the_bits_of_the_release(job, code, tmp_path):
 
 
 @needs("pyarrow")
-@pytest.mark.parametrize("backend", backends())
+@sampled_on("torch")
 def test_a_branch_from_a_released_run_is_the_one_that_the_release_made(backend, tmp_path):
     fork = Fork(tmp_path, 2, f"{backend}(-branch)?-finished")
     released = fork.run(f"{backend}-branch", "finished")
@@ -139,10 +139,11 @@ def test_a_branch_from_a_released_run_is_the_one_that_the_release_made(backend, 
 @pytest.mark.parametrize(
     ("job", "format"),
     jobs(
-        *[(job, 1, []) for job in ("jax", "torch")],
-        *[(job, 1, [exhaustive]) for job in ("kauldron", "kauldron-config")],
-        *[(job, 2, []) for job in ("jax-branch", "torch", "kauldron")],
-        *[(job, 2, [exhaustive]) for job in ("jax", "torch-branch", "kauldron-config")],
+        ("jax", 1, []),
+        *[(job, 1, [exhaustive]) for job in ("torch", "kauldron", "kauldron-config")],
+        *[(job, 2, []) for job in ("torch", "kauldron")],
+        *[(job, 2, [exhaustive]) for job in ("jax", "jax-branch", "torch-branch")],
+        ("kauldron-config", 2, [exhaustive]),
     ),
 )
 def test_a_finished_run_stays_finished_and_evaluates(job, format, tmp_path):

@@ -82,6 +82,7 @@ def test_a_diverged_folder_gives_way_and_loses_nothing(places, shared_run):
     assert Run(a.dir / "set_aside/diverged-1").checkpoints == [14]
     for run in (a, remote):
         run.assert_equals(shared_run(*PLAIN))
+    assert remote.log().count("Got SIGTERM") == 3  # neither machine's log is lost
 
 
 def test_a_diverged_folder_that_is_further_on_and_a_copy_are_refused(places, tmp_path):

@@ -14,7 +14,7 @@ from trainkeel.base.errors import RunError, UsageError
 from trainkeel.cluster import Peers
 from trainkeel.remote.checkpoints import MirroredCheckpoints, ScatteredCheckpoints
 from trainkeel.remote.location import Location
-from trainkeel.remote.mirror import Owner, find_disk_owner
+from trainkeel.remote.mirror import find_disk_owner
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run.checkpoints import Checkpoints
 
@@ -132,8 +132,7 @@ def test_uploads_dont_wait_for_pruning_and_late_pruning_spares_the_best(tmp_path
     for step, best in {1: None, 2: None, 3: None, 4: None, 5: 4, 6: 4}.items():
         checkpoints.save(step, 0, {}, best)
         checkpoints.wait()
-        uploader.submit((uploaded := threading.Event()).set)
-        uploader.wait(uploaded)
+        uploader.flush()
     assert remote.steps() == [6, 5, 4, 3, 2, 1]
     release.set()
     uploader.finish()
@@ -151,8 +150,7 @@ def test_frozen_arrays_that_the_remote_has_lost_are_written_again(tmp_path, monk
         checkpoints.save(step, state, {}, None)
         checkpoints.write_witness(step, step)
         checkpoints.wait()
-        uploader.submit((uploaded := threading.Event()).set)
-        uploader.wait(uploaded)
+        uploader.flush()
         (tmp_path / "remote/checkpoints/1/state/base.npy").unlink(missing_ok=True)
     uploader.finish()
     fetched = Checkpoints(tmp_path / "b", Store(), Peers())
@@ -163,11 +161,9 @@ def test_frozen_arrays_that_the_remote_has_lost_are_written_again(tmp_path, monk
 @pytest.mark.parametrize("delayed", ["pipe_file", "mv"])
 def test_a_write_in_flight_cant_land_once_another_job_has_taken_over(delayed, tmp_path):
     def take(name):
-        remote = Location(f"file://{tmp_path}/remote")
-        owner = Owner(remote, tmp_path / name)
-        owner.before, owner.ours = owner.look(), owner.describe(name)
-        remote.before_writing, remote.writer = owner.check, name
-        owner.take()
+        remote = Location(f"file://{tmp_path}/remote", tmp_path / name)
+        remote.claim(remote.read_owner(), f"the {name} attempt")
+        remote.take_over()
         return remote
 
     def late(method, *args, **options):

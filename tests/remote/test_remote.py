@@ -62,21 +62,6 @@ def test_a_run_doesnt_finish_until_its_last_upload_has(run, remote, shared_run):
     remote.assert_equals(shared_run(*PLAIN))
 
 
-def test_another_runs_remote_is_refused(run, remote, shared_run, tmp_path):
-    run.train()
-    before = remote.files()
-    other = shared_run(*PLAIN).copy(tmp_path / "other")
-    assert "different runs" in other.train(f"run.remote={remote.dir}", code=2).output
-    assert remote.files() == before
-
-
-def test_eval_py_reads_from_the_remote(run, remote, tmp_path):
-    run.train()
-    elsewhere = Run(tmp_path / "elsewhere")
-    found = elsewhere.evaluated(f"run.remote={remote.dir}", "checkpoint=20")
-    assert found["metrics"]["eval/loss"] == run.curve("eval/loss")[20]
-
-
 def test_ranks_need_no_shared_disk(remote, shared_run, tmp_path):
     nodes = [Run(tmp_path / name, *PLAIN, f"run.remote={remote.dir}") for name in "ab"]
     commands = [node.command() for node in nodes]
@@ -139,15 +124,7 @@ def test_one_rank_that_cant_upload_ends_the_run(run, remote):
     assert remote.result["status"] == "running"
 
 
-def test_a_machine_that_comes_back_keeps_the_others_log(run, remote, shared_run, tmp_path):
-    run.train(code=75, fault=Fault("SIGTERM", "step", 15))
-    Run(tmp_path / "other", *run.overrides).train(code=75, fault=Fault("SIGTERM", "step", 25))
-    run.train()
-    remote.assert_equals(shared_run(*PLAIN))
-    assert remote.log().count("Got SIGTERM") == 2
-
-
-def test_eval_py_never_takes_one_runs_weights_for_anothers(run, remote, tmp_path):
+def test_one_runs_remote_is_never_taken_for_anothers(run, remote, tmp_path):
     def from_the_remote():
         env = {"TRAINKEEL_CACHE": str(tmp_path / "cache")}
         python("eval.py", f"run.remote={remote.dir}", f"output={tmp_path}/out.json", env=env)
@@ -163,6 +140,9 @@ def test_eval_py_never_takes_one_runs_weights_for_anothers(run, remote, tmp_path
     second.train("run.allow_changes=[train.steps]")
     assert "different runs" in run.eval().output
     assert max(run.checkpoints) == 20
+    before = remote.files()
+    assert "different runs" in run.train("train.steps=20", code=2).output
+    assert remote.files() == before
 
 
 def test_eval_py_reads_the_exports_of_a_run_without_checkpoints(run, remote, tmp_path):

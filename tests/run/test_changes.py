@@ -8,7 +8,7 @@ import pytest
 
 from trainkeel import UsageError
 from trainkeel.config.job import Job
-from trainkeel.run.changes import check_changes, checkpoints_to_keep, keys_left_out
+from trainkeel.run.changes import changes_scores, check_changes, checkpoints_to_keep, keys_left_out
 
 DATA = {"sets": {}}
 PLATEAU = {"plateau": {"_target_": "starter.hooks.plateau.Plateau"}}
@@ -83,3 +83,10 @@ def test_a_skipped_step_may_be_added_but_not_dropped():
 def test_only_the_command_line_lowers_keep(typed, now, kept):
     job = Job("train", {"checkpointer": {"keep": now}}, typed)
     assert checkpoints_to_keep({"checkpointer": {"keep": 10}}, job) == kept
+
+
+@pytest.mark.parametrize(("share", "voided"), [(0.1, False), (0.2, True)])
+def test_what_a_reader_newly_records_doesnt_void_the_best_step(share, voided):
+    before = DATA | {"derived": {"split": {"eval": 0.1}}}
+    after = DATA | {"derived": {"split": {"eval": share, "rule": "hash"}, "template": None}}
+    assert changes_scores(["optimizer.lr: 1 -> 2"], before, after) == voided

@@ -17,6 +17,8 @@ def test_an_export_is_evaluated_by_name_from_the_folder_or_the_remote(tmp_path):
     found = Run(tmp_path / "elsewhere").evaluated(remote, "checkpoint=ema")
     assert found["step"] == 40
     assert found["metrics"]["eval/loss"] == run.curve("eval/ema/loss")[40]
+    found = Run(tmp_path / "elsewhere").evaluated(remote, "checkpoint=20")
+    assert found["metrics"]["eval/loss"] == run.curve("eval/loss")[20]
     shutil.rmtree(tmp_path / "remote"), shutil.rmtree(run.dir / "checkpoints")
     best = run.evaluated("checkpoint=best")
     assert best["metrics"]["eval/loss"] == run.result["best"]["value"]

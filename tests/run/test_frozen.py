@@ -77,7 +77,7 @@ def test_a_change_of_one_entry_anywhere_is_saved(saving, tmp_path):
     assert copies(tmp_path / "run") == [1, 2, 4]
 
 
-def spoil(path, how):
+def damage(path, how):
     path.unlink() if how == "delete" else path.write_bytes(b"x" * path.stat().st_size)
 
 
@@ -89,13 +89,13 @@ def test_no_one_file_costs_the_run_and_the_lost_copy_is_replaced(
 ):
     for step in range(1, 5):
         saving.save(step)
-    spoil(saving.checkpoints.path(2) / name, how)
+    damage(saving.checkpoints.path(2) / name, how)
     if resumed:
         saving.checkpoints = Checkpoints(tmp_path / "run", Store(), Peers(), 2)
         assert saving.checkpoints.latest_valid() == (4, {})
         saving.checkpoints.watch_for_frozen(4, saving.checkpoints.restore(4, saving.state))
     saving.save(5)
-    spoil(saving.checkpoints.path(1) / name, how)
+    damage(saving.checkpoints.path(1) / name, how)
     for step in range(6, 9):
         saving.save(step)
     assert saving.checkpoints.steps() == [8, 7, 6, 5]
@@ -105,7 +105,7 @@ def test_a_single_holder_needs_only_its_arrays_and_no_other_stands_in(saving, tm
     one, other = Saving(tmp_path / "one", keep=1), Saving(tmp_path / "other")
     other.state["base"][-1] = -1
     one.save(1), one.save(2), other.save(1)
-    spoil(one.checkpoints.path(1) / "progress.msgpack", "overwrite")
+    damage(one.checkpoints.path(1) / "progress.msgpack", "overwrite")
     assert copies(tmp_path / "one") == [1] and one.checkpoints.damage(2) is None
     shutil.copytree(other.checkpoints.path(1), one.checkpoints.path(1), dirs_exist_ok=True)
     assert one.checkpoints.damage(1) is None
@@ -170,7 +170,7 @@ def test_kept_steps_stay_here_and_on_the_remote_when_the_key_changes(tmp_path, s
 
 
 @slow
-def test_the_remote_gets_them_once_and_mends_a_damaged_copy(tmp_path, shared_run):
+def test_the_remote_gets_them_once_and_repairs_a_damaged_copy(tmp_path, shared_run):
     remote, job = Run(tmp_path / "remote"), (*PLAIN, *FROZEN, "checkpointer.keep=1")
     run = Run(tmp_path / "run", *job, f"run.remote={remote.dir}")
     run.train(**stop_at(25))
@@ -231,14 +231,16 @@ def holder(run, step):
 
 @slow
 @pytest.mark.parametrize("backend", [*backends(), KAULDRON])
-def test_a_frozen_body_is_written_once_and_a_copy_resumes_exactly(backend, tmp_path, shared_run):
+def test_a_frozen_body_is_written_once_and_a_copy_resumes_exactly(backend, tmp_path):
     job = (*tiny(backend), *FROZEN_BODY)
-    first = Run(tmp_path / "first", *job)
-    first.train(**stop_at(25))
-    run = first.copy(tmp_path / "copy")
-    shutil.rmtree(first.dir)
+    whole = Run(tmp_path / "whole", *job)
+    whole.train()
+    run = whole.copy(tmp_path / "copy")
+    shutil.rmtree(whole.dir / "checkpoints"), shutil.rmtree(run.dir / "checkpoints/40")
+    (run.dir / "result.json").write_text('{"format": 1, "status": "failed"}')
     run.train()
-    run.assert_equals(shared_run(*job))
+    assert run.attempts[-1]["from_step"] == 30
+    run.assert_equals(whole)
     weights = (run.dir / "model.safetensors").stat().st_size
     assert size(run.dir / "checkpoints/40") < weights / 5 < size(run.dir / "checkpoints/10") / 5
     assert size(run.dir / "checkpoints") < 2.6 * weights

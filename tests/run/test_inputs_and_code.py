@@ -17,7 +17,7 @@ from trainkeel.base.faults import Fault
 from trainkeel.base.files import checksum
 from trainkeel.cluster import Peers
 from trainkeel.data import fingerprint_files
-from trainkeel.data.record import sample_contents
+from trainkeel.data.inspection import sample_contents
 from trainkeel.data.source import Data
 from trainkeel.run import user_code
 from trainkeel.run.changes import check_changes
@@ -56,17 +56,6 @@ def save_arrays(folder, eval_shift=0.0):
         np.save(folder / f"{name}_inputs.npy", inputs + shift)
         np.save(folder / f"{name}_labels.npy", labels)
     return "data=arrays", f"data.path={folder}"
-
-
-@slow
-@pytest.mark.parametrize("name", ["config.yaml", "data.json"])
-def test_a_run_isnt_continued_unchecked(name, tmp_path):
-    run = Run(tmp_path / "run", *PLAIN)
-    run.train(**stop_at(12))
-    (run.dir / name).unlink()
-    before = run.files()
-    assert f"{name} is missing" in run.train("seed=7", code=2).output
-    assert run.files() == before
 
 
 @slow
@@ -160,7 +149,7 @@ def test_a_fingerprint_is_the_digest_of_the_files_checksums(tmp_path):
 
 
 @slow
-def test_a_refusal_of_changed_data_names_the_file(tmp_path):
+def test_data_may_move_and_a_change_is_refused_with_its_file(tmp_path):
     run = Run(tmp_path / "run", *PLAIN, *save_arrays(tmp_path / "data"))
     run.train(**stop_at(5))
     save_arrays(tmp_path / "data", eval_shift=1.0)
@@ -168,6 +157,9 @@ def test_a_refusal_of_changed_data_names_the_file(tmp_path):
     assert (
         f"the eval set has other contents\n    Changed: {tmp_path}/data/eval_inputs.npy\n" in output
     )
+    assert "run.allow_changes=[data.contents]" in output
+    run.train(*save_arrays(tmp_path / "moved"))
+    assert run.attempts[-1]["from_step"] == 5
 
 
 def test_one_changed_example_shows_in_a_source_with_no_fingerprint():

@@ -31,12 +31,24 @@ def run(tmp_path):
     return Run(tmp_path / "run", *PLAIN)
 
 
-@pytest.fixture
-def stopped(run):
-    """With checkpoints 10, 20 and 25."""
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("stopped") / "run", *PLAIN)
     run.train(code=75, fault=Fault("SIGTERM", "step", 25))
     assert run.checkpoints == [10, 20, 25]
     return run
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    return stopped_once.copy(tmp_path / "run")
+
+
+@pytest.fixture
+def extendable(shared_run, tmp_path):
+    return shared_run(*PLAIN, "schedule=constant", "train.log_every=5").copy(
+        tmp_path / "extendable"
+    )
 
 
 def test_a_finished_run_is_left_alone(reference, tmp_path):
@@ -50,17 +62,16 @@ def test_a_finished_run_is_left_alone(reference, tmp_path):
     assert attempt["git_commit"] == (head.stdout.strip() if head.returncode == 0 else None)
 
 
-def test_more_steps_extend_a_run_under_a_constant_schedule(run, tmp_path):
-    whole = Run(tmp_path / "whole", *PLAIN, "schedule=constant", "train.log_every=5")
-    whole.train()
-    run.train("schedule=constant", "train.log_every=5", "train.steps=20")
-    run.train("schedule=constant", "train.log_every=5")
+def test_more_steps_extend_a_run_under_a_constant_schedule(run, shared_run):
+    job = "schedule=constant", "train.log_every=5"
+    run.train(*job, "train.steps=20")
+    run.train(*job)
     assert run.attempts[1]["from_step"] == 20
-    run.assert_equals(whole)
-    assert "past the 10" in run.train("schedule=constant", "train.steps=10", code=2).output
+    run.assert_equals(shared_run(*PLAIN, *job))
+    assert "past the 10" in run.train(*job, "train.steps=10", code=2).output
 
 
-def test_changes_that_shape_results_are_refused_with_their_mend(stopped):
+def test_changes_that_shape_results_are_refused_with_their_fix(stopped):
     before = stopped.files()
     changes = ("seed=1", "optimizer.lr=0.1", "train.batch_size=8", "train.steps=50")
     output = stopped.train(*changes, code=2).output
@@ -71,24 +82,12 @@ def test_changes_that_shape_results_are_refused_with_their_mend(stopped):
     assert stopped.curve("train/lr")[28] > 0.01
 
 
-def test_data_may_move_but_not_change(tmp_path):
-    def save(name, first):
-        inputs = np.arange(first, first + 400.0).reshape(100, 4) / 400
-        labels = np.arange(100) % 2
-        np.savez(
-            tmp_path / name,
-            train_inputs=inputs,
-            train_labels=labels,
-            eval_inputs=inputs,
-            eval_labels=labels,
-        )
-        return f"data.path={tmp_path / name}"
-
-    run = Run(tmp_path / "run", *PLAIN, "data=arrays")
-    run.train(save("a.npz", 0), code=75, fault=Fault("SIGTERM", "step", 5))
-    assert "run.allow_changes=[data.contents]" in run.train(save("a.npz", 1), code=2).output
-    run.train(save("moved.npz", 0))
-    assert run.attempts[-1]["from_step"] == 5
+@pytest.mark.parametrize("name", ["config.yaml", "data.json"])
+def test_a_run_isnt_continued_unchecked(name, stopped):
+    (stopped.dir / name).unlink()
+    before = stopped.files()
+    assert f"{name} is missing" in stopped.train("seed=7", code=2).output
+    assert stopped.files() == before
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
@@ -305,9 +304,8 @@ def test_a_terminal_gets_a_progress_bar(run):
     assert "40/40 [" in shown and "step/s, loss" in shown
 
 
-def test_a_refused_extension_leaves_a_finished_run_finished(run):
-    run.train("schedule=constant")
-    more = ("schedule=constant", "train.steps=50")
+def test_a_refused_extension_leaves_a_finished_run_finished(extendable):
+    run, more = extendable, ["train.steps=50"]
     before = run.files()
     assert "close_timeout" in run.train(*more, "metric_writer.close_timeout=1m", code=2).output
     assert run.files() == before
@@ -317,10 +315,10 @@ def test_a_refused_extension_leaves_a_finished_run_finished(run):
     assert run.files() == before
 
 
-def test_an_extension_without_an_evaluator_and_weights_taken_from_it(run, tmp_path):
-    run.train("schedule=constant")
+def test_an_extension_without_an_evaluator_and_weights_taken_from_it(extendable, tmp_path):
+    run = extendable
     run.overrides = [arg for arg in run.overrides if "save_every" not in arg]
-    more = ("schedule=constant", "train.steps=60", "evaluator=none")
+    more = ("train.steps=60", "evaluator=none")
     run.train(*more, code=75, fault=Fault("SIGTERM", "step", 45))
     output = Run(tmp_path / "next", *PLAIN).train(f"run.init_from={run.dir}").output
     assert f"weights in {run.dir}/checkpoints/45" in output

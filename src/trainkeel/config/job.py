@@ -24,7 +24,7 @@ class Job:
     sweep: str | None = None  # the folder of the sweep that it belongs to
     named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
     microbatches: int | None = None  # under `auto`, once memory has run out
-    request: dict[str, Any] = field(default_factory=dict)  # a replay's: see launch/replays.py
+    request: dict[str, Any] = field(default_factory=dict)  # a replay's: see replay.py
     created: float = field(default_factory=time.time)  # train.time_limit counts from here
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
     scratch: str | None = None  # where workers leave notes for their launcher

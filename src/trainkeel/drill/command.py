@@ -2,14 +2,13 @@
 
 import argparse
 import signal
-import sys
 import tempfile
 import textwrap
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, INTERRUPTED, UsageError
+from trainkeel.base.errors import FAILED, FINISHED
 from trainkeel.drill.runs import Verdict
 from trainkeel.drill.trials import STEPS, TRIALS, run_drill
 
@@ -20,19 +19,10 @@ def main(args: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the runs are cleared away
     folder = Path(tempfile.mkdtemp(prefix="trainkeel-"))
     try:
+        kills, steps = options.kills, options.steps
         verdicts = run_drill(
-            overrides,
-            trials=trials,
-            kills=options.kills,
-            steps=options.steps,
-            folder=folder,
-            show=_row,
+            overrides, trials=trials, kills=kills, steps=steps, folder=folder, show=_row
         )
-    except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return BAD_INPUT
-    except KeyboardInterrupt:
-        return INTERRUPTED
     finally:
         with suppress(OSError):
             folder.rmdir()

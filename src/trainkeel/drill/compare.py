@@ -1,20 +1,12 @@
-"""Where a run first parts from its reference, and why that is likely to be."""
+"""Where a run first differs from its reference, and why that is likely to be."""
 
 import math
 from collections import Counter
-from typing import Any
 
 from trainkeel.base.errors import BAD_INPUT
 from trainkeel.base.files import checksum
 from trainkeel.drill.runs import Failed, Run
-from trainkeel.run.compare import (
-    Trace,
-    first_in_batches,
-    first_in_curves,
-    first_in_states,
-    global_rows,
-    read_curves,
-)
+from trainkeel.run import compare
 
 SOURCE = (
     "The data source probably keeps state between reads, or makes a generator with no seed at each "
@@ -45,8 +37,7 @@ DIVISION = (
     "An example's result depends on its rank or its neighbours. Check that every stat in eval_step "
     "is weighted by batch['mask'], and uses no random numbers and no mean over the batch."
 )
-# Relative, for an evaluation that is divided differently.
-ROUNDING = {"fp32": 1e-4, "bf16": 2e-2}
+ROUNDING = {"fp32": 1e-4, "bf16": 2e-2}  # relative, for a batch that is divided in another way
 
 
 def check_attempt(run: Run, reference: Run, from_step: int) -> None:
@@ -56,15 +47,21 @@ def check_attempt(run: Run, reference: Run, from_step: int) -> None:
         if attempt.code == BAD_INPUT:  # as when the witness refuses the resume
             what, cause = [*attempt.refusal().splitlines(), ""][:2]
             raise Failed(what.removesuffix("."), cause)
-        raise Failed("the run couldn't be continued", attempt.last_words())
+        raise Failed("the run couldn't be continued", attempt.last_output())
     if started != from_step:
-        raise Failed(f"it started from step {started}, not {from_step}", attempt.last_words())
+        raise Failed(f"it started from step {started}, not {from_step}", attempt.last_output())
+    cause = OUTSIDE if from_step else UNSEEDED_STEP
     seen, wanted = attempt.trace(), reference.attempts[0].trace()
-    if found := first_in_batches(seen, wanted):  # first, as a batch doesn't depend on the state
+    if found := compare.first_in_batches(seen, wanted):  # first, as no state decides a batch
         raise Failed(f"step {found.step}: {found.what}", SOURCE)
-    _check_states(seen, wanted, from_step)
-    if found := first_in_curves(read_curves(run.path), read_curves(reference.path)):
-        cause = OUTSIDE if from_step else UNSEEDED_STEP
+    if found := compare.first_in_states(seen, wanted):
+        step, what = found
+        if step == from_step:
+            when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
+            raise Failed(f"step {step}: in the {when} state, {what}", cause)
+        resumed = f", after resuming from {from_step}" if from_step else ""
+        raise Failed(f"step {step}{resumed}: {what}, from the same batch", cause)
+    if found := compare.first_in_curves(*(compare.read_curves(r.path) for r in (run, reference))):
         cause = EVALUATION if found.what.startswith("eval/") else cause
         raise Failed(f"step {found.step}: {found.what}", cause)
 
@@ -84,7 +81,7 @@ def check_end(run: Run, reference: Run) -> None:
 
 
 def check_same_examples(run: Run, reference: Run) -> None:
-    """However the ranks divided each batch."""
+    """Each batch has the reference's examples, however the ranks divided it."""
     seen, wanted = run.attempts[-1].trace(), reference.attempts[0].trace()
     if not seen:
         raise Failed("the run left no trace of its batches")
@@ -93,7 +90,7 @@ def check_same_examples(run: Run, reference: Run) -> None:
         first, *others = (line["shapes"] for line in (*seen[step], *wanted[step]))
         names = [k for k in first if all(shapes.get(k) == first[k] for shapes in others)]
         rows, expected = (
-            Counter(zip(*map(global_rows(t[step]).__getitem__, names), strict=True))
+            Counter(zip(*map(compare.global_rows(t[step]).__getitem__, names), strict=True))
             for t in (seen, wanted)
         )
         if rows != expected:
@@ -106,32 +103,15 @@ def check_same_examples(run: Run, reference: Run) -> None:
 
 def check_same_evaluation(run: Run, reference: Run, step: int) -> None:
     seen = dict(run.curves())
-    rounding = ROUNDING[run.plan.job.config["train"]["precision"]]
     for (at, key), wanted in reference.curves():
-        if at != step or not key.startswith("eval/"):
-            continue
         value = seen.get((at, key))
-        inexact = isinstance(value, float) and isinstance(wanted, float)
-        if not (value == wanted or (inexact and _close(value, wanted, rounding))):
-            raise Failed(
-                f"step {step}: the same weights give {key} {value}, not {wanted}", DIVISION
-            )
+        if at == step and key.startswith("eval/") and not is_close(value, wanted, run):
+            found = f"step {step}: the same weights give {key} {value}, not {wanted}"
+            raise Failed(found, DIVISION)
 
 
-def _close(value: Any, wanted: float, rounding: float) -> bool:
+def is_close(value: object, wanted: object, run: Run) -> bool:
+    if not (isinstance(value, float) and isinstance(wanted, float)):
+        return value == wanted
+    rounding = ROUNDING[run.plan.job.config["train"]["precision"]]
     return math.isclose(value, wanted, rel_tol=rounding, abs_tol=rounding / 100)
-
-
-def _check_states(seen: Trace, wanted: Trace, from_step: int) -> None:
-    if not (found := first_in_states(seen, wanted)):
-        return
-    step, what = found.step, found.what
-    if step == from_step:
-        when, cause = ("restored", NOT_RESTORED) if step else ("first", UNSEEDED_INIT)
-        raise Failed(f"step {step}: in the {when} state, {what}", cause)
-    if not from_step:
-        raise Failed(f"step {step}: {what}, from the same batch", UNSEEDED_STEP)
-    raise Failed(
-        f"step {step}, after resuming from {from_step}: {what}, from the same batch",
-        OUTSIDE,
-    )

@@ -1,23 +1,32 @@
-"""A run in the scratch folder: starting its attempts, and reading what they leave."""
+"""The drill's runs: the user's config made short and harmless, and the attempts that it gets."""
 
-import json
+import copy
 import os
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from hydra.core.hydra_config import HydraConfig
+
 from trainkeel.base import faults, trace
 from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
-from trainkeel.drill.plan import Plan
+from trainkeel.cluster.placement import find_placement
+from trainkeel.config.compose import MULTIRUN_FLAGS, default_conf, quote, run_hydra
+from trainkeel.config.job import Job
+from trainkeel.launch.jobs import train_arguments, train_job
 from trainkeel.launch.launcher import LAUNCH
+from trainkeel.run.attempts import read_attempts
 from trainkeel.run.checkpoints import committed_steps
 from trainkeel.run.compare import Trace, read_lines, read_trace
 from trainkeel.run.folder import read_result
+
+SAVES = 6  # in a run; every third is evaluated
+MOST_EVAL_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -25,11 +34,7 @@ class Verdict:
     trial: str
     status: Literal["pass", "fail", "skip"]
     detail: str  # what was seen
-    cause: str = ""  # of a failure: the likely cause, and the mend
-
-
-class Skipped(Exception):
-    """The config rules the trial out."""
+    cause: str = ""  # of a failure: the likely cause, and the fix
 
 
 class Failed(Exception):
@@ -38,7 +43,82 @@ class Failed(Exception):
         self.detail, self.cause = detail, cause
 
     def verdict(self, trial: str) -> Verdict:
-        return Verdict(trial, "fail", self.detail, self.cause)
+        return Verdict(trial, "skip" if type(self) is Skipped else "fail", self.detail, self.cause)
+
+
+class Skipped(Failed):
+    """The config rules the trial out."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run is. Runs of equal plans must end with equal bits."""
+
+    job: Job = field(compare=False)
+    steps: int
+    save_every: int
+    processes: int
+    on_cpu: bool = False
+    data_on_host: bool = False  # whatever train.data_on_device says, which is for one device
+
+    @property
+    def has_own_evaluators(self) -> bool:
+        """Whether a `backend.config` file sets their times and sizes, which the drill can't."""
+        return bool(self.job.config["backend"].get("config"))
+
+    @property
+    def evaluate_every(self) -> int:
+        return 3 * self.save_every
+
+    def job_in(self, folder: Path, **cluster: Any) -> Job:
+        config = copy.deepcopy(self.job.config)
+        config["logger"] = {}
+        config["run"].update(dir=str(folder), remote=None, allow_changes=[])
+        config["run"].update(branch_from=None, branch_step=None)  # its steps would be past ours
+        config["cluster"].update({"processes": self.processes, "restarts": 0} | cluster)
+        if self.on_cpu or config["cluster"]["processes"] != self.job.config["cluster"]["processes"]:
+            config["cluster"]["shard_size"] = None  # which may not divide this many
+        if self.on_cpu:
+            config["cluster"]["device"] = "cpu"
+        if self.data_on_host:
+            config["train"]["data_on_device"] = False
+            if config["backend"].get("cuda_graph"):
+                config["backend"]["cuda_graph"] = False
+        config["checkpointer"].update(every=self.save_every, every_seconds=None, keep=3)
+        config["train"].update(steps=self.steps, epochs=None, patience=None, time_limit=None)
+        config["train"]["profile"] = False
+        config["train"]["log_every"] = self.save_every + 1  # so that saves fall inside its window
+        evaluator = config["evaluator"]
+        most = max(1, MOST_EVAL_BATCHES * evaluator["batch_size"] - 1)  # the last one is padded
+        if not self.has_own_evaluators:
+            evaluator["max_examples"] = min(most, evaluator["max_examples"] or most)
+            evaluator["every"] = self.evaluate_every
+        if evaluator.get("save_every"):
+            evaluator["save_every"] = 1
+        return replace(self.job, config=config)
+
+
+def make_plan(overrides: Sequence[str], steps: int, scratch: Path) -> Plan:
+    if any(flag in overrides for flag in MULTIRUN_FLAGS):
+        raise UsageError("The drill tries one config. Leave out -m.")
+    if find_placement().size > 1:
+        raise UsageError("The drill starts its own ranks. Run it once, with cluster.processes=N.")
+    save_every = max(2, -(-steps // SAVES))
+    steps = SAVES * save_every
+    jobs = []
+
+    def keep(config: Any) -> None:
+        jobs.append(train_job(config, HydraConfig.get(), ["trainkeel", "train"]))
+
+    # As overrides, so that a value built from ${run.dir} or ${train.steps} follows them.
+    ours = [f"run.dir={quote(str(scratch / 'run'))}", f"train.steps={steps}"]
+    ours += ["hydra.mode=RUN", "hydra.run.dir=."]  # one job, and no folder of Hydra's
+    run_hydra(default_conf(), "train", [*train_arguments([*overrides]), *ours], keep)
+    if not jobs:
+        raise UsageError("Hydra's own flags, such as --cfg, are for train.py.")
+    if jobs[0].config["checkpointer"]["store"] is None:
+        raise UsageError("With checkpointer=none there is nothing to resume from. Choose another.")
+    return Plan(jobs[0], steps, save_every, jobs[0].config["cluster"]["processes"])
 
 
 @dataclass
@@ -62,7 +142,7 @@ class Attempt:
             self.process.wait(seconds)
         self.seconds = time.monotonic() - self.started
         if self.code is None and self.limit and self.seconds > self.limit:
-            raise Failed(f"it hung: still running after {self.limit:.0f} s", self.last_words())
+            raise Failed(f"it hung: still running after {self.limit:.0f} s", self.last_output())
         return self.code is not None
 
     def wait(self) -> None:
@@ -76,15 +156,15 @@ class Attempt:
         return (self.folder / "output.txt").read_text(errors="replace").strip()
 
     def refusal(self) -> str:
-        """The message, where the code is BAD_INPUT."""
+        """Returns the message, where the code is BAD_INPUT."""
         return self.output().rpartition("Error: ")[2]
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return "\n".join(["Its last output:", *self.output().splitlines()[-12:]])
 
     def expect(self, code: int) -> None:
         if self.code != code:
-            raise Failed(f"the exit code was {self.code}, not {code}", self.last_words())
+            raise Failed(f"the exit code was {self.code}, not {code}", self.last_output())
 
 
 class Run:
@@ -97,8 +177,9 @@ class Run:
     def started(self, fault: faults.Fault | None = None, **cluster: Any) -> Iterator[Attempt]:
         folder = self.folder / f"attempt{len(self.attempts) + 1}"
         folder.mkdir(parents=True)
-        env = os.environ | self.plan.environment() | {trace.VARIABLE: str(folder) * self.traced}
-        env |= self.plan.job_in(self.path, **cluster).environment()
+        env = os.environ | self.plan.job_in(self.path, **cluster).environment()
+        env[trace.VARIABLE] = str(folder) if self.traced else ""
+        env[trace.LONGEST_EVERY] = str(self.plan.save_every)
         env.pop(faults.VARIABLE, None)
         if fault:
             env |= replace(fault, marker=str(folder / "fired")).environment()
@@ -125,13 +206,12 @@ class Run:
         return bool(self.result()["metrics"])
 
     def from_step(self) -> int | None:
-        """Where the latest attempt started, by its own record."""
-        record = self.path / "attempts" / f"{len(self.attempts)}.json"
-        return json.loads(record.read_bytes())["from_step"] if record.exists() else None
+        """Returns where the latest attempt started, by its own record."""
+        return read_attempts(self.path).get(len(self.attempts), {}).get("from_step")
 
     def checkpoints(self) -> list[int]:
-        """The committed ones, oldest first."""
-        return committed_steps(self.path)[::-1]
+        """Returns the committed steps, newest first."""
+        return committed_steps(self.path)
 
     def curves(self) -> list[tuple[tuple[int, str], Any]]:
         rows = read_lines(self.path / "metrics.jsonl")
@@ -148,7 +228,6 @@ class Runs:
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._made = scratch, 0
         self._references: dict[Plan, Run] = {}
-        self._broken: dict[Plan, Failed] = {}
 
     def new(self, name: str, plan: Plan) -> Run:
         self._made += 1
@@ -157,22 +236,18 @@ class Runs:
         return Run(self._scratch / f"{self._made}-{name}", plan, limit)
 
     def reference(self, plan: Plan) -> Run:
-        if plan in self._broken:
-            raise self._broken[plan]
-        if plan not in self._references:
-            run = self.new("reference", plan)
-            attempt = run.train()
-            if attempt.code == BAD_INPUT:
-                raise UsageError(attempt.refusal())
-            if attempt.code != FINISHED:
-                where = f" in {plan.processes} processes" if plan.processes > 1 else ""
-                self._broken[plan] = Failed(f"it fails{where} with no fault", attempt.last_words())
-                raise self._broken[plan]
-            if (reached := run.result()["step"]) < plan.steps:
-                raise UsageError(
-                    f"The run ends at step {reached}, and the drill needs {plan.steps}. Give it "
-                    "more data, or keep its hooks from stopping so early."
-                )
-            shutil.rmtree(run.path / "checkpoints")
-            self._references[plan] = run
-        return self._references[plan]
+        if (run := self._references.get(plan)) is None:
+            self._references[plan] = run = self.new("reference", plan)
+            run.train()
+            shutil.rmtree(run.path / "checkpoints", ignore_errors=True)
+        if (attempt := run.attempts[0]).code == BAD_INPUT:
+            raise UsageError(attempt.refusal())
+        if attempt.code != FINISHED:
+            where = f" in {plan.processes} processes" if plan.processes > 1 else ""
+            raise Failed(f"it fails{where} with no fault", attempt.last_output())
+        if (reached := run.result()["step"]) < plan.steps:
+            raise UsageError(
+                f"The run ends at step {reached}, and the drill needs {plan.steps}. Give it more "
+                "data, or keep its hooks from stopping so early."
+            )
+        return run

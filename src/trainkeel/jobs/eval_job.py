@@ -12,20 +12,19 @@ from trainkeel.base.files import check_output, write_json
 from trainkeel.base.rng import seed_for_building
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import EvalConfig
-from trainkeel.data.inspection import inspect_data
+from trainkeel.data.inspection import data_record, inspect_data, spec_from
 from trainkeel.data.reading import read
-from trainkeel.data.record import data_record, spec_from
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.resume import check_shapes
+from trainkeel.engine.runtime import Runtime
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
-from trainkeel.remote.checkpoints import FetchingCheckpoints
 from trainkeel.remote.location import Location
-from trainkeel.remote.records import check_not_moved_on
+from trainkeel.remote.mirror import fetching
 from trainkeel.run import exports, user_code
-from trainkeel.run.attempts import read_attempts
+from trainkeel.run.attempts import read_attempts, recorded_code
 from trainkeel.run.checkpoints import Checkpoints
 from trainkeel.run.folder import read_result, read_setup
 from trainkeel.run.weights import matching_weights
@@ -33,7 +32,6 @@ from trainkeel.safety.resumable_pass import one_evaluation
 from trainkeel.task import State
 
 log = logging.getLogger(__name__)
-
 
 TRIES = 5  # a live job may prune the checkpoint that is being read
 
@@ -50,7 +48,7 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
             f"evaluator.predictions=true writes to {session.path}, which is read-only. Set it to "
             "false, or use trainkeel predict."
         )
-    saved, record = read_run(session)
+    saved, record = read_run(parts)
     spec, data = spec_from(record), parts.data(record["derived"])
     found = inspect_data(data)
     check_examples(spec, found, data)
@@ -62,7 +60,7 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
         log.warning("The data's contents have changed since this run was trained.")
 
     evaluation = parts.evaluation(data, spec.num_classes)
-    state, step = load_model(parts, spec)
+    state, step = load_model(parts, spec, config.checkpoint)
     try:
         with one_evaluation():
             metrics = evaluation.run(state, step).metrics
@@ -74,38 +72,50 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     return "finished"
 
 
-def read_run(session: Session) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_run(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the config and the data record that the run saved."""
-    setup = rank_zero_call(session.peers, "reading the run", lambda: read_setup(session.path))
-    if not setup:
-        raise UsageError(f"{session.path / 'data.json'} is missing. Put it back.")
-    if setup[0]["backend"]["_target_"] != session.config.backend.target:
+    run = parts.session.path
+    if not (setup := rank_zero_call(parts.peers, "reading the run", lambda: read_setup(run))):
+        raise UsageError(f"{run / 'data.json'} is missing. Put it back.")
+    if setup[0]["backend"]["_target_"] != parts.config.backend.target:
         raise UsageError("A run is evaluated on the backend that trained it. Leave backend out.")
     return setup
 
 
-def load_model(parts: Parts, spec: DataSpec) -> tuple[State, int]:
-    """Returns a state with the weights that `checkpoint` names, and their step."""
-    session, config = parts.session, parts.config
-    assert isinstance(config, EvalConfig)
+def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, int]:
+    """Returns a state with the weights that checkpoint=`wanted` names, and their step."""
+    runtime, peers = parts.runtime, parts.peers
+    run, url = parts.session.path, parts.config.run.remote
     task = parts.task(parts.setup(spec, steps=1))
-    seed_for_building(config.seed, "init")
-    blank = session.runtime.init(task, model_only=True)
-    state, step = _load(session, config, parts.checkpoints(session.path), blank)
-    session.activity.step = step
-    if session.peers.rank == 0:
-        _warn_of_changed_code(session.path)
-    return state, step
-
-
-def _warn_of_changed_code(run: Path) -> None:
-    attempts = read_attempts(run).values()
-    code = {name: digest for each in attempts for name, digest in each.get("code", {}).items()}
-    if changed := user_code.changed_since(code):
+    seed_for_building(parts.config.seed, "init")
+    state = runtime.init(task, model_only=True)
+    if (checkpoints := parts.checkpoints(run)) and url:
+        checkpoints = _with_remote(checkpoints, url)
+    result = rank_zero_call(peers, "reading the run", lambda: read_result(run))
+    recorded, best = exports.recorded(run, result), result.get("best") or {}
+    if wanted == "best" and not best:
+        raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
+    # The best weights may be a hook's, such as an average, which no checkpoint's model has.
+    if wanted == "best" and checkpoints and not best.get("weights"):
+        steps = rank_zero_call(peers, "listing checkpoints", checkpoints.known_steps)
+        is_whole = best["step"] in steps and not checkpoints.damage(best["step"])
+        wanted = best["step"] if is_whole or "best" not in recorded else wanted
+    if checkpoints and (wanted == "last" or isinstance(wanted, int)):
+        state, step = _restore(runtime, checkpoints, wanted, state)
+    else:
+        name = "model" if wanted in ("last", result.get("step")) else str(wanted)
+        file = rank_zero_call(peers, "the export", lambda: _find_export(run, recorded, name, url))
+        arrays, step = runtime.arrays.parameters(state), recorded[name]["step"]
+        weights = matching_weights(run / file, arrays, runtime.arrays.weight_aliases(state))
+        check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, runtime, state)
+        state = runtime.arrays.load_weights(state, weights)
+    parts.session.activity.step = step
+    if peers.rank == 0 and (changed := user_code.changed_since(recorded_code(read_attempts(run)))):
         log.warning(
             f"The code has changed since this run was trained: {', '.join(changed)}. The new code "
             f"is used. The run's is in {run}/attempts/*.code.txt."
         )
+    return state, step
 
 
 def check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
@@ -139,44 +149,9 @@ def _check_paths(saved: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
-def _load(
-    session: Session, config: EvalConfig, checkpoints: Checkpoints | None, state: State
-) -> tuple[State, int]:
-    if checkpoints and (url := config.run.remote):
-        checkpoints = _with_remote(checkpoints, url)
-    result = rank_zero_call(session.peers, "reading the run", lambda: read_result(session.path))
-    wanted, recorded = config.checkpoint, exports.recorded(session.path, result)
-    if wanted == "best" and not result.get("best"):
-        raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
-    # The best weights may be a hook's, such as an average, which no checkpoint's model has.
-    if wanted == "best" and checkpoints and not result["best"].get("weights"):
-        steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.known_steps)
-        best = result["best"]["step"]
-        if "best" not in recorded or (best in steps and not checkpoints.damage(best)):
-            wanted = best
-    if checkpoints is None and wanted in ("last", result.get("step")):
-        wanted = "model"
-    if checkpoints is None or (isinstance(wanted, str) and wanted != "last"):
-        return _load_export(session, recorded, str(wanted), state)
-    for tries_left in reversed(range(TRIES)):
-        step = None
-        try:
-            step = _choose(session, checkpoints, wanted)
-            check_shapes(checkpoints.read_progress(step)["shapes"], session.runtime, state)
-            return checkpoints.restore(step, state), step
-        except Exception:
-            pruned = step is not None and not checkpoints.path(step).exists()
-            if not (pruned and tries_left and session.peers.size == 1):
-                raise
-    raise AssertionError("unreachable")
-
-
 def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
     try:
-        remote = Location(url)
-        with remote.reaching():
-            check_not_moved_on(remote, local.root.parent)
-            return FetchingCheckpoints(local, remote, local.owns_local_dir)
+        return fetching(local, url)
     except UsageError as error:
         if not local.steps() or local.peers.size > 1:
             raise
@@ -184,42 +159,47 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
         return local
 
 
-def _choose(session: Session, checkpoints: Checkpoints, wanted: str | int) -> int:
+def _restore(
+    runtime: Runtime, checkpoints: Checkpoints, wanted: str | int, state: State, tries: int = TRIES
+) -> tuple[State, int]:
+    step = _choose(checkpoints, wanted)
+    try:
+        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state)
+        return checkpoints.restore(step, state), step
+    except Exception:
+        if checkpoints.path(step).exists() or tries == 1 or runtime.peers.size > 1:
+            raise
+    return _restore(runtime, checkpoints, wanted, state, tries - 1)
+
+
+def _choose(checkpoints: Checkpoints, wanted: str | int) -> int:
+    run = checkpoints.run
     if wanted == "last":
         step, damaged = checkpoints.latest_valid()
         for number, problem in damaged.items():
             log.warning(f"{checkpoints.path(number)} is damaged ({problem}), and was skipped.")
         if step is None:
-            kind = RunError if damaged else UsageError
-            raise kind(f"{session.path} has no whole checkpoint to evaluate.")
+            raise (RunError if damaged else UsageError)(f"{run} has no whole checkpoint.")
         return step
-    steps = rank_zero_call(session.peers, "listing checkpoints", checkpoints.known_steps)
+    steps = rank_zero_call(checkpoints.peers, "listing checkpoints", checkpoints.known_steps)
     if (step := int(wanted)) not in steps:
-        raise UsageError(f"{session.path} has no checkpoint {step}. It has {sorted(steps)}.")
+        raise UsageError(f"{run} has no checkpoint {step}. It has {sorted(steps)}.")
     if damage := checkpoints.damage(step):
         raise RunError(f"{checkpoints.path(step)} is damaged ({damage}).")
     return step
 
 
-def _load_export(
-    session: Session, recorded: exports.Recorded, name: str, state: State
-) -> tuple[State, int]:
+def _find_export(run: Path, recorded: exports.Recorded, name: str, url: str | None) -> str:
+    """Returns the name of the file, once it is here and verified."""
     if name not in recorded:
         raise UsageError(
-            f"{session.path} kept no weights for checkpoint={name}. Its exports are "
+            f"{run} kept no weights for checkpoint={name}. Its exports are "
             f"{', '.join(recorded) or 'none so far'}; last, best or a step names a checkpoint."
         )
-    path, step = exports.path_of(session.path, name), recorded[name]["step"]
-
-    def is_as_recorded() -> bool:
-        if (url := session.config.run.remote) and not path.exists():
-            with (remote := Location(url)).reaching():
-                remote.download(path.name, path)
-        return exports.is_as_recorded(session.path, name, recorded)
-
-    if not rank_zero_call(session.peers, "verifying the export", is_as_recorded):
+    path, step = exports.path_of(run, name), recorded[name]["step"]
+    if url and not path.exists():
+        with (remote := Location(url)).reaching():
+            remote.download(path.name, path)
+    if not exports.is_as_recorded(run, name, recorded):
         raise UsageError(f"{path} isn't the file that the run wrote at step {step}. Put that back.")
-    arrays = session.runtime.arrays.parameters(state)
-    weights = matching_weights(path, arrays, session.runtime.arrays.weight_aliases(state))
-    check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, session.runtime, state)
-    return session.runtime.arrays.load_weights(state, weights), step
+    return path.name

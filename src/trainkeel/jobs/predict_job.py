@@ -10,7 +10,6 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,10 +25,8 @@ from trainkeel.cluster import merging
 from trainkeel.cluster.collective import assert_same, rank_zero_call
 from trainkeel.config.schema import PredictConfig
 from trainkeel.data.batches import Item
-from trainkeel.data.inspection import inspect_data
+from trainkeel.data.inspection import data_record, inspect_data, spec_from
 from trainkeel.data.opening import open_data
-from trainkeel.data.record import data_record, spec_from
-from trainkeel.data.source import Data, DataSpec
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.session import Session
 from trainkeel.jobs.eval_job import check_examples, load_model, read_run
@@ -46,9 +43,9 @@ def predict(session: Session) -> str:
     assert isinstance(config, PredictConfig)
     parts, output = Parts(session), Path(config.output).expanduser()
     _check_paths(output, Path(config.input).expanduser())
-    _, record = read_run(session)
+    _, record = read_run(parts)
     spec = spec_from(record)
-    data = _open(session, config, record["derived"])
+    data = open_data(_data_node(config), record["derived"], peers, session.on_failure, config.seed)
     data = replace(data, class_names=spec.class_names, derived=record["derived"])
     found = inspect_data(data)
     missing = spec.shapes.keys() - found.shapes.keys()
@@ -57,14 +54,20 @@ def predict(session: Session) -> str:
     assert_same(peers, "the data", data_record(data, found)["sets"])
 
     evaluation = parts.evaluation(data, spec.num_classes)
-    state, step = load_model(parts, spec)
+    state, step = load_model(parts, spec, config.checkpoint)
     evaluator, weights = evaluation.evaluator, digest_weights(runtime.arrays.weights(state))
     # The progress goes beside the output, since the run folder may be read-only or uploaded.
     evaluator.folder = folder = output.with_name(f".{output.name}.progress")
     with runtime.evaluating(state) as eval_step:
-        step_on = partial(
-            _predictions, partial(evaluation.step_on, eval_step, step, "input"), spec, missing
-        )
+
+        def step_on(item: Item, number: int, stand_in: int = 0) -> Stats:
+            """Keeps only what is named as a prediction, since other columns may rest on a label."""
+            rows = len(item.batch["mask"])
+            fill = {k: np.full((rows, *spec.shapes[k]), stand_in, spec.dtypes[k]) for k in missing}
+            item = item._replace(batch=item.batch | fill)
+            stats = sorted(evaluation.step_on(eval_step, step, "input", item, number).items())
+            return {k: v for k, v in stats if isinstance(v, Predictions) and _is_predicted(k)}
+
         item = evaluation.first_item(data.eval)
         trials = merging.gather([step_on(item, 0), step_on(item, 0, 1)], peers)
         _check_task(trials, missing)
@@ -95,7 +98,7 @@ def _check_paths(output: Path, input: Path) -> None:
         raise UsageError(f"output={output} is the input. Name a new file.")
 
 
-def _open(session: Session, config: PredictConfig, derived: dict[str, Any]) -> Data:
+def _data_node(config: PredictConfig) -> dict[str, Any]:
     node = config.data.model_dump(by_alias=True, exclude_unset=True)
     if "predict_path" not in inspect.signature(get_object(config.data.target)).parameters:
         if not config.input.endswith((".npy", ".npz")):
@@ -106,26 +109,7 @@ def _open(session: Session, config: PredictConfig, derived: dict[str, Any]) -> D
         node = {key: node[key] for key in ("keep_dtypes", "refuse_nan") if key in node}
         node |= {"_target_": "trainkeel.data.readers.arrays.arrays", "path": config.input}
         node.setdefault("refuse_nan", True)
-    node["predict_path"] = config.input
-    return open_data(node, derived, session.peers, session.on_failure, config.seed)
-
-
-def _predictions(
-    step_on: Callable[[Item, int], Stats],
-    spec: DataSpec,
-    missing: set[str],
-    item: Item,
-    number: int,
-    stand_in: int = 0,
-) -> Stats:
-    """Keeps only the columns that are named as predictions, since others may rest on a label."""
-    rows = len(item.batch["mask"])
-    labels = {k: np.full((rows, *spec.shapes[k]), stand_in, spec.dtypes[k]) for k in missing}
-    return {
-        name: stat
-        for name, stat in sorted(step_on(item._replace(batch=item.batch | labels), number).items())
-        if isinstance(stat, Predictions) and _is_predicted(name)
-    }
+    return node | {"predict_path": config.input}
 
 
 def _check_task(trials: list[Stats], missing: set[str]) -> None:

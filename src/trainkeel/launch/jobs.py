@@ -204,7 +204,7 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
             raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
         return Path(local_path(str(named)))
     from trainkeel.data.cache import cache_dir
-    from trainkeel.remote.records import fetch_records
+    from trainkeel.remote.mirror import fetch_records
 
     refuse_credentials(url)
     url = paths.make_absolute({"run": {"remote": url}}, lambda *_: [os.getcwd()])[0]["run"][

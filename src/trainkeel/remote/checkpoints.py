@@ -5,26 +5,22 @@ rank owns the folder, and prunes and sets aside.
 """
 
 import logging
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base import faults
-from trainkeel.base.errors import RunError
 from trainkeel.base.files import write_atomically
 from trainkeel.cluster.collective import collective_call, rank_zero_call
-from trainkeel.cluster.peers import Peers
-from trainkeel.remote.location import TRANSFERS, Location
-from trainkeel.remote.records import check_same_run
+from trainkeel.remote.location import Location
 from trainkeel.remote.uploader import Uploader
 from trainkeel.run import manifest
 from trainkeel.run.checkpoints import PROGRESS, WITNESS, Checkpoints
+from trainkeel.run.manifest import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +29,8 @@ class FetchingCheckpoints(Checkpoints):
     """Downloads a checkpoint when it is asked for and isn't whole here."""
 
     def __init__(self, local: Checkpoints, remote: Location, owns_local_dir: bool) -> None:
-        super().__init__(local.root.parent, local.store, local.peers, local.keep, local.keep_every)
+        super().__init__(local.run, local.store, local.peers, local.keep, local.keep_every)
         self.remote, self.owns_local_dir = remote, owns_local_dir
-        if owns_local_dir:
-            check_same_run(remote, local.root.parent)
         self.on_remote = remote.steps() if owns_local_dir else []
 
     def known_steps(self) -> list[int]:
@@ -55,7 +49,7 @@ class FetchingCheckpoints(Checkpoints):
         return self.remote.read(f"checkpoints/{step}/{WITNESS}") if step in self.on_remote else None
 
     def _fetch(self, step: int) -> str | None:
-        folder, name = self.path(step), f"checkpoints/{step}"
+        folder = self.path(step)
         if step not in self.on_remote:
             return None
         if step in self.steps():
@@ -65,17 +59,27 @@ class FetchingCheckpoints(Checkpoints):
             except manifest.Damaged as problem:
                 self.shelve(step, f"damaged ({problem})")
         log.info(f"Downloading checkpoint {step} from {self.remote.url}.")
-        try:
-            content = self.remote.read(f"{name}/{manifest.NAME}") or b""
-            files = manifest.parse(content, step, f"{self.remote.url}/{name}")
-            with ThreadPoolExecutor(TRANSFERS) as pool:
-                list(pool.map(lambda f: self.remote.download(f"{name}/{f}", folder / f), files))
-            manifest.verify(folder, files)
-        except (manifest.Damaged, FileNotFoundError) as problem:
-            return f"on {self.remote.url}: {problem}"
+        if found := self._damage_in(lambda: self._download(self.remote.checkpoint_files(step))):
+            return found
         if witness := self._remote_witness(step):
             write_atomically(folder / WITNESS, witness)
-        write_atomically(folder / manifest.NAME, content)
+        self.remote.download(f"checkpoints/{step}/{manifest.NAME}", folder / manifest.NAME)
+        return None
+
+    def _download(self, files: manifest.Files) -> None:
+        def download(name: str) -> None:
+            with suppress(manifest.Damaged):  # the disk may have it from an earlier attempt
+                return manifest.verify_file(self.run, name, files[name])
+            self.remote.download(name, self.run / name)
+            manifest.verify_file(self.run, name, files[name])
+
+        in_threads(download, files)
+
+    def _damage_in(self, work: Callable[[], None]) -> str | None:
+        try:
+            work()
+        except (manifest.Damaged, FileNotFoundError) as problem:
+            return f"on {self.remote.url}: {problem}"
         return None
 
 
@@ -102,7 +106,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
             self._uploader.records.checkpoint = max(self.on_remote, default=None)
 
     def set_aside_latecomers(self) -> None:
-        """Those that an older job uploaded after this one had chosen where to start."""
+        """Sets aside what an older job uploaded after this one had chosen where to start."""
         for step in sorted(set(self.remote.steps()) - set(self.on_remote)):
             self._shelve_on_remote(step, "diverged")
 
@@ -111,7 +115,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
         self._uploader.check()
 
     def upload_missing(self, best: int | None) -> None:
-        """Those that an earlier attempt committed here, but didn't get to upload."""
+        """Uploads what an earlier attempt committed here, but didn't get to upload."""
         missing = {}
         if self.peers.rank == 0:
             for step in sorted(set(self.steps()) - set(self.on_remote)):
@@ -119,7 +123,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
                     missing[step] = manifest.read(self.path(step), step)
         for step in self.peers.fold("listing uploads", list(missing), lambda first, _: first):
             files = missing.get(step, {})
-            self._uploader.submit(partial(self._upload, step, files, files, best))
+            self._uploader.submit(partial(self._upload, step, files, files, best), retried=False)
         for step in self.steps() if self.peers.rank == 0 else ():
             if witness := self._read(step, WITNESS):
                 self._upload_witness(step, witness)
@@ -133,7 +137,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
             if self.remote.exists(f"checkpoints/{step}/{manifest.NAME}"):
                 self.remote.upload(f"checkpoints/{step}/{WITNESS}", content)
 
-        self._uploader.submit(partial(self._uploader.retry, upload))
+        self._uploader.submit(upload)
 
     def _is_intact(self, holder: int) -> bool:
         return holder not in self._lost_on_remote and super()._is_intact(holder)
@@ -141,11 +145,9 @@ class MirroredCheckpoints(FetchingCheckpoints):
     def _find_lost_holders(self, step: int) -> None:
         """Has the next save write frozen arrays again, if the remote has lost a file of theirs."""
         for holder in set(self._frozen(step).holders) - {step}:
-            folder = f"checkpoints/{holder}"
-            content = self.remote.read(f"{folder}/{manifest.NAME}") or b""
+            there = set(self.remote.files(f"checkpoints/{holder}"))
             with suppress(manifest.Damaged):
-                needed = {f"{folder}/{name}" for name in manifest.parse(content, holder, folder)}
-                if needed <= set(self.remote.files(folder)):
+                if self.remote.checkpoint_files(holder).keys() <= there:
                     continue
             self._lost_on_remote.add(holder)
 
@@ -161,7 +163,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
         self, step: int, own: manifest.Files, files: manifest.Files, best: int | None
     ) -> None:
         super()._publish(step, own, files, best)
-        self._uploader.submit(partial(self._upload, step, own, files, best))
+        self._uploader.submit(partial(self._upload, step, own, files, best), retried=False)
 
     def _prune(self, steps: list[int], *pinned: int | None) -> None:
         super()._prune(steps, *pinned, self._uploading)
@@ -178,8 +180,7 @@ class MirroredCheckpoints(FetchingCheckpoints):
                 self.remote.upload(f"checkpoints/{step}/{name}", folder / name)
             return present
 
-        with ThreadPoolExecutor(TRANSFERS) as pool:
-            sent = retry(lambda: all(list(pool.map(send, own))))
+        sent = retry(lambda: all(in_threads(send, own)))
         faults.trip("upload", step)
         if self._uploads.fold(f"uploading {step}", sent, bool.__and__) and self.peers.rank == 0:
             retry(self._uploader.records.push)  # the curves up to this step must be there first
@@ -206,40 +207,72 @@ class MirroredCheckpoints(FetchingCheckpoints):
 
 
 class ScatteredCheckpoints(MirroredCheckpoints):
-    """For several disks. No one folder is whole, so only the remote's manifest commits."""
+    """For several disks. No one folder is whole, so only the remote's manifest commits.
+
+    A disk downloads only what its ranks read. First each file goes to the rank that wrote it, which
+    verifies it. With the same layout as before, that is nearly all, and a restore fetches the rest.
+    """
 
     def __init__(
         self, local: Checkpoints, remote: Location, disk_owner: int, uploader: Uploader
     ) -> None:
         super().__init__(local, remote, disk_owner, uploader)
-        self._shares = Shares(remote, self.root.parent, self.peers, disk_owner)
-        self._has_saved = False
+        self._disk, self._has_saved = disk_owner, False
         self._is_fetched_on_demand = getattr(self.store, "is_fetched_on_demand", None)
+        # Only rank 0 fills these, since they grow with the job.
+        self._files: manifest.Files = {}
+        self._disks_with: dict[str, set[int]] = {}
 
     def known_steps(self) -> list[int]:
         if self._has_saved:
-            self._uploader.submit((uploaded := threading.Event()).set)
-            self._uploader.wait(uploaded)
+            self._uploader.flush()
             self.on_remote = self.remote.steps()
         return super().known_steps()
 
     def restore(self, step: int, state: Any, **options: Any) -> Any:
-        fetching = {"fetch": self._shares.fetch} if self._is_fetched_on_demand else {}
+        fetching = {"fetch": self._fetch_shards} if self._is_fetched_on_demand else {}
         return super().restore(step, state, **options, **fetching)
 
     def upload_missing(self, best: int | None) -> None:
-        """A disk doesn't hold enough of any."""
+        """Does nothing, since no disk has a whole checkpoint."""
 
     def _damage_to_files(self, step: int, only: tuple[str, ...] = ("",)) -> str | None:
-        label = f"downloading checkpoint {step}"
-        if not rank_zero_call(self.peers, label, lambda: step in self.on_remote):
+        peers, label = self.peers, f"downloading checkpoint {step}"
+        if not rank_zero_call(peers, label, lambda: step in self.on_remote):
             return Checkpoints._damage_to_files(self, step, only)  # each disk needs a whole copy
-        collective_call(self.peers, label, partial(self._shelve_if_diverged, step))
-        if self.peers.rank == 0:
-            log.info(
-                f"Downloading what the disks lack of checkpoint {step} from {self.remote.url}."
-            )
-        return self._shares.download(step, self._is_read_by_all)
+        collective_call(peers, label, partial(self._shelve_if_diverged, step))
+        by_rank: dict[int | None, list[str]] = defaultdict(list)  # None stands for every disk
+
+        def assign() -> None:
+            log.info(f"Downloading what the disks lack of checkpoint {step} from {self.remote.url}")
+            for name, entry in self.remote.checkpoint_files(step).items():
+                self._files[name], self._disks_with[name] = entry, set()
+                writer = entry.get("rank", 0) % peers.size
+                by_rank[None if self._is_read_by_all(name.split("/", 2)[2]) else writer] += [name]
+
+        def share(asker: list[int]) -> manifest.Files:
+            rank, disk = asker
+            return self._lacking([disk, by_rank[rank] + (by_rank[None] if rank == disk else [])])
+
+        if problem := rank_zero_call(peers, label, lambda: self._damage_in(assign)):
+            return problem
+        download = partial(self._download, peers.ask(label, [peers.rank, self._disk], share))
+        problem = collective_call(peers, label, lambda: self._damage_in(download))
+        return peers.fold(label, problem, lambda a, b: a or b)
+
+    def _fetch_shards(self, paths: Iterable[Path]) -> None:
+        label = "downloading the shards to restore"
+        names = sorted({path.relative_to(self.run).as_posix() for path in paths})
+        own = self.peers.ask(label, [self._disk, names], self._lacking)
+        collective_call(self.peers, label, lambda: self._download(own))
+
+    def _lacking(self, asked: list[Any]) -> manifest.Files:
+        """Of the ranks on one disk that ask for a file, the first gets it for all."""
+        disk, names = asked
+        new = [name for name in names if name in self._files and disk not in self._disks_with[name]]
+        for name in new:
+            self._disks_with[name].add(disk)
+        return {name: self._files[name] for name in new}
 
     def _read_witness(self, step: int) -> bytes | None:
         """The disk's may be of a checkpoint that never reached the remote."""
@@ -263,85 +296,8 @@ class ScatteredCheckpoints(MirroredCheckpoints):
         if self.owns_local_dir:
             self._prune(self.steps(committed=False), best)
         self._has_saved = True
-        self._uploader.submit(partial(self._upload, step, own, files, best))
+        self._uploader.submit(partial(self._upload, step, own, files, best), retried=False)
 
     def _note_upload(self, step: int) -> None:
         super()._note_upload(step)
         self.on_commit(step)
-
-
-class Shares:
-    """Downloads a checkpoint to several disks, so that each gets only what its ranks read.
-
-    First each file goes to the rank that wrote it, which verifies the checkpoint. With the same
-    layout as before, that is nearly all. A restore then fetches what else its ranks will read.
-    All ranks must make each call. Files are named from the run's root.
-    """
-
-    def __init__(self, remote: Location, run: Path, peers: Peers, disk_owner: int) -> None:
-        self._remote, self._run, self._peers, self._disk = remote, run, peers, disk_owner
-        # Only rank 0 fills these, since they grow with the job.
-        self._files: manifest.Files = {}
-        self._disks_with: dict[str, set[int]] = defaultdict(set)
-
-    def download(self, step: int, is_read_by_all: Callable[[str], bool]) -> str | None:
-        """Returns what is wrong with the checkpoint."""
-        peers, label, folder = self._peers, f"downloading checkpoint {step}", f"checkpoints/{step}"
-        common: list[str] = []
-        by_rank: dict[int, list[str]] = defaultdict(list)
-
-        def read_manifest() -> None:
-            content = self._remote.read(f"{folder}/{manifest.NAME}") or b""
-            for name, entry in manifest.parse(
-                content, step, f"{self._remote.url}/{folder}"
-            ).items():
-                self._files[path := f"{folder}/{name}"] = entry
-                self._disks_with.pop(path, None)
-                writer = entry.get("rank", 0) % peers.size
-                (common if is_read_by_all(name) else by_rank[writer]).append(path)
-
-        def share(asker: list[int]) -> manifest.Files:
-            rank, disk = asker
-            return self._lacking([disk, by_rank[rank] + (common if rank == disk else [])])
-
-        if problem := rank_zero_call(peers, label, lambda: self._damage(read_manifest)):
-            return problem
-        own = peers.ask(label, [peers.rank, self._disk], share)
-        problem = collective_call(peers, label, lambda: self._damage(lambda: self._obtain(own)))
-        return peers.fold(label, problem, lambda a, b: a or b)
-
-    def fetch(self, paths: Iterable[Path]) -> None:
-        label = "downloading the shards to restore"
-        names = sorted({path.relative_to(self._run).as_posix() for path in paths})
-        own = self._peers.ask(label, [self._disk, names], self._lacking)
-
-        def obtain() -> None:
-            if problem := self._damage(lambda: self._obtain(own)):
-                raise RunError(f"the checkpoint has been damaged since it was verified, {problem}")
-
-        collective_call(self._peers, label, obtain)
-
-    def _lacking(self, asked: list[Any]) -> manifest.Files:
-        """Of the ranks on one disk that ask for a file, the first gets it for all."""
-        disk, names = asked
-        new = [name for name in names if name in self._files and disk not in self._disks_with[name]]
-        for name in new:
-            self._disks_with[name].add(disk)
-        return {name: self._files[name] for name in new}
-
-    def _obtain(self, files: manifest.Files) -> None:
-        def obtain(name: str) -> None:
-            with suppress(manifest.Damaged):  # the disk may have it from an earlier attempt
-                return manifest.verify_file(self._run, name, files[name])
-            self._remote.download(name, self._run / name)
-            manifest.verify_file(self._run, name, files[name])
-
-        with ThreadPoolExecutor(TRANSFERS) as pool:
-            list(pool.map(obtain, files))
-
-    def _damage(self, function: Callable[[], None]) -> str | None:
-        try:
-            function()
-        except (manifest.Damaged, FileNotFoundError) as problem:
-            return f"on {self._remote.url}: {problem}"
-        return None

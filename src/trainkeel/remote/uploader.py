@@ -1,44 +1,113 @@
-"""One thread a rank, which uploads beside training and retries through an outage.
+"""One thread a rank, which uploads beside training and retries through an outage."""
 
-Tidying up has threads of its own, so that no upload waits for it.
-"""
-
+import json
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, TypeVar
 
 from trainkeel.base.errors import RunError, describe
-from trainkeel.remote.location import is_refusal
-from trainkeel.remote.records import Pusher
+from trainkeel.base.files import check_guards, to_json, write_atomically
+from trainkeel.remote.location import Location, is_refusal
+from trainkeel.run.manifest import in_background
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SECONDS_BETWEEN_PUSHES = 2.0
 LONGEST_PAUSE = 30.0
+# With result.json, the exports and the logs, these are all of a run but its checkpoints.
+FILES = ("data.json", "config.yaml", "metrics.jsonl")
+FOLDERS = ("evals", "attempts", "exports")
+
+
+class RecordSync:
+    """Uploads this rank's records that have changed."""
+
+    def __init__(self, remote: Location, folder: Path, rank: int) -> None:
+        self._remote, self._folder, self._rank = remote, folder, rank
+        self._log = f"logs/rank{rank}.log"
+        self._sent: dict[str, Any] = {}
+        self.checkpoint: int | None = None  # the newest that the remote has
+
+    def fetch_log(self) -> None:
+        """Joins the remote's log with this disk's, since each may have lines of its own."""
+        path = self._folder / self._log
+        ours, theirs = path.read_bytes() if path.exists() else b"", self._remote.read(self._log)
+        if theirs and not ours.startswith(theirs):
+            pairs = zip(ours.splitlines(True), theirs.splitlines(True), strict=False)
+            shared = sum(len(line) for line, _ in takewhile(lambda p: p[0] == p[1], pairs))
+            write_atomically(path, theirs + ours[shared:])
+
+    def push(self, **result_fields: Any) -> None:
+        with suppress(FileNotFoundError):  # a repeated evaluation's folder may go meanwhile
+            return self._push(**result_fields)
+        return self._push(**result_fields)
+
+    def _push(self, **result_fields: Any) -> None:
+        check_guards(self._folder)
+        if self._rank == 0 and not self._sent:
+            self._push_result()  # first of all, since it marks the place as this run's
+        paths = [self._folder / self._log]
+        if self._rank == 0:
+            self._retire_exports()
+            paths += (self._folder / "attempts").glob("[!.]*")  # they say whose the rest is
+            paths += [self._folder / name for name in FILES]
+            paths += self._folder.glob("[!.]*.safetensors")
+            paths += (self._folder / "evals").rglob("[!.]*")
+            paths += (self._folder / "exports").rglob("[!.]*")
+        stamps = {p: ((s := p.stat()).st_size, s.st_mtime_ns) for p in paths if p.is_file()}
+        changed = [p for p, stamp in stamps.items() if self._sent.get(str(p)) != stamp]
+        # An evaluation's progress points into its predictions: it is read first and sent last.
+        pointers = {p: p.read_bytes() for p in changed if p.name == "progress.msgpack"}
+        for path in sorted(changed, key=lambda p: p in pointers):
+            grows = path.suffix in (".jsonl", ".log")
+            content = pointers.get(path) or (path.read_bytes() if grows else path)
+            self._remote.upload(path.relative_to(self._folder).as_posix(), content)
+            self._sent[str(path)] = stamps[path]
+        if self._rank == 0:
+            self._push_result(**result_fields)
+
+    def _retire_exports(self) -> None:
+        for stale in self._folder.glob("*.safetensors.stale"):
+            if not stale.with_suffix("").exists() and str(stale) not in self._sent:
+                if self._remote.exists(stale.stem):
+                    self._remote.rename(stale.stem, stale.name)
+                self._sent[str(stale)] = True
+
+    def _push_result(self, **fields: Any) -> None:
+        result = json.loads((self._folder / "result.json").read_bytes())
+        result |= {"checkpoint": self.checkpoint, **fields}
+        if result != self._sent.get("result"):
+            self._remote.upload("result.json", (to_json(result, indent=2) + "\n").encode())
+            self._sent["result"] = result
 
 
 class Uploader:
-    def __init__(self, url: str, records: Pusher, patience: float) -> None:
-        """`patience` is how long a refusal is retried, and `wait` waits through an outage."""
+    def __init__(self, url: str, records: RecordSync, patience: float) -> None:
+        """`patience` is how long a refusal is retried, and `flush` waits through an outage."""
         self.records = records
         self._url, self._patience = url, patience
         self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._failing: tuple[float, Exception] | None = None  # since when, and how
         self._error: Exception | None = None
-        self._tidying: threading.Thread | None = None
+        self._tidying: list[futures.Future[None]] = []  # the latest, if any
 
     def start(self) -> None:
         """Begins with what has been submitted so far, and then the records."""
-        self._work.put(partial(self.retry, self.records.push))
-        threading.Thread(target=self._serve, name="upload", daemon=True).start()
+        self.submit(self.records.push)
+        in_background("upload", self._serve)
 
-    def submit(self, work: Callable[[], object]) -> None:
-        self._work.put(work)
+    def submit(self, work: Callable[[], object], retried: bool = True) -> None:
+        """Work that other ranks take part in can't be repeated whole, and retries its own parts."""
+        self._work.put(partial(self.retry, work) if retried else work)
 
     def check(self) -> None:
         """Raises if the job has lost the right to upload."""
@@ -46,33 +115,30 @@ class Uploader:
             raise self._error
 
     def tidy(self, what: str, work: Callable[[], object]) -> None:
-        """Tries `work` once, after that of earlier calls. The next call can make up for it."""
+        """Tries `work` once, after earlier such work, in a thread that no upload waits for."""
         earlier = self._tidying
 
         def attempt() -> None:
-            if earlier:
-                earlier.join()
+            futures.wait(earlier)
             try:
                 work()
             except Exception as error:
                 log.warning(f"Can't {what} on {self._url}: {describe(error)}")
 
-        self._tidying = threading.Thread(target=attempt, name="tidy", daemon=True)
-        self._tidying.start()
+        self._tidying = [in_background("tidy", attempt)]
 
     def finish(self, **result_fields: Any) -> None:
         """Returns once all that was submitted, and the records, are on the remote."""
-        done = threading.Event()
-        self.submit(partial(self.retry, partial(self.records.push, **result_fields)))
-        self.submit(done.set)
-        self.submit(threading.Event().wait)  # nothing may be pushed over the final result
-        self.wait(done)
-        if self._tidying:
-            self._tidying.join(self._patience)
+        self.submit(partial(self.records.push, **result_fields))
+        self.flush(then_stop=True)
+        futures.wait(self._tidying, self._patience)
 
-    def wait(self, done: threading.Event) -> None:
-        """For an event that submitted work sets."""
-        began = time.monotonic()
+    def flush(self, then_stop: bool = False) -> None:
+        """Waits for all that has been submitted."""
+        done, began = threading.Event(), time.monotonic()
+        self._work.put(done.set)
+        if then_stop:  # so that nothing is pushed over the final result
+            self._work.put(threading.Event().wait)
         while not done.wait(0.05):
             if self._error:
                 raise self._error

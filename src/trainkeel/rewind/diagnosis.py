@@ -5,7 +5,6 @@ import math
 import shlex
 import threading
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,13 +15,17 @@ from trainkeel.base.errors import NotFinite, RunError, Stopped, describe
 from trainkeel.base.probe import Probe
 from trainkeel.base.rng import seed_for_step
 from trainkeel.cluster import merging
+from trainkeel.cluster.peers import Peers
 from trainkeel.data.batches import Item
 from trainkeel.engine.parts import Parts
-from trainkeel.engine.session import Session
 from trainkeel.engine.trainer import Trainer
-from trainkeel.rewind import replay
+from trainkeel.rewind.replay import Replay, go_to
 
 log = logging.getLogger(__name__)
+
+SECONDS_TO_SEARCH = 60.0
+SKIP = "To go on without such steps, add train.on_non_finite=skip."
+LOWER = "Try a lower optimizer.lr or train.clip_norm=1. debug=nans names the operation."
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Example:
 
 
 def examples_of(trainer: Trainer, step: int) -> tuple[Item, list[Example]]:
-    """This rank's rows of a step that is still to come, and all ranks' examples."""
+    """Returns this rank's rows of a step that is still to come, and all ranks' examples."""
     item, indices = trainer.feed.look_at(step, ahead=step - 1 - trainer.progress.step)
     fields = [(tree.dotted(path), a) for path, a in tree.leaves(item.batch) if _has_rows(a, item)]
     floats = [(name, widen(array)) for name, array in fields if array.dtype.kind not in "iub"]
@@ -45,17 +48,18 @@ def examples_of(trainer: Trainer, step: int) -> tuple[Item, list[Example]]:
         [index, next((name for name, a in floats if not np.isfinite(a[row]).all()), None)]
         for row, index in enumerate(indices)
     ]
-    peers = trainer.runtime.peers
+    peers = trainer.peers
     found = peers.fold("a step's examples", mine if peers.data.counted else [], list.__add__)
     return item, [Example(index, trainer.feed.origin(index), bad) for index, bad in found]
 
 
-def score(trainer: Trainer, item: Item, examples: list[Example], coupled_rows: bool) -> None:
+def score(trainer: Trainer, item: Item, examples: list[Example]) -> None:
     """Gives each example the loss that the task's `eval_step` finds for it alone."""
-    runtime, peers = trainer.runtime, trainer.runtime.peers
+    runtime, peers = trainer.runtime, trainer.peers
     real = [int(item.batch["mask"].sum())] if peers.data.counted else []
     counts = peers.fold("rows of a batch", real, list.__add__)
     places = [(rank, row) for rank, count in enumerate(counts) for row in range(count)]
+    coupled_rows = getattr(trainer.task, "coupled_rows", False)
     coupled_rows |= not all(_has_rows(array, item) for _, array in tree.leaves(item.batch))
     with runtime.evaluating(trainer.flush()) as eval_step:
         for example, (rank, row) in zip(examples, places, strict=True):
@@ -64,12 +68,11 @@ def score(trainer: Trainer, item: Item, examples: list[Example], coupled_rows: b
             batch, index = item.batch, item.index
             if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
                 rows = [row if rank == peers.data.rank else 0] * runtime.devices
-                batch, index = tree.map_leaves(partial(_take, rows), (batch, index))
+                batch, index = _select_rows((batch, index), rows)
                 row = 0
             counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.data.rank)
-            stats = eval_step(
-                batch | {"mask": counted.astype(np.float32)}, index, trainer.progress.step
-            )
+            batch = batch | {"mask": counted.astype(np.float32)}
+            stats = eval_step(batch, index, trainer.progress.step)
             losses = {name: stat for name, stat in stats.items() if name == "loss"}
             loss = merging.report(merging.gather([losses], peers)[0]).get("loss")
             example.loss = None if loss is None else float(loss)
@@ -79,47 +82,22 @@ def _has_rows(array: np.ndarray, item: Item) -> bool:
     return array.shape[:1] == item.batch["mask"].shape
 
 
-def _take(rows: list[int], _path: Any, array: Any) -> Any:
-    return array[rows]
+def _select_rows(arrays: Any, rows: list[int]) -> Any:
+    return tree.map_leaves(lambda _, array: array[rows], arrays)
 
 
-SECONDS_TO_SEARCH = 60.0
-SKIP = "To go on without such steps, add train.on_non_finite=skip."
-LOWER = "Try a lower optimizer.lr or train.clip_norm=1. debug=nans names the operation."
-
-
-def raise_with_cause(parts: Parts, trainer: Trainer, error: NotFinite) -> NoReturn:
-    """All ranks call this, as all get the same error. The loop can't be used afterwards."""
-    session, step, failed = parts.session, error.step, f"{error}."
-    phase = session.activity.phase
-    try:
-        step, cause = _go_back(session, trainer, step) if parts.can_go_back else (step, LOWER)
-    except Exception as problem:  # which mustn't hide the error that it was to explain
-        log.debug("The search for the cause failed:", exc_info=problem)
-        why = "took too long" if isinstance(problem, Stopped) else f"failed ({describe(problem)})"
-        replay = shlex.join(["trainkeel", "replay", str(session.path), "--step", str(step)])
-        cause = f"The search for the cause {why}. To look at the step, run: {replay}\n{LOWER}"
-    if step < error.step:
-        failed += f" The first bad step is {step}."
-    session.activity.step = step
-    session.activity.enter(phase)
-    raise RunError(f"{failed} {cause}") from None
-
-
-def bad_inputs(examples: list[Example]) -> str | None:
+def _blame_input(examples: list[Example]) -> str | None:
     if not (bad := [example for example in examples if example.bad_input]):
         return None
     more = f", as do {len(bad) - 1} more of the batch" if len(bad) > 1 else ""
-    return (
-        f"The input is bad: {bad[0]} has NaN or infinity in {bad[0].bad_input!r}{more}. "
-        f"Mend the data. {SKIP}"
-    )
+    found = f"{bad[0]} has NaN or infinity in {bad[0].bad_input!r}{more}"
+    return f"The input is bad: {found}. Fix the data. {SKIP}"
 
 
-def cause_in(trainer: Trainer, probe: Probe, examples: list[Example]) -> str | None:
-    """None if the step's losses, outputs and gradients were all finite."""
+def cause_in(peers: Peers, probe: Probe, examples: list[Example]) -> str | None:
+    """Returns None if the step's losses, outputs and gradients were all finite."""
     mine = [probe.bad_output(), probe.bad_gradient()]
-    layer, parameter = trainer.runtime.peers.fold(
+    layer, parameter = peers.fold(
         "the cause of a NaN", mine, lambda a, b: [x or y for x, y in zip(a, b, strict=True)]
     )
     bad = [e for e in examples if e.loss is not None and not math.isfinite(e.loss)]
@@ -133,62 +111,69 @@ def cause_in(trainer: Trainer, probe: Probe, examples: list[Example]) -> str | N
         return None
     if 0 < len(bad) <= len(examples) / 2:
         more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
-        return (
-            bad_inputs(bad)
-            or f"It comes from {bad[0]}{more}, whose input is finite. {where} {SKIP}"
-        )
+        source = f"It comes from {bad[0]}{more}, whose input is finite."
+        return _blame_input(bad) or f"{source} {where} {SKIP}"
     if odd := next((example for example in examples if example.bad_input), None):
         has = f"{odd} has NaN or infinity in {odd.bad_input!r}"
         return f"{where} Unless your model expects it, the cause is that {has}. {LOWER}"
     return f"The input is finite. {where} {LOWER}"
 
 
-def _go_back(session: Session, failed: Trainer, step: int) -> tuple[int, str]:
-    """A bad gradient shows only in the next step's loss, so the step before is examined too."""
-    if checkpoints := failed.checkpoints:
-        checkpoints.wait()
+def raise_with_cause(parts: Parts, failed: Trainer, error: NotFinite) -> NoReturn:
+    """All ranks call this, as all get the same error. The trainer can't be used afterwards."""
+    activity, phase, step, cause = failed.activity, failed.activity.phase, error.step, LOWER
+    try:
+        if parts.can_go_back:
+            _prepare_search(failed, parts.session.stop)
+            replay = Replay(parts.session, failed.path, failed.path / ".searching", step - 1, step)
+            step, cause = _search(replay.start(), step)
+            replay.close()
+    except Exception as problem:  # which mustn't hide the error that it was to explain
+        log.debug("The search for the cause failed:", exc_info=problem)
+        why = "took too long" if isinstance(problem, Stopped) else f"failed ({describe(problem)})"
+        command = shlex.join(["trainkeel", "replay", str(failed.path), "--step", str(step)])
+        cause = f"The search for the cause {why}. To look at the step, run: {command}\n{LOWER}"
+    earlier = f" The first bad step is {step}." if step < error.step else ""
+    activity.step = step
+    activity.enter(phase)
+    raise RunError(f"{error}.{earlier} {cause}") from None
+
+
+def _prepare_search(failed: Trainer, stop: threading.Event) -> None:
+    if failed.checkpoints:
+        failed.checkpoints.wait()
     failed.bar.close()
     failed.records.note_progress(failed.progress)  # the way back is found in the records
     failed.state = {}  # its memory is needed
-    deadline = threading.Timer(SECONDS_TO_SEARCH, session.stop.set)
+    deadline = threading.Timer(SECONDS_TO_SEARCH, stop.set)
     deadline.daemon = True
     deadline.start()
     log.info(f"Looking for the cause of a NaN, for at most {SECONDS_TO_SEARCH:.0f} s.")
-    with replay.scratch_folder(session, session.path / ".searching") as scratch:
-        route = replay.plan_replay(session, session.path, step, step - 1, scratch)
-        trainer = replay.follow(session, route, scratch).trainer
-        trainer.checkpoints = None
-        if trainer.feed.can_seek and (cause := _spoilt_by_input(trainer, step)):
-            return step, cause
-        replay.go_to(trainer, step - 2)
-        for suspect in range(trainer.progress.step + 1, step + 1):
-            if cause := _examine(trainer, suspect):
-                return suspect, cause
+
+
+def _search(trainer: Trainer, step: int) -> tuple[int, str]:
+    """Returns the first bad step and its cause."""
+    trainer.checkpoints = None
+    # A bad input shows with any finite weights, so this needs no step made. A NaN that leaves the
+    # loss finite is one that the model expects, such as a gap.
+    if trainer.feed.can_seek:
+        item, examples = examples_of(trainer, step)
+        if _blame_input(examples):
+            score(trainer, item, examples)
+            bad = [e for e in examples if e.loss is None or not math.isfinite(e.loss)]
+            if cause := _blame_input(bad):
+                return step, cause
+    go_to(trainer, step - 2)  # a bad gradient shows only in the next step's loss
+    for suspect in range(trainer.progress.step + 1, step + 1):
+        trainer.evaluate_if_due()
+        item, examples = examples_of(trainer, suspect)
+        score(trainer, item, examples)
+        try:
+            with trainer.runtime.probing(trainer.state, probe := Probe(layers=True)):
+                go_to(trainer, suspect)
+            trainer.read_stats()
+            trainer.check_finite()
+        except NotFinite:
+            cause = cause_in(trainer.peers, probe, examples)
+            return suspect, cause or f"No layer shows the cause. {LOWER}"
     return step, "Made again, the step is finite, so the cause isn't in the data or the state."
-
-
-def _spoilt_by_input(trainer: Trainer, step: int) -> str | None:
-    """Needs no step made, however old the checkpoint is, as its weights are known to be finite.
-
-    A NaN that leaves the loss finite with them is one that the model expects, such as a gap.
-    """
-    item, examples = examples_of(trainer, step)
-    if not bad_inputs(examples):
-        return None
-    score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
-    return bad_inputs([e for e in examples if e.loss is None or not math.isfinite(e.loss)])
-
-
-def _examine(trainer: Trainer, step: int) -> str | None:
-    trainer.evaluate_if_due()
-    item, examples = examples_of(trainer, step)
-    score(trainer, item, examples, getattr(trainer.task, "coupled_rows", False))
-    probe = Probe(layers=True)
-    try:
-        with trainer.runtime.probing(trainer.state, probe):
-            replay.go_to(trainer, step)
-        trainer.read_stats()
-        trainer.check_finite()
-    except NotFinite:
-        return cause_in(trainer, probe, examples) or f"No layer shows the cause. {LOWER}"
-    return None

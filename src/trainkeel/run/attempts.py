@@ -24,7 +24,7 @@ SECONDS_BETWEEN_WRITES = 2.0
 
 
 class Attempt:
-    def __init__(self, folder: Path, job: Job, activity: Activity, processes: int) -> None:
+    def __init__(self, folder: Path, job: Job, activity: Activity, fields: dict[str, Any]) -> None:
         earlier = read_attempts(folder)
         number = max(earlier, default=0) + 1
         self._path, self._activity = folder / "attempts" / f"{number}.json", activity
@@ -35,18 +35,24 @@ class Attempt:
             "command": shlex.join(job.command),
             "choices": job.choices,
             "host": platform.node(),
-            "processes": processes,
             "git_commit": _git("rev-parse", "HEAD").decode().strip() or None,
             "python": platform.python_version(),
             "packages": _packages(),
         }
         self._modules = 0  # how many were loaded when the code was last looked at
-        self._known_code = {k: v for a in earlier.values() for k, v in a.get("code", {}).items()}
-        self._warn_of_changed_code()
+        self._known_code = recorded_code(earlier)
+        if changed := user_code.changed_since(self._known_code):
+            log.warning(
+                f"The code has changed since this run's last attempt: {', '.join(changed)}. The "
+                f"run goes on with the new code. Each version is in {self._path.parent}/*.code.txt."
+            )
+        self._record_code(changed)
         if diff := _git("diff", "--no-ext-diff", "--no-color", "HEAD"):
             write_atomically(self._path.with_suffix(".diff"), scrub_bytes(diff))
-        _close_if_open(self._path.with_stem(str(number - 1)))
-        self.update(from_step=None)
+        if (last := earlier.get(number - 1, {})).get("status") == "running":
+            log.warning(f"Attempt {number - 1} was killed, at step {last['step']} or later.")
+            write_json(self._path.with_stem(str(number - 1)), last | {"status": "killed"})
+        self.update(from_step=None, code_changed=list(changed), **fields)
 
     def update(self, **fields: Any) -> None:
         """With no fields, writes only every few seconds."""
@@ -62,16 +68,6 @@ class Attempt:
             write_json(self._path, self._record)
             self._written = time.monotonic()
 
-    def _warn_of_changed_code(self) -> None:
-        changed = user_code.changed_since(self._known_code)
-        self._record["code_changed"] = list(changed)
-        self._record_code(changed)
-        if changed:
-            log.warning(
-                f"The code has changed since this run's last attempt: {', '.join(changed)}. The "
-                f"run goes on with the new code. Each version is in {self._path.parent}/*.code.txt."
-            )
-
     def _record_code(self, sources: dict[str, bytes]) -> None:
         """Also keeps a copy of each file that is new to the run, or has changed."""
         code = {name: user_code.checksum(content) for name, content in sources.items()}
@@ -85,7 +81,7 @@ class Attempt:
 
 
 def read_attempts(folder: Path) -> dict[int, dict[str, Any]]:
-    """By number, in order. A record that is damaged is empty."""
+    """Returns them by number, in order. A record that is damaged is empty."""
     paths = {int(p.stem): p for p in folder.glob("attempts/*.json") if p.stem.isdecimal()}
     return {number: parse_attempt(paths[number].read_bytes()) for number in sorted(paths)}
 
@@ -97,16 +93,13 @@ def parse_attempt(content: bytes) -> dict[str, Any]:
     return {}
 
 
-def _close_if_open(path: Path) -> None:
-    with suppress(FileNotFoundError, ValueError):
-        record = json.loads(path.read_bytes())
-        if record["status"] == "running":
-            log.warning(f"Attempt {path.stem} was killed, at step {record['step']} or later.")
-            write_json(path, record | {"status": "killed"})
+def recorded_code(attempts: dict[int, dict[str, Any]]) -> dict[str, str]:
+    """Returns the latest checksum of each of the user's files."""
+    return {name: code for each in attempts.values() for name, code in each.get("code", {}).items()}
 
 
 def _git(*args: str) -> bytes:
-    """About the checkout that holds this package, or else the current folder's."""
+    """Runs git in the checkout that holds this package, or else in the current folder."""
     checkout = Path(__file__).parents[3]
     where = checkout if (checkout / ".git").exists() else None
     try:
@@ -117,7 +110,7 @@ def _git(*args: str) -> bytes:
 
 
 def _packages() -> dict[str, str]:
-    """From folder names: importlib.metadata would parse a file for each of hundreds."""
+    """Reads folder names, since importlib.metadata would parse a file for each of hundreds."""
     found: dict[str, str] = {}
     for folder in reversed(sys.path):
         with suppress(OSError):

@@ -40,24 +40,21 @@ def check_changes(
     `before` and `after` are each a config and a data record, whose files are in `data_folder`.
     `left_out` are the keys that `keys_left_out` has found.
     """
-    allowed = [allowed] if isinstance(allowed, str) else allowed
+    allowed = as_list(allowed)
     old, new = _shaping(*before, decays), _shaping(*after, decays)
-    also, was, now = [*left_out], _cadence(before[0]), _cadence(after[0])
-    if was != now and _evaluations_steer(after[0]):
-        also += [key for key in was if was[key] != now[key]]
-    if _skipped(before[0]) - _skipped(after[0]):
-        also += ["train.skip_steps"]
-    old |= {key: value for key, value in flatten(before[0]).items() if key in also}
-    new |= {key: value for key, value in flatten(after[0]).items() if key in also}
-    known = {*flatten(before[0]), *flatten(after[0]), *old, *new, "step"}
+    was, now = flatten(before[0]), flatten(after[0])
+    # These may usually change, but here they would change the weights.
+    for key in (*left_out, *_steering_changes(before[0], after[0])):
+        old[key], new[key] = was.get(key, schema_default(key)), now.get(key, schema_default(key))
+    known = {*was, *now, *old, *new, "step", "data.contents"}
     for name in allowed:
         if not any(is_under(key, [name]) for key in known):
             raise UsageError(f"run.allow_changes has no key {name}. {did_you_mean(name, known)}")
     old["optimizer.groups"], new["optimizer.groups"] = _group_orders(before[0], after[0])
     changed = differences(old, new, lambda key: _default(key, new))
     changes = {key: f"{key}: {a} -> {b}" for key, (a, b) in changed.items()}
-    if "data.contents" in changes or _other_samples(before[1], after[1]):
-        changes["data.contents"] = f"data.contents: {_other_data(before[1], after[1], data_folder)}"
+    if other_data := _other_data(before[1], after[1], data_folder):
+        changes["data.contents"] = f"data.contents: {other_data}"
     changes |= {key: f"{changes[key]}, as it was left out" for key in left_out if key in changes}
     refused = [key for key in changes if has_role(key, FIXED) or not is_under(key, allowed)]
     if not refused:
@@ -85,7 +82,7 @@ def check_skips(before: dict, after: dict, made: int) -> None:
 
 
 def keys_left_out(folder: Path, job: Job) -> list[str]:
-    """Returns those of `ONLY_ON_REQUEST` that the last attempt's command set, and this one doesn't.
+    """Returns the keys of `ONLY_ON_REQUEST` that the last command set, and this one doesn't.
 
     A group that is left out, such as `experiment`, may have set any of them.
     """
@@ -108,11 +105,9 @@ def checkpoints_to_keep(before: dict, job: Job) -> int:
 
 def changes_scores(changes: list[str], before: dict, after: dict) -> bool:
     """Whether evaluations can't be compared across these changes, between two data records."""
-    held_out = [
-        [record.get("derived"), {name: s for name, s in record["sets"].items() if name != "train"}]
-        for record in (before, after)
-    ]
-    other_data = held_out[0] != held_out[1] or set(_other_samples(before, after)) - {"train"}
+    held_out = {*before["sets"], *after["sets"]} - {"train"}
+    other_sets = any(_set_differs(name, before, after) for name in held_out)
+    other_data = other_sets or not _extends(after.get("derived"), before.get("derived"))
     keys = (change.partition(":")[0] for change in changes)
     return bool(changes and other_data) or any(map(decides_scores, keys))
 
@@ -127,23 +122,26 @@ def _typed_keys(command: list[str]) -> set[str]:
     return {found[1] for word in command if (found := re.match(r"[+~]*([\w.]+)=", word))}
 
 
-def _skipped(config: dict) -> frozenset[int]:
-    steps = lookup(config, "train.skip_steps", [])
-    return frozenset([steps] if isinstance(steps, int) else steps)
+def as_list(value: Any) -> list[Any]:
+    """A key that takes a list also takes a single item."""
+    return value if isinstance(value, list) else [value]
 
 
-def _cadence(config: dict) -> dict[str, Any]:
-    """Returns what decides when a run is evaluated, and in which batches."""
-    keys = {key: lookup(config, key) for key in ("evaluator.every", "evaluator.batch_size")}
-    return keys | {"evaluator._target_": lookup(config, "evaluator._target_") is not None}
+def _skipped(config: dict) -> set[int]:
+    return set(as_list(lookup(config, "train.skip_steps", [])))
 
 
-def _evaluations_steer(config: dict) -> bool:
-    """Whether training may depend on them, as it does under train.patience or hooks=plateau."""
-    if lookup(config, "train.patience"):
-        return True
-    nodes = [config.get("task"), *config.get("hooks", {}).values()]
-    return any(_may_steer(get_object(node["_target_"])) for node in nodes if node)
+def _steering_changes(before: dict, after: dict) -> list[str]:
+    """Returns the changed keys that steer training, as evaluations do under hooks=plateau."""
+    cadence = ("evaluator.every", "evaluator.batch_size")
+    keys = [key for key in cadence if lookup(before, key) != lookup(after, key)]
+    if bool(lookup(before, "evaluator._target_")) != bool(lookup(after, "evaluator._target_")):
+        keys.append("evaluator._target_")
+    nodes = filter(None, [after.get("task"), *after.get("hooks", {}).values()])
+    targets = (get_object(node["_target_"]) for node in nodes)
+    if keys and not (lookup(after, "train.patience") or any(map(_may_steer, targets))):
+        keys = []
+    return [*keys, "train.skip_steps"] if _skipped(before) - _skipped(after) else keys
 
 
 def _may_steer(target: Any) -> bool:
@@ -152,16 +150,22 @@ def _may_steer(target: Any) -> bool:
     return is_called and getattr(target, "changes_training", True)
 
 
-def _other_samples(before: dict, after: dict) -> list[str]:
-    """Returns the sets with no fingerprint in which some example has changed."""
-    old, new = before.get("samples", {}), after.get("samples", {})
-    return [name for name in old if old[name] != new.get(name, old[name])]
+def _set_differs(name: str, before: dict, after: dict) -> bool:
+    """A set with no fingerprint is known by a sample of its examples."""
+    old, new = (record.get("samples", {}).get(name) for record in (before, after))
+    return before["sets"].get(name) != after["sets"].get(name) or bool(old and new and old != new)
+
+
+def _extends(new: Any, old: Any) -> bool:
+    """Whether `new` has all that `old` has. A reader may since have come to record more."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return all(key in new and _extends(new[key], old[key]) for key in old)
+    return new == old
 
 
 def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
     """Returns the keys that shape the results."""
-    sets = data["sets"]
-    contents_known = all(found["fingerprint"] for found in sets.values())
+    contents_known = all(found["fingerprint"] for found in data["sets"].values())
     ignored = FREE | MOVABLE if contents_known else FREE
     keys = {
         key: value
@@ -174,7 +178,6 @@ def _shaping(config: dict, data: dict, decays: bool) -> dict[str, Any]:
         keys.pop("train.steps", None)
     if not decays:
         keys.pop("train.epochs", None)
-    keys["data.contents"] = sets
     return keys
 
 
@@ -193,12 +196,12 @@ def _other_data(before: dict, after: dict, folder: Path) -> str:
             told.append(f"the {name} set is {'new' if now else 'gone'}")
         elif was["examples"] != now["examples"]:
             told.append(f"the {name} set had {was['examples']} examples and has {now['examples']}")
-        elif was != now or name in _other_samples(before, after):
+        elif _set_differs(name, before, after):
             told.append(f"the {name} set has other contents")
-    old, new = before.get("files", {}), after["files"]
+    old, new = before.get("files", {}), after.get("files", {})
     in_both = set(old.values()) & set(new.values())
     files = [str(folder / name) for name, found in (old | new).items() if found not in in_both]
-    return "; ".join(told) + (f"\n    Changed: {listed(files)}" if files else "")
+    return "; ".join(told) + (f"\n    Changed: {listed(files)}" if told and files else "")
 
 
 def _default(key: str, keys: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -23,7 +22,6 @@ from trainkeel.cluster.collective import (
 )
 from trainkeel.cluster.peers import CollectiveError, Peers
 from trainkeel.run import frozen, manifest
-from trainkeel.run.writing import Written, write_file
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +40,10 @@ class ArrayStore(Protocol):
     """One that has `shards(state)` is also told which arrays are `elsewhere`: see frozen.py.
 
     One that has `is_fetched_on_demand(name)` may be given a `fetch` for such files when it
-    restores, so that a disk needs only those that its ranks read: see remote/shares.py.
+    restores, so that a disk needs only those that its ranks read: see remote/checkpoints.py.
     """
 
-    def save(self, state: Any, folder: Path) -> Callable[[], list[Path] | Written]:
+    def save(self, state: Any, folder: Path) -> Callable[[], list[Path] | manifest.Written]:
         """Returns once `state` may change. The function waits, and lists this rank's files.
 
         It has returned before the next save begins, so a store may reuse its buffers.
@@ -59,7 +57,7 @@ class Checkpoints:
     def __init__(
         self, run: Path, store: ArrayStore | None, peers: Peers, keep: int = 1, keep_every: int = 0
     ) -> None:
-        self.root = run / "checkpoints"
+        self.run, self.root = run, run / "checkpoints"
         self.store: Any = store  # without one, checkpoints can be verified and copied
         self.peers, self.keep, self.keep_every = peers, keep, keep_every
         self._finder: frozen.Finder | None = None
@@ -76,7 +74,7 @@ class Checkpoints:
 
     def steps(self, committed: bool = True) -> list[int]:
         """Returns them newest first."""
-        return committed_steps(self.root.parent) if committed else _steps(self.root.glob("*"))
+        return committed_steps(self.run) if committed else _steps(self.root.glob("*"))
 
     def known_steps(self) -> list[int]:
         """Returns the steps that `damage` can be asked about, newest first."""
@@ -110,7 +108,7 @@ class Checkpoints:
         return problem
 
     def latest_valid(self) -> tuple[int | None, dict[int, str]]:
-        """The newest step that passes its checksums, and what is wrong with each newer one.
+        """Returns the newest step that passes its checksums, and what is wrong with newer ones.
 
         All ranks get the same answer. With a remote, asking downloads the checkpoint, and a
         damaged local copy is set aside for it.
@@ -134,7 +132,7 @@ class Checkpoints:
         collective_call(self.peers, "setting checkpoints aside", move)
 
     def shelve(self, step: int, problem: str) -> None:
-        shelf = self.root.with_name("set_aside")
+        shelf = self.run / "set_aside"
         names = (f"{step}-{problem.split()[0]}-{n}" for n in count(1))
         target = next(shelf / name for name in names if not (shelf / name).exists())
         shelf.mkdir(exist_ok=True)
@@ -200,7 +198,7 @@ class Checkpoints:
             if record.arrays and record.checkpoint == step:
                 self._stamps[step] = self._stamp(step)
 
-        self._in_background(finish)
+        self._saving = manifest.in_background("checkpoint", finish)
 
     def write_witness(self, step: int, value: Any) -> None:
         """Adds rank 0's plain data to a checkpoint, in a thread, once that is committed."""
@@ -212,7 +210,7 @@ class Checkpoints:
             self._write_witness(step, content)
 
         if self.peers.rank == 0:
-            self._in_background(write)
+            self._saving = manifest.in_background("checkpoint", write)
 
     def read_witness(self, step: int) -> Any:
         """Returns None if it is absent or damaged. All ranks must call it."""
@@ -228,28 +226,13 @@ class Checkpoints:
             self.wait()
 
     def wait(self, timeout: float | None = None) -> None:
-        if self._saving:
-            self._saving.result(timeout)
-            self._saving = None
+        if self._saving and (error := self._saving.exception(timeout)):
+            blamed = error.ranks if isinstance(error, CollectiveError) else ()
+            raise CollectiveError(str(error), blamed, phase="save") from error
+        self._saving = None
 
     def _read(self, step: int, name: str) -> bytes | None:
         return path.read_bytes() if (path := self.path(step) / name).exists() else None
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        saving: Future[None] = Future()
-        self._saving = saving
-
-        def run() -> None:
-            try:
-                work()
-                saving.set_result(None)
-            except BaseException as error:
-                blamed = error.ranks if isinstance(error, CollectiveError) else ()
-                failure = CollectiveError(str(error), blamed, phase="save")
-                failure.__cause__ = error
-                saving.set_exception(failure)
-
-        threading.Thread(target=run, name="checkpoint", daemon=True).start()
 
     def _read_witness(self, step: int) -> bytes | None:
         return self._read(step, WITNESS)
@@ -290,7 +273,7 @@ class Checkpoints:
             own = own if isinstance(own, dict) else manifest.describe_files(own)
             if peers.rank == 0:
                 check_guards(folder)
-                own |= write_file(folder / PROGRESS, progress)
+                own |= manifest.write_file(folder / PROGRESS, progress)
                 records = filter(Path.exists, (folder / frozen.NAME, folder / KEPT))
                 own |= manifest.describe_files(records)
             faults.trip("save", step)
@@ -328,8 +311,8 @@ class Checkpoints:
         for step in steps:
             if step not in kept:
                 # Renamed first, so that a kill can't leave half of it under a step's name.
-                self.path(step).rename(self.root.with_name(f".pruned-{step}-{time.time_ns()}"))
-        for path in self.root.parent.glob(".pruned-*"):
+                self.path(step).rename(self.run / f".pruned-{step}-{time.time_ns()}")
+        for path in self.run.glob(".pruned-*"):
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -3,23 +3,23 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from trainkeel.base.errors import listed
 
 Curves = dict[int, dict[str, Any]]  # a step to the values logged at it, apart from timings
 Trace = dict[int, list[dict[str, Any]]]  # a step to each rank's line
-ABSENT = "absent"
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     step: int
     what: str
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Those that are whole: a kill may have cut the last one short."""
+    """Skips a line that isn't whole, since a kill may have cut the last one short."""
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             yield json.loads(line)
@@ -34,7 +34,7 @@ def read_curves(run: Path) -> Curves:
 
 
 def read_trace(folder: Path) -> Trace:
-    """Only the steps that every rank got through."""
+    """Returns only the steps that every rank got through."""
     files = sorted(folder.glob("rank*.jsonl"), key=lambda path: int(path.stem[4:]))
     trace: Trace = {}
     for lines in zip(*map(read_lines, files), strict=False):
@@ -43,7 +43,7 @@ def read_trace(folder: Path) -> Trace:
 
 
 def shared(seen: Curves, wanted: Curves) -> Curves:
-    """The values of `seen` that `wanted` has too. A training mean must be over the same steps."""
+    """Returns the values of `seen` that `wanted` has too, and means only over the same steps."""
     own, theirs = _window_starts(seen), _window_starts(wanted)
     found = {
         step: {
@@ -60,13 +60,13 @@ def shared(seen: Curves, wanted: Curves) -> Curves:
 def first_in_curves(seen: Curves, wanted: Curves) -> Difference | None:
     for step, values in sorted(seen.items()):
         for key, value in values.items():
-            if value != (other := wanted.get(step, {}).get(key, ABSENT)):
+            if value != (other := wanted.get(step, {}).get(key, "absent")):
                 return Difference(step, f"{key} is {value}, not {other}")
     return None
 
 
 def first_in_batches(seen: Trace, wanted: Trace) -> Difference | None:
-    for step in _common_steps(seen, wanted):
+    for step in sorted(seen.keys() & wanted.keys()):
         rows, expected = global_rows(seen[step]), global_rows(wanted[step])
         for name in differing(rows, expected) if rows and expected else ():  # a start has no batch
             pairs = zip(rows.get(name, []), expected.get(name, []), strict=False)
@@ -77,18 +77,16 @@ def first_in_batches(seen: Trace, wanted: Trace) -> Difference | None:
 
 
 def first_in_states(seen: Trace, wanted: Trace, most_names: int = 1) -> Difference | None:
-    for step in _common_steps(seen, wanted):
+    for step in sorted(seen.keys() & wanted.keys()):
         for rank, (line, expected) in enumerate(zip(seen[step], wanted[step], strict=False)):
             if names := differing(line["state"], expected["state"]):
-                what, more = ", ".join(names[:most_names]), len(names) - most_names
-                what += f" and {more} more" if more > 0 else ""
-                what += " differ" if len(names) > 1 else " differs"
+                what = f"{listed(names, most_names)} {'differ' if len(names) > 1 else 'differs'}"
                 return Difference(step, f"{what} on rank {rank}" if len(seen[step]) > 1 else what)
     return None
 
 
 def global_rows(lines: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """The global batch: each array's rows, in rank order."""
+    """Returns the global batch: each array's rows, in rank order."""
     names = sorted(lines[0]["rows"])
     return {name: [row for line in lines for row in line["rows"].get(name, ())] for name in names}
 
@@ -97,10 +95,10 @@ def differing(seen: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     return [name for name in wanted | seen if seen.get(name) != wanted.get(name)]
 
 
-def _common_steps(seen: Trace, wanted: Trace) -> list[int]:
-    return sorted(seen.keys() & wanted.keys())
+def training_rows(curves: Curves) -> list[int]:
+    """Returns the steps at which training stats were logged, in order."""
+    return sorted(step for step, row in curves.items() if any(k.startswith("train/") for k in row))
 
 
 def _window_starts(curves: Curves) -> dict[int, int]:
-    ends = sorted(step for step, row in curves.items() if any(k[:6] == "train/" for k in row))
-    return dict(zip(ends, [0, *ends], strict=False))
+    return {end: start for start, end in pairwise([0, *training_rows(curves)])}

@@ -71,7 +71,7 @@ class EvalFolder:
         return saved["tally"]
 
     def keep_predictions(self) -> None:
-        """For a pass that continues from what `load` returned."""
+        """Keeps the rows so far, for a pass that continues from what `load` returned."""
         self._rows, self._bytes = self._saved_rows
 
     def save(self, progress: dict[str, Any] | None) -> None:

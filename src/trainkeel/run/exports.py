@@ -37,11 +37,11 @@ def retire(folder: Path, name: str) -> None:
     check_guards(file)
     if file.exists():
         file.replace(f"{file}.stale")
-        log.info(f"{file.name} is of another step than the run's, and is now {file.name}.stale.")
+        log.info(f"{file.name} belongs to another step, and is now {file.name}.stale.")
 
 
 def retire_for_start(folder: Path, result: dict[str, Any], step: int) -> Recorded:
-    """Returns those that still hold for an attempt from `step`. The final weights never do."""
+    """Returns the exports that still hold from `step` on. The final weights never do."""
     exports = recorded(folder, result)
     kept = {
         name: export

@@ -8,7 +8,6 @@ import shutil
 import socket
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,21 +26,13 @@ SETUP = ("config.yaml", "data.json")
 HOME = ".home"  # records where the run last ran
 
 
-@dataclass(frozen=True)
-class Original:
-    """The folder that a run was copied from."""
-
-    path: Path
-    is_there: bool  # false after a move to another disk, too, which looks just the same
-
-
 class RunFolder:
     """Rank 0 claims it, which only locks and reads, and begins once all checks have passed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.result: dict[str, Any] = {}
-        self.original: Original | None = None  # if this is a copy that has yet to get its own id
+        self.original: Path | None = None  # where it was copied from, until it has its own id
         self._lock: IO[str] | None = None
         self._holder = ""  # what this job wrote in the lock file
         self._created: list[Path] = []
@@ -49,7 +40,7 @@ class RunFolder:
         self._updating = threading.Lock()
 
     def claim(self) -> dict[str, Any]:
-        """The run's result so far, empty for a new run."""
+        """Returns the run's result so far, which is empty for a new run."""
         lock = self.path / ".lock"
         try:
             self._read()  # before the lock file goes into what may be someone else's folder
@@ -65,11 +56,8 @@ class RunFolder:
                 "Stop that job, or choose another run.dir."
             )
         guard(self.path, self._check_owned)
-        self.original = find_original(self.path, self.reload().get("id"))
-        return self.result
-
-    def reload(self) -> dict[str, Any]:
         self.result = self._read()
+        self.original = _find_original(self.path, self.result.get("id"))
         return self.result
 
     def abandon(self) -> None:
@@ -103,7 +91,7 @@ class RunFolder:
         fresh = {"format": FORMAT, "id": secrets.token_hex(6), "step": 0, "metrics": {}}
         self.result = fresh | {k: v for k, v in self.result.items() if k != "error"}
         if self.original:
-            old, where = self.result["id"], str(self.original.path)
+            old, where = self.result["id"], str(self.original)
             parent = {"id": old, "dir": where, "step": self.result["step"]}
             self.result |= {"id": fresh["id"], "parent": parent}
             log.info(f"This is a copy of run {old} in {where}. It goes on as run {fresh['id']}.")
@@ -156,7 +144,7 @@ class RunFolder:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    """The folder's result.json, or an empty dict if it has none of ours."""
+    """Returns result.json, or an empty dict if it has none of ours."""
     file = folder / "result.json"
     return parse_result(file.read_bytes(), folder) if file.is_file() else {}
 
@@ -173,7 +161,7 @@ def parse_result(content: bytes, folder: Path | str) -> dict[str, Any]:
 
 
 def read_setup(folder: Path) -> tuple[Any, Any] | None:
-    """The config and the data record of the last attempt, unless either is missing."""
+    """Returns the config and the data record of the last attempt, unless either is missing."""
     if not all((folder / name).exists() for name in SETUP):
         return None
     try:
@@ -220,22 +208,20 @@ def mark_home(folder: Path) -> None:
     write_json(folder / HOME, {"path": str(folder), "inode": folder.stat().st_ino})
 
 
-def find_original(folder: Path, run_id: str | None) -> Original | None:
+def holds_run(folder: Path, run_id: str | None) -> bool:
+    with suppress(OSError, UsageError):
+        return read_result(folder).get("id") == run_id
+    return False
+
+
+def _find_original(folder: Path, run_id: str | None) -> Path | None:
     """Returns None where the run last ran, or after a rename. Anywhere else it is a copy."""
-    if not (run_id and (home := _home(folder))):
-        return None
-    path, inode = home
-    if os.path.realpath(path) == os.path.realpath(folder):
-        return None
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        same_run = json.loads((path / "result.json").read_bytes())["id"] == run_id
-        if same_run and not path.samefile(folder):
-            return Original(path, is_there=True)
-    return None if inode in (None, folder.stat().st_ino) else Original(path, is_there=False)
-
-
-def _home(folder: Path) -> tuple[Path, int | None] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    try:
         home = json.loads((folder / HOME).read_bytes())
-        return Path(home["path"]), home["inode"]
-    return migrate.home(folder)
+        path, inode = Path(home["path"]), home["inode"]
+    except (OSError, ValueError, KeyError, TypeError):
+        path, inode = migrate.home(folder) or (folder, None)
+    if not run_id or os.path.realpath(path) == os.path.realpath(folder):
+        return None
+    is_still_there = holds_run(path, run_id) and not path.samefile(folder)
+    return path if is_still_there or inode not in (None, folder.stat().st_ino) else None

@@ -1,28 +1,89 @@
-"""The file that makes a folder a checkpoint: its format, and each file's size and checksum.
+"""A checkpoint's files: written beside training, listed with their checksums, and verified.
 
-It is written last, so it needs no rename to commit, and Orbax and DCP have no checksums of their
-own.
+Orbax and DCP have no checksums of their own. The manifest is written last, so it needs no rename to
+commit. Data goes out in large blocks, each checksummed and written with the GIL released.
 """
 
 import json
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self, TypeVar
+
+import xxhash
 
 from trainkeel.base import wire
 from trainkeel.base.files import checksum, sync, write_atomically
 from trainkeel.run.folder import refuse_newer
-from trainkeel.run.writing import Written
 
 FORMAT = 2  # 1 is still read. It has less in `Progress`, and torch's optimizer state by position
 NAME = "manifest.json"
 # A relative path to its size and checksum, and the rank that wrote it unless that is 0.
 Files = dict[str, dict[str, Any]]
+Written = dict[Path, dict[str, Any]]  # durable files, each with its entry in the manifest
+T = TypeVar("T")
+R = TypeVar("R")
+
+BUFFER_BYTES = 2**16
+BLOCK_BYTES = 32 * 2**20
+# With gigabytes still to be flushed, the loop's own small writes would wait for the disk.
+MOST_BYTES_UNSYNCED = 256 * 2**20
+# A larger share of a sharded state on CPUs is written in place, while the loop waits. There, a
+# copy would double the memory that sharding is meant to save.
+LARGEST_SHARE_COPIED_ON_CPU = 256 * 2**20
+FILES_AT_ONCE = 8  # most of them are waiting for the disk or the network
+_cores = threading.Semaphore(max(1, (os.cpu_count() or 1) // 2))  # training needs the rest
 
 
 class Damaged(Exception):
     pass
+
+
+class NewFile:
+    """A file that is checksummed as it is written, so that it needn't be read back."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb", buffering=BUFFER_BYTES)
+        self._digest = xxhash.xxh3_128()
+        self.size = self._synced = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def write(self, data: Any) -> None:
+        """`data` is a flat buffer of bytes."""
+        view = memoryview(data)
+        for start in range(0, len(view), BLOCK_BYTES):
+            block = view[start : start + BLOCK_BYTES]
+            with _cores if len(block) > BUFFER_BYTES else nullcontext():
+                self._digest.update(block)
+                self.size += self._file.write(block)
+            if self.size - self._synced >= MOST_BYTES_UNSYNCED:
+                self._sync()
+
+    def flush(self) -> None:
+        """torch.save calls it after each tensor. `finish` is soon enough."""
+
+    def finish(self) -> dict[str, Any]:
+        self._sync()
+        return {"size": self.size, "xxh3_128": self._digest.hexdigest()}
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._synced = self.size
+
+
+def write_file(path: Path, data: Any) -> Written:
+    with NewFile(path) as file:
+        file.write(data)
+        return {path: file.finish()}
 
 
 def describe_files(paths: Iterable[Path]) -> Written:
@@ -63,15 +124,14 @@ def parse(content: bytes, step: int, where: Path | str) -> Files:
     if not intact:
         raise Damaged(f"{NAME} is damaged")
     if body["step"] != step:
-        raise Damaged(f"{NAME} is that of step {body['step']}")
+        raise Damaged(f"{NAME} belongs to step {body['step']}")
     if any(name.startswith("/") or ".." in PurePosixPath(name).parts for name in body["files"]):
         raise Damaged(f"{NAME} names a file outside the checkpoint")
     return body["files"]
 
 
 def verify(folder: Path, files: Files) -> None:
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: verify_file(folder, name, files[name]), files))
+    in_threads(lambda name: verify_file(folder, name, files[name]), files)
 
 
 def verify_file(folder: Path, name: str, expected: dict[str, Any]) -> None:
@@ -81,3 +141,22 @@ def verify_file(folder: Path, name: str, expected: dict[str, Any]) -> None:
         raise Damaged(f"{name} has {size} bytes, not {expected['size']}")
     if checksum(path) != expected["xxh3_128"]:
         raise Damaged(f"{name} has the wrong checksum")
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(FILES_AT_ONCE, "checkpoint") as pool:
+        return list(pool.map(function, items))
+
+
+def in_background(name: str, work: Callable[[], R]) -> Future[R]:
+    """Uses a daemon thread, since a request to a hung disk or store can't be cancelled."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

@@ -25,7 +25,7 @@ _seen: dict[str, Any] = {}  # each module's spec, which a reload replaces
 
 
 def sources() -> dict[str, bytes]:
-    """The contents of the user's files that this process has loaded so far."""
+    """Returns the contents of the user's files that this process has loaded so far."""
     for name, module in sys.modules.copy().items():
         spec = _attribute(module, "__spec__")
         if name not in _seen or _seen[name] is not spec:
@@ -43,7 +43,7 @@ def checksum(content: bytes) -> str:
 
 
 def changed_since(earlier: Mapping[str, str]) -> dict[str, bytes]:
-    """The files of `earlier`, a result of `checksums`, that now differ, with their contents.
+    """Returns the contents of the files that have changed since `checksums` gave `earlier`.
 
     One that isn't loaded may be imported later, so it is looked for on the import path.
     """
@@ -56,23 +56,20 @@ def _read(name: str, module: Any) -> None:
     file = _attribute(module, "__file__")
     # What a library generates, such as torch's compiled kernels, lies outside its own folder.
     package = _attribute(sys.modules.get(name.partition(".")[0]), "__file__")
-    if not (isinstance(file, str) and file.endswith(".py")) or any(
-        map(_is_installed, (file, package))
-    ):
+    is_source = isinstance(file, str) and file.endswith(".py")
+    if not is_source or _is_installed(file) or _is_installed(str(package)):
         return
     depth = name.count(".") + 1 + file.endswith("__init__.py")
     with suppress(OSError):
         _sources["/".join(Path(file).parts[-depth:])] = Path(file).read_bytes()
 
 
-def _is_installed(file: Any) -> bool:
-    if not isinstance(file, str):
-        return False
+def _is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def _attribute(module: Any, name: str) -> Any:
-    """Without `getattr`, which would make a lazy module load."""
+    """Avoids `getattr`, which would make a lazy module load."""
     is_module = issubclass(type(module), ModuleType)
     return object.__getattribute__(module, "__dict__").get(name) if is_module else None
 

@@ -10,7 +10,6 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -43,7 +42,7 @@ _CODES = {
 _TYPES = {code: name for name, code in _CODES.items()}
 
 
-def write_arrays(arrays: Named, path: Path, metadata: dict[str, str]) -> None:
+def _write_arrays(arrays: Named, path: Path, metadata: dict[str, str]) -> None:
     """The header comes first and needs every shape, so the arrays wait in a second file."""
     with (
         SpooledTemporaryFile(PIECE_BYTES, dir=str(path.parent)) as waiting,
@@ -72,12 +71,17 @@ def write_arrays(arrays: Named, path: Path, metadata: dict[str, str]) -> None:
                 file.write(waiting.read(min(PIECE_BYTES, size - done)))
 
 
-class ArrayFile:
-    """It stays open, so another file that takes its name changes nothing."""
+class _WeightsFile(Mapping[str, np.ndarray]):
+    """Reads an array each time that it is asked for, and keeps none.
+
+    The file stays open, so another one that takes its name changes nothing.
+    """
 
     def __init__(self, path: Path) -> None:
         with safe_open(path, framework="np") as checked:
-            self.keys = checked.keys()
+            self.stored = checked.keys()
+        # By the model's name: the file's key, and whether the array is stored in two parts.
+        self.chosen: dict[str, tuple[str, bool]] = {}
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         length = int.from_bytes(self._file.read(8), "little")
@@ -97,6 +101,19 @@ class ArrayFile:
             data = np.fromfile(self._file, np.uint8, end - start)
         return data.view(dtype_named(_TYPES[entry["dtype"]])).reshape(entry["shape"])
 
+    def __getitem__(self, name: str) -> np.ndarray:
+        key, in_parts = self.chosen[name]
+        return _joined(self.read(key)) if in_parts else self.read(key)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.chosen
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.chosen)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
 
 def digest_weights(weights: Named) -> str:
     digest = xxhash.xxh3_128()
@@ -110,46 +127,23 @@ def export_weights(weights: Named, path: Path | None, tag: str) -> None:
     """All ranks go through `weights`, which may gather each array. The one with a path writes."""
     if path:
         with replacing(path) as draft:
-            write_arrays(((k, _storable(array)) for k, array in weights), draft, {"format": tag})
+            _write_arrays(((k, _storable(array)) for k, array in weights), draft, {"format": tag})
     else:
         for _ in weights:
             pass
 
 
-@dataclass(eq=False)
-class _Unread(Mapping[str, np.ndarray]):
-    """Reads an array each time that it is asked for, and keeps none."""
-
-    file: ArrayFile
-    sources: dict[str, tuple[str, bool]]  # by name: the file's key, and whether it is in two parts
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        key, in_parts = self.sources[name]
-        return _joined(self.file.read(key)) if in_parts else self.file.read(key)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sources)
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-
 def matching_weights(
     path: Path, arrays: Mapping[str, Any], aliases: Mapping[str, list[str]]
 ) -> Mapping[str, np.ndarray]:
-    """The file's arrays that fit the model's `arrays`. All others, on either side, are reported.
+    """Returns the file's arrays that fit the model's `arrays`, and warns of all others.
 
-    A key of `aliases` that isn't in `arrays` is taken in any shape. Each is read when it is
-    asked for, so a caller that takes them in turn never holds them all.
+    A key of `aliases` that isn't in `arrays` is taken in any shape.
     """
-    fitting: dict[str, tuple[str, bool]] = {}
     problems: dict[str, list[str]] = defaultdict(list)
     try:
-        file = ArrayFile(path)
-        keys, spellings = file.keys, defaultdict(list)
+        file = _WeightsFile(path)
+        keys, spellings = file.stored, defaultdict(list)
         for key in keys:
             spellings[_WRAPPERS.sub("", key)].append(key)
         known, unused = set(keys), set(keys)
@@ -163,13 +157,13 @@ def matching_weights(
             values = [file.read(key, mapped=True) for key in found]
             fits, problem = _judge(values, arrays.get(name))
             if fits:
-                fitting[name] = found[0], _is_in_parts(values[0], arrays.get(name))
+                file.chosen[name] = found[0], _is_in_parts(values[0], arrays.get(name))
             problems[problem].append(name)
     except (OSError, SafetensorError) as error:
         raise UsageError(
             f"Can't read {path} ({error}). run.init_from takes a run folder or a .safetensors file."
         ) from None
-    if not fitting:
+    if not file:
         raise UsageError(
             f"No weight in {path} fits the model: it has {listed(sorted(keys), 3)}, and the "
             f"model has {listed(sorted(arrays), 3)}. Check the model and the backend."
@@ -177,11 +171,11 @@ def matching_weights(
     for problem, odd in (problems | {"not in the model, so ignored": list(unused)}).items():
         if problem and odd:
             log.warning(f"run.init_from: {problem}: {listed(sorted(odd), 20)}")
-    return _Unread(file, fitting)
+    return file
 
 
 def _judge(values: list[np.ndarray], target: Any) -> tuple[bool, str]:
-    """Whether the first of the file's values for one array is loaded, and what is amiss."""
+    """Whether the first of the file's values for one array is loaded, and what is wrong."""
     if not values:
         return False, "not in the file, so freshly initialised"
     if target is None:

@@ -31,7 +31,7 @@ from trainkeel.backends.jax.arrays import (
 from trainkeel.base.errors import UsageError, listed
 from trainkeel.run import frozen
 from trainkeel.run.checkpoints import Fetch
-from trainkeel.run.writing import LARGEST_SHARE_COPIED_ON_CPU, Written, in_threads, write_file
+from trainkeel.run.manifest import LARGEST_SHARE_COPIED_ON_CPU, Written, in_threads, write_file
 
 log = logging.getLogger(__name__)
 

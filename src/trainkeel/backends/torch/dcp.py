@@ -25,7 +25,7 @@ from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.run.checkpoints import Fetch
 from trainkeel.run.frozen import Shards
-from trainkeel.run.writing import (
+from trainkeel.run.manifest import (
     LARGEST_SHARE_COPIED_ON_CPU,
     NewFile,
     Written,

@@ -20,12 +20,12 @@ from trainkeel.base.secrecy import printable
 from trainkeel.config.keys import differences, flatten, has_role
 from trainkeel.config.schema import UNNAMED
 from trainkeel.launch.launcher import LAUNCH
-from trainkeel.launch.replays import replay_job
+from trainkeel.replay import replay_job
+from trainkeel.rewind.replay import read_segments
 from trainkeel.run import compare
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.compare import Difference, Trace
 from trainkeel.run.folder import read_result, read_setup
-from trainkeel.run.route import last_step, read_segments
 
 SAME, DIFFERENT = 0, 1
 MOST_ARRAYS_NAMED = 6
@@ -40,19 +40,19 @@ def main(args: list[str]) -> int:
     parser.add_argument("runs", type=Path, nargs=2, metavar="DIR", help="run folders A and B")
     a, b = (run.expanduser().absolute() for run in parser.parse_args(args).runs)
     ends = _last_whole_step(a), _last_whole_step(b)
-    print(printable(f"A: {a}\nB: {b}\n\n{describe_differences(a, b)}\n"), flush=True)
-    verdict = describe_divergence(a, b, ends)
+    print(printable(f"A: {a}\nB: {b}\n\n{_describe_differences(a, b)}\n"), flush=True)
+    verdict = _describe_divergence(a, b, ends)
     print(printable(verdict or f"The runs are the same, up to their end at step {ends[0]}."))
     return DIFFERENT if verdict else SAME
 
 
 def _last_whole_step(run: Path) -> int:
-    end = last_step(run)
+    end = read_segments(run)[-1].end
     failed_in_it = read_result(run)["status"] == "failed" and end not in compare.read_curves(run)
     return max(0, end - failed_in_it)
 
 
-def describe_differences(a: Path, b: Path) -> str:
+def _describe_differences(a: Path, b: Path) -> str:
     lines = []
     for (title, mine), theirs in zip(_setup(a).items(), _setup(b).values(), strict=True):
         if title == "Config":  # a key that one of them lacks has its default there
@@ -67,12 +67,10 @@ def describe_differences(a: Path, b: Path) -> str:
 
 def _changes_on_resume(name: str, run: Path) -> Iterator[str]:
     """Yields a line for each change, since the other lines describe only the last attempt."""
-    for old, new in itertools.pairwise(read_segments(run, last_step(run))):
+    for old, new in itertools.pairwise(read_segments(run)):
         keys = differences(flatten(old.config), flatten(new.config))
         changes = [f"{k}: {x} -> {y}" for k, (x, y) in keys.items() if not has_role(k, UNNAMED)]
-        changes += [
-            file for file in old.code if new.code.get(file, old.code[file]) != old.code[file]
-        ]
+        changes += [file for file, code in old.code.items() if new.code.get(file, code) != code]
         changes += ["the data"] * (old.sets != new.sets)
         if changes:
             yield f"{name} changed after step {new.start}: {', '.join(changes)}"
@@ -96,19 +94,20 @@ def _setup(run: Path) -> dict[str, dict[str, Any]]:
     }
 
 
-def describe_divergence(a: Path, b: Path, ends: tuple[int, int]) -> str | None:
+def _describe_divergence(a: Path, b: Path, ends: tuple[int, int]) -> str | None:
     """Says where the runs first differ, or returns None if they are the same."""
     theirs = compare.read_curves(b)
     mine = compare.shared(compare.read_curves(a), theirs)
     logged = compare.first_in_curves(mine, theirs)
-    if not logged and ends[0] == ends[1] and _same_final_weights(a, b):
+    weights = _final_weights(a), _final_weights(b)
+    if not logged and ends[0] == ends[1] and all(weights) and weights[0] == weights[1]:
         return None
     until = logged.step if logged else min(ends)
     agreed = max((step for step in mine if step < until), default=0)
     try:
         found = (until and _first_in_replays(a, b, agreed, until)) or logged
     except UsageError as reason:
-        if not logged and ends[0] == ends[1] and not any(map(_final_weights, (a, b))):
+        if not logged and ends[0] == ends[1] and not any(weights):
             return f"The curves are the same, but the weights couldn't be compared. {reason}"
         step = until if logged or ends[0] == ends[1] else until + 1
         what = logged.what if logged else "their last weights differ"
@@ -118,14 +117,15 @@ def describe_divergence(a: Path, b: Path, ends: tuple[int, int]) -> str | None:
         )
     if not found and ends[0] != ends[1]:
         found = Difference(until + 1, f"A has got to step {ends[0]}, and B to step {ends[1]}")
-    if not found and all(map(_final_weights, (a, b))):
+    if not found and all(weights):
         found = Difference(until, "model.safetensors differs, though the replays agree")
     return f"The runs first differ at step {found.step}: {found.what}." if found else None
 
 
 def _first_in_replays(a: Path, b: Path, since: int, until: int) -> Difference | None:
     """Weights can differ before the curves show it, so this goes back until they agree."""
-    _check_comparable(a, b)
+    if _layout(a) != _layout(b):
+        raise UsageError("Their arrays can't be compared, as their backends or shards differ.")
     while True:
         mine, theirs = _trace(a, since, until), _trace(b, since, until)
         found = compare.first_in_batches(mine, theirs), _first_in_arrays(mine, theirs)
@@ -149,30 +149,22 @@ def _first_in_arrays(mine: Trace, theirs: Trace) -> Difference | None:
 def _trace(run: Path, since: int, until: int) -> Trace:
     print(f"Replaying {run} up to step {until}.", flush=True)
     with tempfile.TemporaryDirectory(prefix="trainkeel-diff-") as name:
-        folder = Path(name)
-        job = replay_job(run, folder / "run", since, until, output=str(folder / "found.json"))
+        folder, output = Path(name), Path(name) / "found.json"
+        job = replay_job(run, folder / "run", since, until, step=None, output=str(output))
         env = os.environ | job.environment() | {trace.VARIABLE: name}
         done = subprocess.run(LAUNCH, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL)
         if done.returncode != FINISHED:
             last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise UsageError(f"{run} can't be replayed: {last_line.removeprefix('Error: ')}")
-        if mismatch := json.loads((folder / "found.json").read_bytes())["departure"]:
+        if mismatch := json.loads(output.read_bytes())["departure"]:
             raise UsageError(f"A replay doesn't reproduce {run}: {mismatch}")
         return compare.read_trace(folder)
 
 
-def _check_comparable(a: Path, b: Path) -> None:
-    def layout(run: Path) -> tuple[str, int]:
-        config: dict = (read_setup(run) or [{}])[0]
-        sharded = config["cluster"]["sharding"] != "replicated"
-        return config["backend"]["_target_"], config["cluster"]["processes"] if sharded else 1
-
-    if layout(a) != layout(b):
-        raise UsageError("Their arrays can't be compared, as their backends or shards differ.")
-
-
-def _same_final_weights(a: Path, b: Path) -> bool:
-    return _final_weights(a) == _final_weights(b) is not None
+def _layout(run: Path) -> tuple[str, int]:
+    config = read_segments(run)[-1].config
+    sharded = config["cluster"]["sharding"] != "replicated"
+    return config["backend"]["_target_"], config["cluster"]["processes"] if sharded else 1
 
 
 def _final_weights(run: Path) -> str | None:

@@ -1,1 +1,0 @@
-"""`trainkeel replay`: one step of a run, made again and looked into."""
