@@ -40,6 +40,10 @@ class Drifting(Blobs):
         return inputs + np.float32(os.environ.get("DRIFT", 0)), label
 
 
+class Largest(Max):
+    """A checkpoint within a logging window names this class."""
+
+
 @dataclasses.dataclass(slots=True)
 class Annealer:
     value: float = 1.0
@@ -126,7 +130,7 @@ class Lazy(Softmax):
         self.setup.lr_scale()
         self.factors = np.full(12, self.factor) if self.factors is None else self.factors
         state, stats = super().train_step(state, scaled(batch, self.factors), rng)
-        return state, stats | {"factor": Max(self.factors[0])}
+        return state, stats | {"factor": Largest(self.factors[0])}
 
 
 class SetsBeta:

@@ -72,10 +72,10 @@ def test_a_flag_is_kept_but_not_a_secret_or_what_follows_from_a_changed_key(tmp_
     hook = f"+hooks.mine._target_={PARTS}.DropsOnce", "+hooks.mine.token=${oc.env:MY_TOKEN}"
     run = Run(tmp_path, *PLAIN, *blobs(), *hook, f"task._target_={PARTS}.Lazy", "schedule=constant")
     env, drop = {"MY_TOKEN": "made-up-token-0123"}, "run.allow_changes=[task]"
-    run.train(code=75, fault=Fault("SIGTERM", "step", 14), env=env)
+    run.train(code=75, fault=Fault("SIGTERM", "step", 16), env=env)
     assert not any(env["MY_TOKEN"].encode() in content for content in run.files().values())
     run.train("+task.factor=2.0", drop, env=env)
-    assert (run.curve("train/factor")[14], run.curve("train/factor")[21]) == (1, 2)
+    assert (run.curve("train/factor")[14], run.curve("train/factor")[28]) == (1, 2)
     assert run.curve("train/lr")[40] == run.curve("train/lr")[14]
 
 

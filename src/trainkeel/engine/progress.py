@@ -1,6 +1,6 @@
 """What a checkpoint holds besides the task's state, so that a resumed run goes on as before."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainkeel.cluster import merging
@@ -44,7 +44,8 @@ class Progress:
 
     @classmethod
     def unpack(cls, packed: dict[str, Any]) -> "Progress":
-        return replace(cls(**packed), window=merging.unpack(packed["window"]))
+        """The window stays packed, since the task's own Stat classes aren't defined yet."""
+        return cls(**packed)
 
     def note_update(self, step: int, loss: Any) -> None:
         self.bad_steps_in_a_row = 0

@@ -66,6 +66,7 @@ class Trainer:
             )
         self.setup = parts.setup(inputs.spec, self.last_step, inputs.microbatches)
         self.task = parts.task(self.setup)
+        progress.window = merging.unpack(progress.window)
         self.hooks, self._run = build_hooks(self.task, config), LiveRun(self)
         self.writer, self.readiness = parts.writer(), parts.readiness()
         self.evaluation = parts.evaluation(data, classes) if config.evaluator.target else None
