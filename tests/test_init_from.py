@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import TINY, Run, backends
+from tests.harness import Run, backends, needs_backend, tiny
 from trainkeel.base.faults import Fault
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", backends())]
+pytestmark = pytest.mark.slow
+RARELY = [
+    pytest.param(b, marks=[needs_backend(b), pytest.mark.exhaustive]) for b in ("jax", "torch")
+]
+on_plain = pytest.mark.parametrize("backend", ["plain", *RARELY])
 STILL = "seed=1", "optimizer.lr=0", "train.steps=2"
 
 
@@ -21,8 +25,9 @@ def snapshot(run):
     return run.files(), {path: path.stat().st_mtime_ns for path in [run.dir, *run.dir.rglob("*")]}
 
 
+@pytest.mark.parametrize("backend", backends())
 def test_weights_that_fit_are_taken_and_the_others_reported(tmp_path, shared_run, backend):
-    source = shared_run(f"backend={backend}", *TINY).copy(tmp_path / "source")
+    source = shared_run(*tiny(backend)).copy(tmp_path / "source")
     before = snapshot(source)
     run = Run(tmp_path / "run", *source.overrides, *STILL, "model.hidden=[24,12,6]")
     output = run.train(f"run.init_from={source.dir}").output
@@ -36,23 +41,24 @@ def test_weights_that_fit_are_taken_and_the_others_reported(tmp_path, shared_run
     assert snapshot(source) == before
 
 
-@pytest.mark.exhaustive
+@on_plain
 def test_an_unfinished_run_gives_its_newest_checkpoint(tmp_path, shared_run, backend):
-    whole = shared_run(f"backend={backend}", *TINY)
+    whole = shared_run(*tiny(backend))
     source = whole.copy(tmp_path / "source")
     (source.dir / "model.safetensors").unlink()
     before = snapshot(source)
     run = Run(tmp_path / "run", *source.overrides, *STILL)
-    refused = run.train(f"run.init_from={source.dir}", "checkpointer=none", code=2)
+    none = "checkpointer.store=null" if backend == "plain" else "checkpointer=none"
+    refused = run.train(f"run.init_from={source.dir}", none, code=2)
     assert "can't read its checkpoints" in refused.output
     run.train(f"run.init_from={source.dir}")
     np.testing.assert_equal(weights(run), weights(whole))
     assert snapshot(source) == before
 
 
-@pytest.mark.exhaustive
+@on_plain
 def test_a_resume_no_longer_needs_the_file(tmp_path, shared_run, backend):
-    source = shared_run(f"backend={backend}", *TINY)
+    source = shared_run(*tiny(backend))
     file = shutil.copy(source.dir / "model.safetensors", tmp_path / "my weights.safetensors")
     run = Run(tmp_path / "run", *source.overrides, *STILL, f"run.init_from={file}")
     run.train(fault=Fault("SIGTERM", "step", 1), code=75)
@@ -62,9 +68,8 @@ def test_a_resume_no_longer_needs_the_file(tmp_path, shared_run, backend):
     np.testing.assert_equal(weights(run), weights(source))
 
 
-@pytest.mark.exhaustive
-def test_a_file_that_holds_no_weights_is_refused(tmp_path, backend):
+def test_a_file_that_holds_no_weights_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("not weights")
-    run = Run(tmp_path / "run", f"backend={backend}", *TINY, f"run.init_from={tmp_path}/notes.txt")
+    run = Run(tmp_path / "run", *tiny("plain"), f"run.init_from={tmp_path}/notes.txt")
     assert "takes a run folder or a .safetensors file" in run.train(code=2).output
     assert not run.dir.exists()

@@ -29,20 +29,24 @@ TABLE = {
     "endless": (("hang", "read", 25), "data_readiness.timeout", "read", "didn't read step 25"),
     "SIGTERM": (("SIGTERM", "step", 15), None, None, None),
 }
-SAMPLE = {("step", 1), ("SIGKILL", 0), ("SIGSTOP", 0), ("save", 1)}
+SAMPLE = {  # each fault runs on the plain backend, and those that involve a framework on that too
+    "plain": {(name, number % 2) for number, name in enumerate(TABLE)} | {("SIGKILL", 1)},
+    "jax": {("step", 1), ("SIGKILL", 0), ("SIGSTOP", 0), ("save", 1)},
+    "torch": {("step", 1), ("SIGKILL", 0), ("SIGSTOP", 0)},
+}
 
 
-def cases(names):
-    for backend in names:
+def cases():
+    for backend in SAMPLE:
         for name in TABLE:
             for rank in (0, 1):
                 marks = [] if backend == "plain" else [needs_backend(backend)]
-                if backend != "plain" and (name, rank) not in SAMPLE:
+                if (name, rank) not in SAMPLE[backend]:
                     marks.append(pytest.mark.exhaustive)
                 yield pytest.param(backend, name, rank, marks=marks)
 
 
-@pytest.mark.parametrize(("backend", "name", "rank"), list(cases(["plain", "jax", "torch"])))
+@pytest.mark.parametrize(("backend", "name", "rank"), list(cases()))
 def test_fault_table(backend, name, rank, tmp_path):
     planted, timeout_key, phase, message = TABLE[name]
     marker = tmp_path / "fired"

@@ -56,6 +56,7 @@ def test_kills_in_a_step_a_save_and_an_evaluation_change_no_bit(backend, shared_
     run.assert_equals(reference)
 
 
+@sampled_on("jax")
 def test_a_kill_mid_step_and_a_flipped_bit_change_no_bit(backend, shared_run, tmp_path):
     reference = shared_run(*tiny(backend))  # an MLP, so JAX runs several steps in a dispatch
     run = Run(tmp_path / "run", *reference.overrides)
@@ -97,6 +98,7 @@ def test_evaluation_equals_scikit_learn(backend, batch_size, shared_run, tmp_pat
 
 
 TWENTY_STEPS = ("train.steps=20", "train.log_every=1", "schedule.warmup_steps=3", "model.dropout=0")
+PLAIN_SGD = ("model.batch_norm=false", "optimizer=sgd", "optimizer.weight_decay=0.01")
 LANGUAGE = (*SENTENCES, *TWENTY_STEPS, "train.batch_size=14", "train.clip_norm=0.5")
 
 
@@ -132,13 +134,7 @@ def for_torch(weights):
     "job",
     [
         LANGUAGE,
-        (
-            *TWENTY_STEPS,
-            *CNN,
-            "model.batch_norm=false",
-            "optimizer=sgd",
-            "optimizer.weight_decay=0.01",
-        ),
+        pytest.param((*TWENTY_STEPS, *CNN, *PLAIN_SGD), marks=pytest.mark.exhaustive),
         pytest.param(TWENTY_STEPS, marks=pytest.mark.exhaustive),
     ],
     ids=["transformer", "cnn", "mlp"],
@@ -167,6 +163,7 @@ def test_bf16_changes_the_numbers_a_little_and_keeps_fp32_weights(backend, share
     assert list((run.dir / "profile").rglob("*trace.json*"))
 
 
+@sampled_on("jax")
 def test_an_allowed_change_of_the_learning_rate_takes_effect(backend, shared_run, tmp_path):
     run = shared_run(*tiny(backend), *CNN).copy(tmp_path / "run")
     before = load_file(run.dir / "model.safetensors")

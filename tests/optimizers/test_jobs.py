@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.harness import ROOT, TINY, Run, backends, needs_backend
+from tests.harness import ROOT, TINY, Run, backends, needs_backend, sampled_on
 from tests.optimizers import by_hand
 from tests.project.checkouts import only_upstream
 from tests.project.tutorial import BLOCK
@@ -100,7 +100,7 @@ def test_groups_that_change_no_value_change_no_training(backend, tmp_path):
         assert regrouped.curve(name) == pytest.approx(whole.curve(name), rel=1e-5)
 
 
-@pytest.mark.parametrize("backend", backends())
+@sampled_on("torch")
 def test_a_group_that_matches_nothing_is_refused(backend, tmp_path):
     run = Run(tmp_path / "run", f"backend={backend}", *TINY, "+optimizer.groups.a.match=heads.*")
     assert "The nearest names are head." in run.train(code=2).output

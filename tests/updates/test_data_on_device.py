@@ -84,6 +84,12 @@ def scaled(setup, by):
     return Scaled(setup)
 
 
+def stock_adamw(params, lr, **_):
+    import torch
+
+    return torch.optim.AdamW(params, lr, fused=True)
+
+
 SCALED = f"task._target_={__name__}.scaled"
 
 
@@ -92,23 +98,11 @@ def test_one_graph_serves_every_rate_until_a_hook_changes_the_model_or_the_task(
     frozen = "+optimizer.groups.body.match=layers.*", "+optimizer.groups.body.frozen=true"
     thaw = "+hooks.thaw._target_=starter.torch.thaw.Thaw", "+hooks.thaw.after=25"
     more = *tiny("torch"), *frozen, *thaw, "+hooks.thaw.lr_scale=0.5", "train.microbatches=2"
-    more += SCALED, "+task.by=hook"
+    more += SCALED, "+task.by=hook", f"optimizer._target_={__name__}.stock_adamw"
     plain, run = Run(tmp_path / "plain", *more), Run(tmp_path / "run", *more, *GRAPH)
     plain.train()
     assert run.train().output.count("Recording a graph") == 4  # at steps 0, 15, 25 and 30
     assert_close(run, plain)
-
-
-def stock_adamw(params, lr, **_):
-    import torch
-
-    return torch.optim.AdamW(params, lr, fused=True)
-
-
-@needs_backend("torch")
-def test_a_graph_takes_torchs_own_fused_adamw(shared_run):
-    more = *tiny("torch"), f"optimizer._target_={__name__}.stock_adamw"
-    assert_close(shared_run(*more, *GRAPH), shared_run(*more))
 
 
 @pytest.mark.parametrize(
@@ -119,12 +113,11 @@ def test_a_graph_takes_torchs_own_fused_adamw(shared_run):
             pytest.param((*tiny("torch"), *overrides), message, marks=needs_backend("torch"))
             for overrides, message in {
                 (HELD, "backend.cuda_graph=true"): "needs an NVIDIA GPU",
-                GRAPH[1:]: "needs train.data_on_device=true",
+                (*GRAPH[1:], "train.remat=true"): "data_on_device=true and train.remat=false,",
                 (*GRAPH, "task._target_=tests.samples.torch_tasks.Shifty"): "train_step of its own",
                 (*GRAPH, SCALED, "+task.by=chance"): "draws random numbers on the CPU",
                 (*GRAPH, SCALED, "+task.by=loss"): "each step changes task.factor",
                 (*GRAPH, SCALED, "+task.by=buffer"): "each step changes model.seen",
-                (*GRAPH, "train.remat=true"): "needs train.remat=false,",
                 (HELD, *blobs(), f"data.train._target_={__name__}.Noisy"): "draws random numbers",
                 (HELD, *blobs(), f"data.train._target_={__name__}.Jittered"): "augments them",
             }.items()

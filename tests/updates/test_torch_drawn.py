@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, needs_backend("torch")]
     ("size", "seeds"),
     [
         (1, range(30)),
-        (2, range(1000, 1015)),
+        (2, range(1000, 1010)),
         pytest.param(1, range(300), marks=pytest.mark.exhaustive),
         pytest.param(2, range(1000, 1200), marks=pytest.mark.exhaustive),
         pytest.param(3, range(2000, 2060), marks=pytest.mark.exhaustive),

@@ -47,9 +47,3 @@ def test_gradients_that_a_task_accumulates_by_hand_are_resumed(processes, tmp_pa
 def test_replicas_that_drift_are_not_saved(tmp_path):
     run = Run(tmp_path, *JOB, f"+hooks.drift._target_={PARTS}.Drift", "cluster.processes=2")
     assert "model.head.bias" in run.train(code=1).output and not run.checkpoints
-
-
-@pytest.mark.exhaustive
-def test_fsdp_refuses_ranks_that_run_different_blocks(tmp_path):
-    run = Run(tmp_path, *JOB, f"model._target_={PARTS}.Experts", "cluster.sharding=fsdp")
-    assert "different members of a ModuleList" in run.train("cluster.processes=2", code=1).output

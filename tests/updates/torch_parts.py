@@ -62,7 +62,7 @@ class Experts(nn.Module):
         self.experts = nn.ModuleList(nn.Linear(64, 10) for _ in range(2))
 
     def forward(self, x):
-        return self.experts[int(os.environ["RANK"])](x.flatten(1))
+        return self.experts[int(os.environ["RANK"]) % 2](x.flatten(1))
 
 
 def large(hidden, dropout, input_shape, num_classes):

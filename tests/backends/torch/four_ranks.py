@@ -1,23 +1,35 @@
-"""Saves as 2 x 2 ranks, and restores in other layouts, each rank from the files it asks for."""
+"""What needs 2 x 2 ranks, in one launch: restoring in other layouts, and hybrid training."""
 
 import shutil
 import sys
 from contextlib import nullcontext
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from tests.updates import torch_drawn
+from tests.updates.torch_parts import Experts
+from trainkeel.backends.torch import Descent, prepare, sync
 from trainkeel.backends.torch import dcp as store
-from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.dcp import SKELETON, DcpStore
+from trainkeel.base.errors import RunError
+from trainkeel.cluster import CollectiveError, assert_same
+from trainkeel.cluster.placement import find_placement
+from trainkeel.schedules import Constant
+from trainkeel.stats import Loss
+from trainkeel.task import Setup
 
 torch.manual_seed(0)
 SHARDED = {"a": torch.rand(7, 5), "b": torch.rand(6, 5), "one_row": torch.rand(1, 3)}
+SGD = partial(torch.optim.SGD, lr=0.1)
 WHOLE = {"c": torch.rand(9), "d": torch.rand(8), "step": torch.tensor(3)}
 
 
@@ -38,8 +50,7 @@ def restore(saved, own, state):
     return {path.name for path in own.iterdir()} - {SKELETON}
 
 
-def main(root):
-    dist.init_process_group("gloo")
+def check_layouts(root):
     rank, square, line = dist.get_rank(), *(init_device_mesh("cpu", s) for s in [(2, 2), (4,)])
     hybrid = square, [Replicate(), Shard(0)]
     store.SMALL_BYTES = 16  # so that replicas take turns
@@ -70,7 +81,37 @@ def main(root):
         finish()
     dist.barrier()
     assert not (failed / ".metadata").exists()
-    dist.destroy_process_group()
+
+
+def check_hybrid(runtime, root):
+    """It trains as a plain loop and resumes exactly, and copies of a shard that drift are seen."""
+    drawn = (torch_drawn.draw(seed, 4) for seed in count(3000))
+    for case in islice((case for case in drawn if case.sharding == "hybrid"), 2):
+        torch_drawn.check(case, runtime, DcpStore(), root / str(case.seed))
+
+    setup = Setup(None, None, SGD, Constant(9), sharding="hybrid", shard_size=2)
+    state = {"model": prepare(nn.Linear(4, 4), setup)}
+    assert_same(runtime.peers, "the state", runtime.arrays.replica_checksums(state))
+    sync.local(state["model"].bias.data)[0] += 1e-6 * (runtime.peers.rank == 3)
+    with pytest.raises(CollectiveError, match=r"model\.bias"):
+        assert_same(runtime.peers, "the state", runtime.arrays.replica_checksums(state))
+
+
+def check_ranks_that_run_different_blocks():
+    setup = Setup(None, None, SGD, Constant(9), sharding="fsdp")
+    descent = Descent(model := prepare(Experts(None, None), setup), setup)
+    with pytest.raises(RunError, match="different members of a ModuleList"):
+        descent.step(
+            lambda batch: {"loss": Loss(model(batch["x"]).sum(), 1)}, {"x": torch.ones(2, 64)}
+        )
+
+
+def main(root):
+    runtime = torch_drawn.make_runtime(find_placement())
+    check_layouts(root)
+    check_hybrid(runtime, root)
+    check_ranks_that_run_different_blocks()
+    runtime.peers.barrier("done")
 
 
 if __name__ == "__main__":

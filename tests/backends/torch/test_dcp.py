@@ -147,7 +147,7 @@ def test_a_tensor_that_no_rank_wrote_in_full_is_refused():
 
 
 @pytest.mark.slow
-def test_shards_are_written_once_and_each_rank_reads_only_its_own(tmp_path):
+def test_four_ranks_reshard_and_train_with_hybrid_sharding(tmp_path):
     script = Path(__file__).with_name("four_ranks.py")
     with ranks([[script, tmp_path]] * 4, preload="torch") as processes:
         [process.wait() for process in processes]

@@ -146,12 +146,9 @@ def test_gradients_and_state_are_the_same_and_less_is_kept(name):
 
 @pytest.mark.slow
 def test_a_compiled_model_stays_one_graph():
-    def compiled(remat):
-        model = prepared(MODELS["stages"], remat=remat)
-        forward = torch.compile(model, backend="aot_eager", fullgraph=True)
-        return two_steps(model, forward), model
-
-    (plain, _), (ours, _) = compiled(False), compiled(True)
+    plain = two_steps(prepared(MODELS["stages"]))
+    model = prepared(MODELS["stages"], remat=True)
+    ours = two_steps(model, torch.compile(model, backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(ours, plain)
 
 

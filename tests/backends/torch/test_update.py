@@ -207,6 +207,16 @@ def test_a_run_continues_with_other_layers_frozen(before, after, filtered, tmp_p
     torch.testing.assert_close(job.model.state_dict(), model.state_dict())
 
 
+def test_a_run_continues_with_other_groups_and_keeps_its_moments(tmp_path):
+    def regrouped(params):
+        matrices, rest = ([p for p in params if p.ndim == axes] for axes in (2, 1))
+        return optim.Adam([{"params": rest}, {"params": matrices}], 0.1)
+
+    whole, half = (Job(net(), partial(optim.Adam, lr=0.1)).steps(count) for count in (4, 2))
+    job = Job(net(), regrouped).resume(half, tmp_path).steps(2)
+    assert_equal(job.model.state_dict(), whole.model.state_dict())
+
+
 @pytest.mark.parametrize("allow", [[], ["optimizer.lr"], ["model.frozen"], ["optimizer.groups"]])
 def test_format_1_is_migrated_where_positions_are_certain(allow, tmp_path):
     model = net([0])

@@ -43,11 +43,6 @@ class Descent:
         self.by_name = OptimizerState(self.optimizer, named, from_config=optimizer is None)
         note_as_built(self.optimizer, self.by_name.groups())
 
-    @property
-    def params(self) -> list[torch.Tensor]:
-        """The parameters that are trainable now, the optimizer's own included."""
-        return [param for param in self._params if param.requires_grad]
-
     def step(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
         """`loss` gives stats whose "loss" is a Loss, with a total and a weight."""
         factor = self.rate_factor()

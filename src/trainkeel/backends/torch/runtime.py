@@ -163,6 +163,7 @@ class TorchRuntime(Runtime):
     def evaluating(self, state: State) -> Iterator[EvalStep]:
         model, modules = state["model"], _modules(state)
         trained = Snapshot(modules)
+        ready: Layout
 
         def begin() -> Layout:
             model.eval()

@@ -143,8 +143,8 @@ def _flagged(entry: Any) -> list[tuple[str, str, Any]]:
     """Returns the flags that a state_dict leaves out, each with its owner's name and its owner."""
     if not isinstance(entry, nn.Module):
         return [("requires_grad", "", entry)] if isinstance(entry, nn.Parameter) else []
-    params = [("requires_grad", *named) for named in entry.named_parameters()]
-    return params + [("training", *named) for named in entry.named_modules()]
+    params = [("requires_grad", name, param) for name, param in entry.named_parameters()]
+    return params + [("training", name, layer) for name, layer in entry.named_modules()]
 
 
 def _flags(entry: Any, unless: Mapping[str, Any] = {}) -> dict[str, dict[str, bool]]:
