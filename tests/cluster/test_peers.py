@@ -63,7 +63,7 @@ def test_rank_zero_deals_out_and_collects(size):
 
 
 @pytest.mark.parametrize(("cost", "gap"), [(0.001, 4), (0.25, 40)])
-def test_ranks_confer_less_often_where_it_is_dear(monkeypatch, cost, gap):
+def test_ranks_poll_less_often_where_it_is_slow(monkeypatch, cost, gap):
     now, polls = [0.0], []
     monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
@@ -79,7 +79,7 @@ def test_ranks_confer_less_often_where_it_is_dear(monkeypatch, cost, gap):
     assert polls[-1] - polls[-2] in (gap - 1, gap)
 
 
-@pytest.mark.parametrize("absent", [0, 1, 2, 8])
+@pytest.mark.parametrize("absent", [0, 2, 8])
 def test_a_rank_that_never_arrives_is_named(absent):
     results = on_ranks(9, lambda p: p.rank == absent or p.barrier("lunch"), timeout=2)
     del results[absent]

@@ -189,7 +189,6 @@ def test_jax_spreads_a_batch_over_local_devices(shared_run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
-@sampled_on("torch")
 def test_running_out_of_memory_doubles_the_microbatches(backend, tmp_path):
     processes = 2 if backend == "torch" else 1
     run = Run(tmp_path / "run", f"backend={backend}", *blobs(held_out=1), "evaluator=none")

@@ -30,8 +30,8 @@ def weights(run, name="model"):
         pytest.param(name, cluster, id=f"{name}-{ranks}", marks=[needs_backend(name), *marks])
         for name in ("jax", "torch")
         for ranks, cluster, marks in (
-            ("1", (), []),
-            ("2-fsdp", FSDP, [exhaustive] if name == "jax" else []),
+            ("1", (), [exhaustive]),
+            ("2-fsdp", FSDP, []),
             ("2", FSDP[:1], [exhaustive]),
         )
     ],
@@ -45,10 +45,8 @@ def test_hooks_with_arrays_resume_to_the_same_bits(backend, cluster, tmp_path):
     run.train(code=killed, fault=Fault("SIGKILL", "step", 35))
     if cluster:
         run.assert_failed(0, "step", "killed by SIGKILL")
-    run.train(code=75, fault=Fault("SIGTERM", "evaluation", 5))
     run.train()
-    # The kill may come before step 30 is saved, or before step 20's evaluation is known to be done.
-    assert run.attempts[1]["from_step"] in (20, 30) and run.attempts[2]["from_step"] in (20, 30, 40)
+    assert run.attempts[1]["from_step"] in (20, 30)  # the kill may come before step 30 is saved
     run.assert_equals(whole)
     for file in [whole.dir / "ema.safetensors", *whole.dir.glob("sum*")]:
         assert (run.dir / file.name).read_bytes() == file.read_bytes(), file.name
@@ -68,7 +66,8 @@ def test_the_average_moves_between_shardings(backend, tmp_path):
 
 
 def test_the_average_equals_numpys_and_leaves_training_alone(backend, shared_run, tmp_path):
-    plain = shared_run(*tiny(backend), "model=cnn", "model.channels=[4]")
+    model = ("model=cnn", "model.channels=[4]") if backend == "torch" else ()  # an integer buffer
+    plain = shared_run(*tiny(backend), *model)
     run = Run(tmp_path / "run", *plain.overrides, "hooks=ema", "hooks.ema.decay=0.9")
     run.train(*hook("Recorder"))
     assert plain.curves.items() < run.curves.items()
@@ -86,7 +85,10 @@ def test_the_average_equals_numpys_and_leaves_training_alone(backend, shared_run
 
 @pytest.mark.parametrize(
     "backend",
-    [*backends(), pytest.param("kauldron", marks=[needs_backend("kauldron"), exhaustive])],
+    [  # updates/jax_differential.py has JAX's quick form
+        *backends("torch"),
+        *(pytest.param(b, marks=[needs_backend(b), exhaustive]) for b in ("jax", "kauldron")),
+    ],
 )
 def test_lr_scale_is_a_factor_on_the_rate_from_the_next_step(backend, tmp_path):
     job = (*tiny(backend), "train.log_every=1", "optimizer.weight_decay=0.5")

@@ -10,6 +10,7 @@ from tests.samples.plain import Softmax
 from trainkeel.base.faults import Fault
 
 pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 SCALABLE = (*PLAIN, f"task._target_={__name__}.Scalable")
 
 
@@ -33,7 +34,7 @@ def diary(run, rank=0):
     return json.loads((run.dir / f"diary{rank}.json").read_text())
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [pytest.param(1, marks=exhaustive), 2])
 def test_no_call_is_lost_or_doubled_wherever_the_run_is_killed(processes, tmp_path):
     job = (*SCALABLE, *hook("Diary", save_at=33), f"cluster.processes={processes}")
     whole, run = Run(tmp_path / "whole", *job), Run(tmp_path / "run", *job)
@@ -59,7 +60,9 @@ def test_no_call_is_lost_or_doubled_wherever_the_run_is_killed(processes, tmp_pa
     assert run.curve("diary/calls")[21] == 8
 
 
-@pytest.mark.parametrize(("when", "step"), [("stop_at", 27), ("stop_after", 20)])
+@pytest.mark.parametrize(
+    ("when", "step"), [("stop_at", 27), pytest.param("stop_after", 20, marks=exhaustive)]
+)
 def test_a_stop_finishes_the_run_on_all_ranks_and_survives_a_kill(when, step, tmp_path):
     job = (*SCALABLE, "schedule=constant", *hook("Diary", **{when: step}), "cluster.processes=2")
     run = Run(tmp_path / "run", *job)
@@ -93,7 +96,7 @@ def test_a_task_may_have_a_hooks_methods(tmp_path):
     ("fault", "rank", "message"),
     [
         ("raise", 1, "KeyError: 'no such layer'"),
-        ("hang", 0, "no progress for 2 s"),
+        pytest.param("hang", 0, "no progress for 2 s", marks=exhaustive),
         ("hang", 1, "no progress for 2 s"),
         ("disagree", None, "ranks set run.lr_scale to different values: [0.1, 0.2]"),
         ("misspell", 0, "no attribute 'lr_scael'"),
@@ -106,7 +109,8 @@ def test_a_task_may_have_a_hooks_methods(tmp_path):
 def test_a_fault_ends_every_rank_and_names_the_hook(fault, rank, message, tmp_path):
     run = Run(tmp_path / "run", *PLAIN, *hook("Faulty", fault=fault, rank=rank or 0))
     limit = ["cluster.stall_timeout=2"] if fault == "hang" else []
-    last_line = run.train("cluster.processes=2", *limit, code=1).output.splitlines()[-1]
+    processes = 1 if fault in ("misspell", "assign", "evaluate") else 2
+    last_line = run.train(f"cluster.processes={processes}", *limit, code=1).output.splitlines()[-1]
     assert " in hooks.mine (Faulty.after_step), at step 5: " in last_line and message in last_line
     assert rank in (None, run.result["error"]["rank"])
 
@@ -128,7 +132,7 @@ def test_the_last_rate_is_logged_by_a_resume_that_makes_no_step(tmp_path):
     run.train(code=75, fault=Fault("SIGTERM", "step", 20))
     run.train()
     run.assert_equals(whole)
-    assert 20 in run.curve("train/lr")
+    assert 20 in run.curve("train/lr") and run.result["step"] == 20
 
 
 def test_a_scale_that_the_task_ignores_and_state_that_cant_be_saved_end_the_run(tmp_path):

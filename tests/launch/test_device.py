@@ -32,7 +32,7 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("framework", "cuda", "mend"),
+    ("framework", "cuda", "fix"),
     [
         ("jax", "13.1", "pip install -e '.[cuda]'"),
         ("jax", "12.4", "pip install -e '.[cuda12]'"),
@@ -41,17 +41,17 @@ def machine(tmp_path, monkeypatch):
         ("torch", None, "nvidia-smi doesn't answer"),
     ],
 )
-def test_a_gpu_that_the_framework_cant_use(framework, cuda, mend, machine, tmp_path, caplog):
+def test_a_gpu_that_the_framework_cant_use(framework, cuda, fix, machine, tmp_path, caplog):
     machine([0] if cuda else [], cuda)
     (tmp_path / "nvidia0").touch()
     check_device(config(framework, "cpu"), on_gpu=False, rank=0)
     check_device(config(framework, "gpu"), on_gpu=True, rank=0)
     assert not caplog.text
     check_device(config(framework, "auto"), on_gpu=False, rank=0)
-    assert mend in caplog.text and "runs on the CPU" in caplog.text
+    assert fix in caplog.text and "runs on the CPU" in caplog.text
     with pytest.raises(UsageError) as raised:
         check_device(config(framework, "gpu"), on_gpu=False, rank=1)
-    assert mend in str(raised.value)
+    assert fix in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_a_failed_allocation(text):
         RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH"),
     ],
 )
-def test_no_smaller_batch_would_mend_it(error):
+def test_no_smaller_batch_would_fix_it(error):
     outer = RuntimeError(f"No valid triton configs. {type(error).__name__}: {error}")
     outer.__cause__ = error
     assert not is_oom_error(error) and not is_oom_error(outer)

@@ -25,10 +25,10 @@ REPLICATED = ("cluster.processes=2", "cluster.sharding=replicated", "cluster.sha
 @slow
 @pytest.mark.parametrize(
     "legs",
-    [[HYBRID], pytest.param([REPLICATED, HYBRID, FSDP, HYBRID, REPLICATED], marks=exhaustive)],
+    [[HYBRID] * 2, pytest.param([REPLICATED, HYBRID, FSDP, HYBRID, REPLICATED], marks=exhaustive)],
     ids=["hybrid", "moving"],
 )
-def test_two_groups_of_two_equal_one_process(legs, shared_run, tmp_path):
+def test_two_groups_resume_and_equal_one_process(legs, shared_run, tmp_path):
     run, reference = Run(tmp_path / "run", *job("jax")), shared_run(*job("jax"))
     for number, (cluster, share) in enumerate(legs, 1):
         stop = Fault("SIGTERM", "step", 3 * number) if number < len(legs) else None

@@ -111,6 +111,16 @@ def scikit_learn(label):
     )
 
 
+@needs_backend("jax")
+def test_the_defaults_score_as_scikit_learns_mlp(tmp_path):
+    run = Run(tmp_path / "run", "backend=jax", *job(tmp_path, "price", 1000))
+    run.train()
+    frame = houses(1000)
+    train, held = frame.drop(index=held_out(run)), frame.iloc[held_out(run)]
+    theirs = scikit_learn("price").fit(train, train.price).score(held, held.price)
+    assert run.result["metrics"]["eval/r2"] == pytest.approx(theirs, abs=0.03)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", backends())
 @pytest.mark.parametrize(("label", "metric"), [("sold", "eval/accuracy"), ("price", "eval/r2")])
