@@ -24,18 +24,16 @@ class Paired(PlainRuntime):
     def __init__(self, settings, placement):
         super().__init__(settings, placement)
         pair_up(self.peers)
+        self.arrays.replica_checksums = lambda state: {"model": state["model"]}
 
     def init(self, task, model_only=False):
         state = super().init(task, model_only)
         self.collectives = self.peers.subgroup(range(self.peers.rank % 2, self.peers.size, 2))
         return state
 
-    def train_step(self, state, batch, step):
+    def train_step(self, state, batch, *more):
         noise = np.random.normal(size=batch["inputs"].shape) / 100  # from the global generator
-        return super().train_step(state, batch | {"inputs": batch["inputs"] + noise}, step)
-
-    def replica_checksums(self, state):
-        return {"model": state["model"]}
+        return super().train_step(state, batch | {"inputs": batch["inputs"] + noise}, *more)
 
 
 class Unpaired(Paired):

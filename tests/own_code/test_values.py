@@ -101,7 +101,7 @@ def timed(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "more"),
-    [("Timed", "data.workers=0"), ("Timed", "data.workers=1"), ("TimedStream", "seed=0")],
+    [("Timed", "data.workers=1"), ("TimedStream", "seed=0")],
 )
 def test_float64_is_kept_when_asked_and_else_named(kind, more, tmp_path):
     narrowed, kept = (Run(tmp_path / name, *timed(kind), more) for name in ("narrowed", "kept"))

@@ -16,6 +16,7 @@ def task(name):
     return f"task._target_=tests.updates.jax_samples.{name}"
 
 
+@exhaustive  # test_jax_update.py has the quick form
 def test_the_head_trains_first_and_then_the_whole_model(tmp_path):
     run = Run(tmp_path / "run", "backend=jax", *SHORT, task("FineTune"))
     run.train("+task.frozen=[layers]")

@@ -22,7 +22,7 @@ from starter.jax.muon import muon  # noqa: E402
 from starter.jax.transformer import Transformer  # noqa: E402
 from tests.updates.jax_bench import runtime_on, settings, setup_for  # noqa: E402
 from trainkeel.backends.jax import LossTask  # noqa: E402
-from trainkeel.backends.jax.distributed import configure  # noqa: E402
+from trainkeel.backends.jax.distributed import compiler_options, configure  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 
 ROWS, TOKENS, WIDTH, WORDS = 4, 6, 16, 97
@@ -34,7 +34,18 @@ GPT = partial(Transformer, (TOKENS,), WORDS, WIDTH, 2, 2, 0.1, tie_embeddings=Tr
 @pytest.fixture(autouse=True)
 def said(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("trainkeel"), "propagate", True)
+    monkeypatch.setattr("trainkeel.run.user_code.sources", dict)  # other tests' would add traces
     return caplog
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(monkeypatch):
+    """Compiling is most of the cost, and these programs run only a few steps."""
+
+    def options(*args, **keys):
+        return compiler_options(*args, **keys) | {"xla_backend_optimization_level": 0}
+
+    monkeypatch.setattr("trainkeel.backends.jax.runtime.compiler_options", options)
 
 
 class Task(LanguageModel):
@@ -275,9 +286,17 @@ def test_remat_lowers_the_compiled_steps_memory():
     assert again < 0.6 * plain
 
 
+class Bypassed(Bare):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.unused = Layer(rngs)
+
+
 def test_remat_is_refused_where_there_is_no_block():
-    with pytest.raises(UsageError, match=r"train\.remat has no effect"):
+    with pytest.raises(UsageError, match=r"train\.remat finds no blocks"):
         lowered(Bare, "fp32", True)
+    with pytest.raises(UsageError, match=r"train\.remat has no effect"):
+        lowered(Bypassed, "fp32", True)
 
 
 class Scanned(nnx.Module):

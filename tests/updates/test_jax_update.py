@@ -1,7 +1,9 @@
 """What the drawn cases don't reach: odd models, rates, restoring by name, and narrowing."""
 
 import logging
+import random
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from trainkeel.backends.jax import Descent, LossTask, Network  # noqa: E402
 from trainkeel.backends.jax.arrays import check_batch, checksums, named  # noqa: E402
 from trainkeel.backends.jax.orbax import OrbaxStore  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
+from trainkeel.run import user_code  # noqa: E402
 from trainkeel.schedules import Cosine  # noqa: E402
 from trainkeel.stats import Image, Loss, Max, Text  # noqa: E402
 from trainkeel.task import StepInfo, in_step  # noqa: E402
@@ -27,6 +30,7 @@ BATCH = {"x": np.ones((4, 2), np.float32), "mask": np.ones(4, np.float32)}
 @pytest.fixture(autouse=True)
 def said(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("trainkeel"), "propagate", True)
+    monkeypatch.setattr(user_code, "sources", dict)  # other tests' code would add two traces
     # Orbax reports each save.
     monkeypatch.setattr(caplog.handler, "filters", [lambda record: record.name != "absl"])
     return caplog
@@ -263,10 +267,20 @@ def test_a_kept_field_needs_x64(dtype):
         check_batch(batch, ["time"])
 
 
-def test_a_draw_that_doesnt_reach_the_program_isnt_refused():
-    """As when the thread that reads the data draws during the trace."""
-    drawing = start(partial(Line, forward=lambda model: np.random.rand() > 2))
-    assert train(*drawing)[1] == train(*start(partial(Line, forward=lambda model: False)))[1]
+def test_another_threads_draw_during_the_trace_isnt_refused():
+    elsewhere = iter([np.random.rand])
+    drawing = start(partial(Line, forward=lambda model: next(elsewhere, int)() > 2))
+    assert train(*drawing)[1] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: random.random() < 1e-9, lambda: np.random.default_rng().beta(1, 1)]
+)
+def test_a_draw_that_jit_would_freeze_is_refused(draw, monkeypatch):
+    monkeypatch.setattr(user_code, "sources", lambda: {"task.py": Path(__file__).read_bytes()})
+    train(*start())  # such code elsewhere in the project is no fault
+    with pytest.raises(RunError, match="draws from a Python or NumPy generator"):
+        train(*start(partial(Line, forward=lambda model: draw())))
 
 
 def test_text_and_images_survive_joined_steps_and_an_eval_step():

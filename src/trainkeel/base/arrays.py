@@ -10,7 +10,8 @@ import numpy as np
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
+    """An nnx.Rngs has every attribute, each a function that draws a key."""
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not callable(value.shape)
 
 
 def spans_ranks(value: Any) -> bool:

@@ -205,10 +205,10 @@ class LossTask:
         """Override this to add what the task learns beside the model, such as a temperature."""
         return self.setup.model(rngs=rngs)
 
-    def loss(self, model: Any, batch: Batch) -> Stats:
+    def loss(self, model: Any, batch: Batch, *args: Any, **named: Any) -> Stats:
         raise NotImplementedError
 
-    def metrics(self, model: Any, batch: Batch) -> Stats:
+    def metrics(self, model: Any, batch: Batch, *args: Any, **named: Any) -> Stats:
         """Returns the stats of an evaluation."""
         return call_with_info(self.loss, model, batch)
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +19,13 @@ from trainkeel.base.rng import seed_for_step
 from trainkeel.base.tree import dotted
 from trainkeel.config.schema import Train
 from trainkeel.data.generators import find_generators, get_states, global_generators
+from trainkeel.run import user_code
 
 log = logging.getLogger(__name__)
 
 TRACES_BEFORE_WARNING = 10
 MOST_WIDE_SHARE = 0.01  # of the matmul FLOPs: a router or a rotary table may well want float32
+_UNSEEDED = re.compile(rb"(default_rng|RandomState|Random)\(\)")
 
 
 class Constants:
@@ -40,17 +43,22 @@ class Constants:
         def watched(*args: Any) -> Any:
             seed_for_step(self._seed, "trace")
             objects = attributes.find_objects({"task": self._task})
-            before = wire.digest(get_states(generators := _generators_of(objects)))
+            generators = _generators_of(objects)
+            before = wire.digest(get_states(generators))
             with attributes.recording_reads(objects) as reads:
                 result = step(*args)
-            # The thread that reads the data may have drawn instead, so see if the program changes.
-            if before != wire.digest(get_states(generators)) and _varies(step, args):
+            changed = attributes.changed(reads)
+            if before != wire.digest(get_states(generators)):
+                draws = _draws_again(step, args, generators)  # or else another thread has drawn
+            else:
+                draws = not changed and _has_unseeded_generator() and _varies(step, args)
+            if draws:
                 raise RunError(
                     f"{self._what} draws from a Python or NumPy generator. JAX traces it once, so "
                     "every step would get the same numbers. Add an rng argument to the method, and "
                     "draw with jax.random."
                 )
-            for name, value in attributes.changed(reads).items():
+            for name, value in changed.items():
                 if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
                     raise RunError(
                         f"{self._what} updates {name} with a traced array, which can't outlive the "
@@ -95,18 +103,32 @@ def refusing_lost_updates(model: nnx.Module) -> Iterator[None]:
 
 def _generators_of(objects: dict[str, Any]) -> dict[Any, Any]:
     """Returns the global generators, and any that these objects hold or that their code names."""
-    values = [value for each in objects.values() for value in vars(each).values()]
+    values = [value for each in objects.values() for value in attributes.values_of(each).values()]
     own = [value for value in values if not type(value).__module__.startswith("trainkeel.")]
     return global_generators() | dict(
         enumerate(find_generators([*map(type, objects.values()), own]))
     )
 
 
+def _draws_again(step: Callable[..., Any], args: tuple[Any, ...], generators: Any) -> bool:
+    before = wire.digest(get_states(generators))
+    _trace_anew(step, args)
+    return before != wire.digest(get_states(generators))
+
+
+def _has_unseeded_generator() -> bool:
+    """A generator that the step makes and drops shows only in the program, at two more traces."""
+    return any(map(_UNSEEDED.search, user_code.sources().values()))
+
+
 def _varies(step: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    return _trace_anew(step, args).lower().as_text() != _trace_anew(step, args).lower().as_text()
+
+
+def _trace_anew(step: Callable[..., Any], args: tuple[Any, ...]) -> jax.stages.Traced:
+    """Wraps `step` in a new function, since JAX keeps the trace of one that it has seen."""
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), args)
-    # A new function each time, since JAX keeps the trace of one that it has seen.
-    first, second = (jax.jit(lambda *args: step(*args)).lower(*shapes) for _ in range(2))
-    return first.as_text() != second.as_text()
+    return jax.jit(lambda *args: step(*args)).trace(*shapes)
 
 
 def audited(step: Callable[..., Any], train: Train) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainkeel.backends.blocks import find_blocks
 from trainkeel.backends.jax.arrays import all_finite
 from trainkeel.backends.jax.shardings import Shardings
 from trainkeel.base.probe import Probe
@@ -83,30 +84,12 @@ def _with_wide_lookup(kind: type) -> type:
 
 
 def rematerialise_blocks(model: nnx.Module, warn: Callable[[str], None]) -> None:
-    """A block holds several layers. The members of the outermost lists are preferred."""
     modules = dict(nnx.iter_modules(model))
-    layers = [path for path, module in modules.items() if path and _has_weights(module)]
-    holders = {path[:length] for path in layers for length in range(len(path))}
+    layers = {path: module for path, module in modules.items() if path and _has_weights(module)}
     # A plain list or dict isn't a module.
     in_lists = [p for p in layers if isinstance(modules.get(p[:-1]), nnx.List | nnx.Dict | None)]
-    listed = [path for path in in_lists if path in holders or not _is_flax(modules[path])]
-    # The backbone of Sequential(backbone, head) is the whole model, and no block.
-    if len(blocks := _outermost(listed)) == 1 and len(listed) > 1:
-        blocks = _outermost([path for path in listed if path not in blocks])
-    blocks = blocks or _outermost([path for path in layers if path in holders])
-    if not blocks and (blocks := layers):
-        warn("train.remat saves little: each block is a single layer. Group them into modules.")
-    for path in blocks:
-        wrap_calls(modules[path], _rematerialised)
-
-
-def _outermost(paths: list[KeyPath]) -> list[KeyPath]:
-    known = set(paths)
-    return [path for path in paths if not any(path[:n] in known for n in range(len(path)))]
-
-
-def _is_flax(layer: nnx.Module) -> bool:
-    return type(layer).__module__.startswith("flax.")
+    for block in find_blocks(layers, in_lists, "flax.", warn):
+        wrap_calls(block, _rematerialised)
 
 
 def _has_weights(layer: nnx.Module) -> bool:
