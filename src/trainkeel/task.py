@@ -63,7 +63,9 @@ def named_arguments(function: Callable[..., Any], positional: int) -> tuple[str,
         return tuple(name for name in names if name not in function.keywords)
     if inspect.ismethod(function):
         return named_arguments(function.__func__, positional + 1)
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    if hasattr(function, "__wrapped__"):
+        return named_arguments(function.__wrapped__, positional)
+    code = getattr(function, "__code__", None)
     return _names_in(code, positional) if code else ()
 
 
