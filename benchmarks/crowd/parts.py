@@ -85,6 +85,7 @@ class OwnState:
 
 class OwnStream(OwnState):
     per_rank = True
+    uses_rng = False  # ranks that are threads share the global generators
 
     def __iter__(self) -> Iterator[Any]:
         while True:
