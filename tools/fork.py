@@ -81,10 +81,10 @@ def package_for(name: str) -> str:
         raise Refusal("Give your project a name: make fork NAME=myproject.")
     package = name.replace("-", "_")
     if not re.fullmatch(r"[a-z]([a-z0-9_-]{0,48}[a-z0-9])?", name):
-        mended = re.sub(r"[^a-z0-9]+", "_", name.lower()).lstrip("_0123456789")[:50].rstrip("_")
+        suggested = re.sub(r"[^a-z0-9]+", "_", name.lower()).lstrip("_0123456789")[:50].rstrip("_")
         raise Refusal(
             f"NAME={name!r} can't name a package. Use up to 50 lower-case letters, digits, _ and -,"
-            f" starting with a letter, as in NAME={mended or 'myproject'}."
+            f" starting with a letter, as in NAME={suggested or 'myproject'}."
         )
     pins = re.findall(r"(?m)^([\w.-]+)==", (ROOT / "constraints.txt").read_text("utf-8"))
     ours = [*ROOT.iterdir(), *(ROOT / "src").iterdir()]

@@ -9,13 +9,22 @@ import conf_files
 # What is installed only for a backend's sake, by its names on PyPI and conda-forge.
 PACKAGES = {
     "jax": {"jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "equinox"},
-    "torch": {"torch", "pytorch", "pytorch-cpu", "lightning", "torchmetrics"},
+    "torch": {
+        "torch",
+        "pytorch",
+        "pytorch-cpu",
+        "lightning",
+        "torchmetrics",
+        "peft",
+        "timm",
+        "trl",
+    },
     "kauldron": {"kauldron"},
 }
 
 
 class Refusal(Exception):
-    """Its message gives the cause and the mend."""
+    """Its message gives the cause and the fix."""
 
 
 class Choice:
@@ -54,6 +63,11 @@ class Choice:
             *re.findall(r"_target_: *(\w+)", text),
             *re.findall(r"\bexamples[./](\w+)", text),
         }
+        # A target that follows the backend, where only a backend that is gone has its module.
+        for module in re.findall(rf"_target_: *{package}\.\$\{{backend\.framework\}}\.(\w+)", text):
+            having = {p.parent.name for p in self.root.glob(f"src/{package}/*/{module}.py")}
+            if having.isdisjoint(self.kept):
+                named |= having & {*self.gone}
         return not named.isdisjoint([*self.gone, *self.packages])
 
     def edit(self, texts: dict[str, str], dropped: set[str], package: str) -> dict[str, str]:

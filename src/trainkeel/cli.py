@@ -111,18 +111,6 @@ def _exit_code_of(command: Callable[[], int]) -> int:
 
 
 def _run_or_sweep(kind: str, args: list[str], program: list[str], conf: Path) -> int:
-    try:
-        return _run_one(kind, arguments(kind, args, conf), program, conf)
-    except SweepAsked as asked:
-        config = asked.config
-    if kind == "predict":
-        raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
-    from trainkeel.sweep.command import run_sweep
-
-    return run_sweep(kind, args, program, conf, config)
-
-
-def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
     exit_code = FINISHED
 
     def task(config: DictConfig) -> None:
@@ -133,8 +121,16 @@ def _run_one(kind: str, args: list[str], program: list[str], conf: Path) -> int:
 
         exit_code = start(job)
 
-    run_hydra(conf, CONFIG_NAMES[kind], args, task)
-    return exit_code
+    try:
+        run_hydra(conf, CONFIG_NAMES[kind], arguments(kind, args, conf), task)
+        return exit_code
+    except SweepAsked as asked:
+        config = asked.config
+    if kind == "predict":
+        raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
+    from trainkeel.sweep.command import run_sweep
+
+    return run_sweep(kind, args, program, conf, config)
 
 
 def _help_text(kind: str, program: list[str], conf: Path) -> str:

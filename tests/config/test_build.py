@@ -88,6 +88,16 @@ def test_a_mistake_shows_before_anything_is_built(config, message):
         factory("model", config, peers=object())
 
 
+def test_a_target_that_cant_be_loaded_gives_the_cause(tmp_path, monkeypatch):
+    (tmp_path / "needy").mkdir()
+    (tmp_path / "needy/model.py").write_text("import not_installed")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match="No module named 'not_installed'"):
+        build("model", {"_target_": "needy.model.Model"})
+    with pytest.raises(UsageError, match="has no attribute 'absent'"):
+        build("model", node("absent"))
+
+
 def test_arguments_that_dont_fit_are_told_from_a_bug_in_the_target():
     with pytest.raises(UsageError, match=r"under task\.a: missing a required argument: 'size'"):
         build("task", node("record", a=node("drawn")))

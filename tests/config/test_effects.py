@@ -109,9 +109,7 @@ ELSEWHERE = {
     "config/test_more_effects.py": "backend.compile_cache backend.framework train.compile "
     "evaluator.batch_size hooks.ema.every task.consistency task.critic_hidden model.batch_norm "
     "model.num_classes "
-    "model.channels model.depth model.dropout model.heads model.noise model.width "
-    "logger.wandb.project logger.wandb.entity logger.wandb.name logger.wandb.group "
-    "logger.wandb.tags logger.wandb.mode",
+    "model.channels model.depth model.dropout model.heads model.noise model.width",
     "config/test_paths.py": "run.dir data.path output",
     "contract/test_faults.py": "cluster.heartbeat_timeout cluster.stall_timeout",
     "contract/test_processes.py": "cluster.processes cluster.sharding cluster.restarts",
@@ -128,7 +126,9 @@ ELSEWHERE = {
     "hooks/test_backends.py": "backend.steps_per_call hooks.ema.decay hooks.plateau.patience "
     "hooks.plateau.factor hooks.plateau.threshold hooks.plateau.metric hooks.plateau.mode",
     "launch/test_device.py": "cluster.device",
-    "loggers/test_trackers.py": "logger.wandb.timeout logger.wandb.close_timeout",
+    "loggers/test_trackers.py": "logger.wandb.timeout logger.wandb.close_timeout "
+    "logger.wandb.project logger.wandb.entity logger.wandb.name logger.wandb.group "
+    "logger.wandb.tags logger.wandb.mode",
     "own_code/test_values.py": "data.keep_dtypes",
     "optimizers/test_jobs.py": "optimizer.not_hidden optimizer.ns_steps schedule.decay_steps "
     "optimizer.groups.no_decay.ndim optimizer.groups.no_decay.weight_decay",
@@ -141,7 +141,16 @@ ELSEWHERE = {
     "run/test_final_sets.py": "evaluator.final_sets",
     "run/test_frozen.py": "checkpointer.keep_every",
     "safety/test_harm.py": "data_readiness.warn_after metric_writer.close_timeout",
-    "starter/data/test_chat.py": "data.template_path data.too_long",
+    "starter/data/test_chat.py": "data.template_path data.too_long data.pack",
+    "starter/data/test_documents.py": "data.column data.documents data.end_token "
+    "data.mask_documents",
+    "starter/data/test_prompts.py": "data.form data.fields",
+    "starter/recipes/test_dpo.py": "task.beta",
+    "starter/recipes/test_flow.py": "task.sample_steps task.samples",
+    "starter/recipes/test_grpo.py": "task.group_size task.max_new_tokens task.temperature "
+    "task.tokenizer",
+    "starter/recipes/test_seq2seq.py": "task.num_beams",
+    "starter/test_transformers.py": "model.dtype model.from_scratch",
     "starter/data/test_numbers.py": "data.eval_examples",
     "starter/data/test_tokens.py": "data.dtype data.vocab_size",
     "starter/test_classifiers.py": "data.text data.max_length data.test_fraction data.test_path "

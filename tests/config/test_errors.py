@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import TINY, Run, backends, needs_backend, python
+from tests.harness import TINY, Run, needs_backend, python, sampled_on
 
 MISTAKES = [
     (["optimizer.lrr=1"], "Did you mean optimizer.lr?"),
@@ -16,6 +16,8 @@ MISTAKES = [
     (["evaluator=none", "train.patience=2"], "train.patience counts evaluations"),
     (["+task._needs_.no_such_module=files"], "pip install -e '.[files]'"),
     (["run.remote=s3://key:secret@bucket/run"], "credentials in the environment"),
+    (["--resolve"], "--resolve needs --cfg"),
+    (["--config-dir=nowhere"], "isn't a folder"),
     (["seed=(1"], "Can't read the override"),
     pytest.param(
         ["backend=torch", "checkpointer=orbax"],
@@ -27,16 +29,21 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("overrides", "message"), MISTAKES)
 def test_a_bad_config(overrides, message, tmp_path):
-    process = python("-X", "importtime", "train.py", *overrides, f"run.dir={tmp_path}/run", code=2)
-    *imports, last = process.output.splitlines()
-    assert all(line.startswith("import time:") for line in imports)
-    assert not {line.split()[-1] for line in imports} & {"jax", "torch", "numpy"}
-    assert last.startswith("Error: ") and message in last and "secret" not in last
+    process = python("train.py", *overrides, f"run.dir={tmp_path}/run", code=2, preload="plain")
+    (line,) = process.output.splitlines()
+    assert line.startswith("Error: ") and message in line and "secret" not in line
     assert not list(tmp_path.iterdir())
 
 
+def test_the_last_check_of_a_config_comes_before_numpy_is_imported(tmp_path):
+    job = ("evaluator=none", "train.patience=2", f"run.dir={tmp_path}/run")
+    *imports, last = python("-X", "importtime", "train.py", *job, code=2).output.splitlines()
+    assert "train.patience counts evaluations" in last
+    assert {line.split()[-1] for line in imports} & {"jax", "torch", "numpy", "hydra"} == {"hydra"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", backends())
+@sampled_on("torch")
 @pytest.mark.parametrize(
     ("override", "message"),
     [

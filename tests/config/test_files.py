@@ -47,7 +47,7 @@ def test_counts_with_exponents_and_leading_zeros_train(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "mend"),
+    ("content", "fix"),
     [
         (b"train: {steps: 7}", "# @package _global_"),
         (CLEAN.encode("cp1252"), "UTF-8"),
@@ -55,10 +55,10 @@ def test_counts_with_exponents_and_leading_zeros_train(tmp_path):
     ],
     ids=["no header", "cp1252", "utf-16"],
 )
-def test_a_file_that_cant_be_used_is_named_with_the_mend(content, mend, tmp_path):
+def test_a_file_that_cant_be_used_is_named_with_the_fix(content, fix, tmp_path):
     run = with_experiment(tmp_path, content)
     (line,) = run.train(code=2).output.splitlines()
-    assert "experiment/mine.yaml" in line and mend in line
+    assert "experiment/mine.yaml" in line and fix in line
     assert not run.dir.exists()
 
 

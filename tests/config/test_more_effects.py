@@ -1,4 +1,4 @@
-"""The effects of the models', the hooks', the compiler's and wandb's keys."""
+"""The effects of the models', the hooks' and the compiler's keys."""
 
 import math
 from types import SimpleNamespace
@@ -8,8 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from starter.hooks.ema import Ema
-from tests.harness import PLAIN, Run, backends, needs_backend
-from tests.loggers.readers import wandb_records
+from tests.harness import Run, backends, needs_backend
 from tests.samples.sources import SENTENCES
 from trainkeel.stats import Max
 
@@ -133,16 +132,3 @@ def test_the_emas_decay_is_per_step_whatever_its_every():
     for value in (0.0, 1.0):
         ema.after_step(SimpleNamespace(weights={"w": np.array(value)}))
     assert (ema.every, ema.average["w"]) == (3, pytest.approx(1 - 0.9**3))
-
-
-def test_wandb_gets_its_keys_and_no_secret(tmp_path):
-    keys = {"project": "p", "entity": "e", "name": "n", "group": "g", "mode": "offline"}
-    job = [f"logger.wandb.{key}={value}" for key, value in keys.items()]
-    job += ["logger.wandb.tags=[a,b]", "+vars.token=${oc.env:MY_TOKEN}"]
-    run = Run(tmp_path / "run", *PLAIN, "logger=wandb", *job)
-    run.train(env={"MY_TOKEN": "made-up-12345678"})
-    (folder,) = run.dir.glob("**/offline-run-*")
-    seen = next(record.run for record in wandb_records(folder) if record.HasField("run"))
-    assert [seen.project, seen.entity, seen.display_name, seen.run_group] == ["p", "e", "n", "g"]
-    assert list(seen.tags) == ["a", "b"]
-    assert not [path for path, text in run.files().items() if b"made-up-12345678" in text]

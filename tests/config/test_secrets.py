@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from tests.harness import PLAIN, ROOT, Run, needs, needs_backend, python
+from tests.samples.plain import Softmax
 from tests.samples.sources import blobs
 from tests.sweep.sweeping import Sweep
 from trainkeel import UsageError
@@ -20,7 +21,7 @@ from trainkeel.base.files import to_json
 from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import resolve, store_typed_secrets
 from trainkeel.config.keys import differences
-from trainkeel.config.secrets import reveal
+from trainkeel.config.secrets import reveal, store_secrets
 from trainkeel.launch.jobs import short_hash
 
 MADE_UP = "made-up".upper()  # not spelt out, since a run saves the diff of this checkout
@@ -113,6 +114,34 @@ def test_the_text_around_a_secret_is_compared():
     new = {"url": ["https://a/${oc.env:MY_TOKEN}"]}
     assert differences({"url": ["https://a/revoked"]}, new) == {}
     assert "url" in differences({"url": ["https://b/revoked"]}, new)
+
+
+def test_a_typed_value_under_a_vague_name_is_compared(monkeypatch):
+    def changed(key, old, new):
+        return bool(differences(*({key: store_secrets({key: v}, "")[key]} for v in (old, new))))
+
+    assert changed("data.key", "9f8e7d6c", "9f8e7d6d") and changed("data.key", "images", "9f8e7d6c")
+    assert not changed("data.key", "9f8e7d6c", "9f8e7d6c")
+    assert not changed("data.key", "9f8e7d6c", "${oc.env:MY_KEY}")
+    assert not changed("data.api_key", "9f8e7d6c", "9f8e7d6d")
+    reference = store_secrets({"key": "9f8e7d6c"}, "")["key"]
+    monkeypatch.setenv(reference.removeprefix("${oc.env:").removesuffix("}"), "9f8e7d6d")
+    with pytest.raises(UsageError, match="isn't what the run had"):
+        reveal(reference)
+
+
+@pytest.mark.slow
+def test_a_resume_refuses_another_hash_and_saves_neither(tmp_path):
+    task = f"task._target_={__name__}.keyed"
+    run, first, second = Run(tmp_path / "run", *PLAIN, task), *(f"{MADE_UP}x9y{n}z" for n in "12")
+    said = [run.train(f"+task.key={first}", code=75, fault=Fault("SIGTERM", "step", 3))]
+    said += [run.train(f"+task.key={second}", code=2), run.train(f"+task.key={first}")]
+    assert "run.allow_changes=[task.key]" in said[1].output
+    assert_absent(tmp_path, *said)
+
+
+def keyed(setup, key):
+    return Softmax(setup)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.harness import PLAIN, ROOT, TINY, Run, needs, python, started
+from tests.harness import PLAIN, ROOT, Run, needs, python, started
 from tests.loggers import readers
 from tests.loggers.wandb_server import API_KEY, serving
 from trainkeel.base.faults import Fault
@@ -39,7 +39,8 @@ def alive(process):
 
 @needs("tensorboard")
 def test_each_tracker_has_one_curve_after_a_kill_with_no_api_key(tmp_path, server):
-    run = Run(tmp_path / "my run", *TINY, *SECRETS, "logger=[wandb,tensorboard,csv]")
+    named = [f"logger.wandb.{key}={key[0]}" for key in ("project", "entity", "name", "group")]
+    run = Run(tmp_path / "my run", *PLAIN, *SECRETS, "logger=[wandb,tensorboard,csv]", *named)
     env = server.environment(tmp_path, key="")
     with run.start(fault=Fault("hang", "step", 29), env=env) as job:
         job.until(lambda: "wandb sync" in job.output and 20 in run.checkpoints)
@@ -67,8 +68,10 @@ def test_each_tracker_has_one_curve_after_a_kill_with_no_api_key(tmp_path, serve
 
     opened = next(r.run for r in readers.wandb_records(offline) if r.HasField("run"))
     config = {item.key: json.loads(item.value_json) for item in opened.config.update}
-    assert config["model"]["hidden"] == [24, 12] and "${" not in json.dumps(config)
+    assert config["model"]["hidden"] == [24, 12]
+    assert config["vars"]["hf_token"].startswith("${oc.env")
     assert (opened.run_id, list(opened.tags)) == (run.result["id"], ["first", "2"])
+    assert [opened.project, opened.entity, opened.display_name, opened.run_group] == list("peng")
     for path, content in run.files().items():
         if {"wandb", "tensorboard"} & set(path.relative_to(run.dir).parts):
             assert b"hidden_1" not in content and b"hidden_2" not in content, path
@@ -81,7 +84,7 @@ def test_each_tracker_has_one_curve_after_a_kill_with_no_api_key(tmp_path, serve
 
 @pytest.mark.services
 def test_the_wandb_server_gets_each_step_once(tmp_path, server):
-    run = Run(tmp_path / "run", *TINY, *SECRETS, "train.log_every=5", "logger=wandb")
+    run = Run(tmp_path / "run", *PLAIN, *SECRETS, "train.log_every=5", "logger=wandb")
     env = server.environment(tmp_path) | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}
     patient = ("logger.wandb.timeout=100", "metric_writer.close_timeout=200")
 
@@ -121,7 +124,7 @@ def test_a_failure_reaches_wandb_and_doubles_nothing(tmp_path, server):
 
 def test_wandb_goes_offline_when_its_server_is_down(tmp_path, server):
     server.down = True
-    run = Run(tmp_path / "run", *TINY, "logger=wandb", "logger.wandb.timeout=3")
+    run = Run(tmp_path / "run", *PLAIN, "logger=wandb", "logger.wandb.timeout=3")
     output = run.train("metric_writer.close_timeout=200", env=server.environment(tmp_path)).output
     assert server.bodies and "can't open the run" in output
     rows = readers.wandb_rows(folder_to_sync(output))
@@ -148,7 +151,7 @@ logger.close("finished")
 
 
 @pytest.mark.services
-def test_an_outage_holds_nothing_up_and_the_printed_command_mends_it(tmp_path, server):
+def test_an_outage_holds_nothing_up_and_the_printed_command_fixes_it(tmp_path, server):
     env = server.environment(tmp_path) | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}
     rows = [{"step": step, "loss": 1 / step} for step in (1, 2, 3, 4)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -213,7 +216,7 @@ from trainkeel.loggers.tensorboard import TensorBoardLogger
 from trainkeel.loggers.wandb import WandbLogger
 from trainkeel.stats import Histogram, Image, Text
 
-for logger in (TensorBoardLogger(), WandbLogger()):
+for logger in (TensorBoardLogger(), WandbLogger(mode="offline")):
     logger.start(RunInfo(Path(sys.argv[1]), "abc", sweep="/sweeps/widths"))
     logger.write(3, {
         "loss": 0.25,
@@ -236,7 +239,8 @@ def test_images_histograms_and_text_arrive_without_tensorflow(tmp_path):
     def red(file):
         return np.asarray(PIL.Image.open(file))[..., 0].tolist()
 
-    assert python("-c", MEDIA, tmp_path).output.count("wrong can't be shown") == 2
+    output = python("-c", MEDIA, tmp_path, env={"WANDB_MODE": "disabled"}).output  # `mode` wins
+    assert output.count("wrong can't be shown") == 2
     board = {tag: v for (step, tag), v in readers.tensorboard_values(tmp_path) if step == 3}
     assert board["loss"].simple_value == 0.25
     assert red(io.BytesIO(board["image"].image.encoded_image_string)) == [[0, 51], [255, 153]]

@@ -11,7 +11,7 @@ pytestmark = only_upstream
 
 OWN = {
     "jax": {"jax", "flax", "optax", "orbax-checkpoint"},
-    "torch": {"torch"},
+    "torch": {"torch", "peft", "timm"},  # which would bring it back
     "kauldron": {"kauldron"},
 }
 COMPOSE_EVERY_OPTION = """
@@ -54,15 +54,13 @@ def test_a_fork_is_renamed_and_keeps_only_its_backends(keep, kept, checkout, ups
     assert checkout.files("src/trainkeel") == upstream.files("src/trainkeel")
     assert {path.name for path in checkout.path.glob("src/*")} == {"trainkeel", "zebra_finch"}
     assert "tests/zebra_finch/test_models.py" in files
-    mentions = {name for name, text in files.items() if re.search(rb"\bstarter\b", text)}
-    assert {name for name in mentions if "fork" not in name} == set()
     assert tomllib.loads(checkout.read("pyproject.toml"))["project"]["name"] == "zebra-finch"
     assert checkout.read("README.md").startswith("# zebra-finch\n")
     assert set(re.findall(r"\]\((.*?)\)", checkout.read("README.md"))) <= set(files)
 
     assert sorted(path.stem for path in checkout.path.glob("conf/backend/*")) == kept
     plain, extras = requirements(checkout)
-    assert OWN[kept[0]] <= plain
+    assert OWN[kept[0]] - {"peft", "timm"} <= plain
     conda = str(yaml.safe_load(checkout.read("environment.yml")))
     for backend, packages in OWN.items():
         assert (plain | extras) & packages == (packages if backend in kept else set())
@@ -71,6 +69,18 @@ def test_a_fork_is_renamed_and_keeps_only_its_backends(keep, kept, checkout, ups
             assert not list(checkout.path.glob(f"src/zebra_finch/{backend}"))
             assert not list(checkout.path.glob(f"examples/{backend}"))
 
+    # Nothing that the fork must import, to run or to collect its tests, imports what is gone.
+    for backend in OWN.keys() - kept:
+        importing = rf"(?m)^(from|import) (zebra_finch\.)?{backend}\b".encode()
+        loaded = (name for name in files if re.fullmatch(r"(src/zebra|.*/test)_.*\.py", name))
+        unguarded = {name: files[name].partition(b"importorskip")[0] for name in loaded}
+        assert [name for name, text in unguarded.items() if re.search(importing, text)] == []
+
+    mentions = {name for name, text in files.items() if re.search(rb"\bstarter\b", text)}
+    assert {name for name in mentions if "fork" not in name} == set()
+
+    if len(kept) > 1:
+        return  # these keep all the configs of a fork with one backend
     targets = checkout.run(sys.executable, "-c", COMPOSE_EVERY_OPTION, env={"PYTHONPATH": "src"})
     assert f"zebra_finch.{kept[0]}.mlp.MLP" in targets
     for module in set(re.findall(r"(?m)^(zebra_finch.*)\.\w+$", targets)):
@@ -82,6 +92,7 @@ def test_configs_go_with_the_backend_that_they_are_bound_to(checkout):
         "conf/task/marked.yaml": "_target_: other.Task\n_framework_: torch\n",
         "conf/data/needy.yaml": "_target_: other.data\n_needs_:\n  torch: torch\n",
         "conf/model/own.yaml": "_target_: starter.torch.own.Model\n",
+        "conf/model/one.yaml": "_target_: starter.${backend.framework}.gan.Generator\n",
         "conf/model/wider.yaml": "defaults: [own, _self_]\nwidth: 2\n",
         "conf/experiment/deep/er.yaml": "defaults:\n- override /model: wider\n",
     }
@@ -139,15 +150,13 @@ def test_bad_arguments_are_refused_and_change_nothing(checkout):
     assert checkout.files() == before
 
 
-@pytest.mark.parametrize("name", ["train.py", "notes.txt"])
-def test_a_dirty_tree_is_refused(name, checkout):
-    checkout.write(name, "my work")
-    before = checkout.files()
-    assert f"uncommitted changes ({name})" in checkout.run("make", "fork", "NAME=mine", code=2)
-    assert checkout.files() == before
-
-
-def test_a_second_fork_is_refused(checkout):
+def test_a_dirty_tree_and_a_second_fork_are_refused(checkout):
+    for name in ("train.py", "notes.txt"):
+        checkout.write(name, "my work")
+        before = checkout.files()
+        assert f"uncommitted changes ({name})" in checkout.run("make", "fork", "NAME=mine", code=2)
+        assert checkout.files() == before
+        checkout.commit("My work")
     checkout.run("make", "fork", "NAME=first")
     checkout.commit("Start")
     assert "a fork already" in checkout.run("make", "fork", "NAME=second", code=2)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.harness import TINY, Run, needs, python
 from tests.report.folders import Page, attempt, csv_rows, make_run, noisy_rows, write
+from trainkeel import UsageError
 from trainkeel.base.faults import Fault
 from trainkeel.report.command import main
 from trainkeel.report.runs import Curve, read_curves
@@ -158,10 +159,11 @@ def test_curves_skip_gaps_and_a_line_being_written(tmp_path):
     assert (list(short.steps), list(short.values)) == ([0.5, 2.5, 4], [2, 6, 9])
 
 
-def test_bad_input_gets_a_short_message(tmp_path, capsys, monkeypatch):
+def test_bad_input_gets_a_short_message(tmp_path, monkeypatch):
     def refusal(*args):
-        assert main([*map(str, args)]) == 2
-        (line,) = capsys.readouterr().err.splitlines()
+        with pytest.raises(UsageError) as caught:
+            main([*map(str, args)])
+        (line,) = str(caught.value).splitlines()
         return line
 
     run = make_run(tmp_path / "sweep" / "run")

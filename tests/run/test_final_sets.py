@@ -128,7 +128,7 @@ def test_refusals(override, message, tmp_path):
 def test_reports_name_the_step(shared_run, tmp_path):
     from trainkeel.report import tables
     from trainkeel.report.runs import read_run
-    from trainkeel.report.sweep import Sweep
+    from trainkeel.report.tables import Sweep
 
     run = shared_run(*SMALL_STEPS, "cluster.processes=1")
     loss, read = run.result["final"]["metrics"]["eval/test/loss"], read_run(run.dir)

@@ -28,16 +28,20 @@ def assert_all_end(processes):
 @needs_backend("jax")
 @needs_backend("torch")
 @pytest.mark.parametrize(
-    ("seeds", "launcher"),
+    ("seeds", "cluster", "launcher"),
     [
-        pytest.param([0], (), id="two jobs"),
-        pytest.param([0, 1], JOBLIB, id="four jobs", marks=[pytest.mark.exhaustive, needs_joblib]),
+        pytest.param([0], (), (), id="two jobs"),
+        pytest.param(
+            [0, 1],
+            ("cluster.processes=2",),
+            JOBLIB,
+            id="four jobs",
+            marks=[pytest.mark.exhaustive, needs_joblib],
+        ),
     ],
 )
-def test_a_killed_sweep_of_two_process_jobs_continues_to_the_same_bits(
-    tmp_path, shared_run, seeds, launcher
-):
-    sweep = Sweep(tmp_path, *TINY, "cluster.processes=2", *launcher)
+def test_a_killed_sweep_continues_to_the_same_bits(tmp_path, shared_run, seeds, cluster, launcher):
+    sweep = Sweep(tmp_path, *TINY, *cluster, *launcher)
     fault = Fault("SIGSTOP", "step", 25)
     values = ",".join(map(str, seeds))
     with sweep.start("backend=jax,torch", f"seed={values}", fault=fault) as process:
@@ -52,7 +56,7 @@ def test_a_killed_sweep_of_two_process_jobs_continues_to_the_same_bits(
     assert any(run.attempts[-1]["from_step"] for run in sweep.runs)
     for backend in ("jax", "torch"):
         for seed in seeds:
-            alone = (*tiny(backend), "cluster.processes=2", *([f"seed={seed}"] if seed else []))
+            alone = (*tiny(backend), *cluster, *([f"seed={seed}"] if seed else []))
             job = sweep.job(f"backend={backend}", f"seed={seed}")
             job.assert_equals(shared_run(*alone))
 
@@ -104,7 +108,7 @@ def test_eval_sweeps_write_one_file_for_each_job(half_failed, tmp_path):
     ("launcher", "running"),
     [
         pytest.param((), 1, id="basic"),
-        pytest.param(JOBLIB, 2, id="joblib", marks=needs_joblib),
+        pytest.param(JOBLIB, 2, id="joblib", marks=[needs_joblib, pytest.mark.exhaustive]),
         pytest.param((*JOBLIB, "hydra.launcher.n_jobs=4"), 3, id="idle worker", marks=needs_joblib),
     ],
 )

@@ -2,7 +2,7 @@ import random
 import re
 
 from trainkeel.config.compose import quote
-from trainkeel.sweep.folders import folder_name, identity
+from trainkeel.sweep.job import folder_name, identity
 
 ODD = [
     "",

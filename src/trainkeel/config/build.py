@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.base.errors import UsageError, causes, did_you_mean
 from trainkeel.base.tree import children, leaves, map_leaves
 from trainkeel.config.keys import DIRECTIVES
 from trainkeel.config.secrets import reveal
@@ -121,7 +121,7 @@ def _prepare(key: str, node: dict[str, Any]) -> Factory:
     except (ImportError, ValueError) as error:
         root = error.__cause__ or error
         if isinstance(root, ModuleNotFoundError) and root.name == node["_target_"]:
-            root = root.__context__ or root  # the module is there, and lacks that attribute
+            *_, root = causes(error)  # the module is there, and lacks that attribute
         raise UsageError(f"Can't load {key}._target_={node['_target_']}: {root}") from None
     args = node.get("_args_", [])
     keywords = {name: value for name, value in node.items() if name not in DIRECTIVES}

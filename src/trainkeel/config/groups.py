@@ -23,7 +23,7 @@ class Group:
         return len(shape) in ndims and any(fnmatchcase(name, glob) for glob in globs)
 
     def inherited(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Those of a task's arguments to `setup.optimizer` that apply to this group."""
+        """Returns the task's arguments to `setup.optimizer` that apply to this group."""
         own = self.settings.model_fields_set
         takes = self.make.takes if "_target_" in own else keys
         return {key: value for key, value in keys.items() if key in takes and key not in own}
@@ -76,7 +76,7 @@ class Groups:
 
 
 def _group(name: str, settings: schema.Group, base: dict[str, Any], offered: Any) -> Group:
-    """It has the optimizer's keys. With another `_target_`, it has those that this one takes."""
+    """A group inherits the optimizer's keys, or with another `_target_`, the ones that it takes."""
     key = f"optimizer.groups.{name}"
     own = settings.model_dump(exclude_unset=True, exclude={"match", "ndim", "frozen"})
     if own.get("_target_", base["_target_"]) != base["_target_"]:

@@ -40,6 +40,10 @@ def make_absolute(
     return map_leaves(absolute, config), used
 
 
+def from_here(config: dict[str, Any]) -> dict[str, Any]:
+    return make_absolute(config, lambda *_: [os.getcwd()])[0]
+
+
 def anchor_for_training(config: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     """A path that a run was started with is sought first where it was then."""
     here, given = os.getcwd(), config["run"].get("paths_from")

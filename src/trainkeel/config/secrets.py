@@ -2,13 +2,15 @@
 
 A reference is to a secret if the variable's name says so, or that of a key which uses it. A secret
 that is typed, on the command line or in a file, is moved to the environment before Hydra sees it.
+Under a vague name, such as `key`, it may be a setting, so its variable's name ends in a checksum.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -27,6 +29,7 @@ _WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+), *(?!null\})['"]?([^{}'"\\]+)['
 _VARIABLE = re.compile(r"oc\.env\s*:\s*['\"]?(\w+)")
 _STAND_IN = re.compile(r"TRAINKEELENV\d+X")  # reads as plain text wherever a reference may stand
 STORED = "TRAINKEEL_SECRET"  # begins the name of each variable that holds a typed secret
+_CHECKSUM = re.compile(rf"{STORED}_\w+__([0-9A-F]{{4}})\b")
 
 Use = tuple[KeyPath, str]  # where a reference is written, and its text
 
@@ -40,9 +43,9 @@ def store_secrets(tree: Any, origin: str) -> Any:
     def store(path: KeyPath, value: Any) -> Any:
         key, numbers = _key(path), count()
 
-        def reference(secret: str) -> str:
+        def reference(secret: str, vague: bool = False) -> str:
             number = next(numbers)  # a text may hold several
-            return _store(secret, (origin, *path, number) if number else (origin, *path))
+            return _store(secret, (origin, *path, number) if number else (origin, *path), vague)
 
         def without_default(match: re.Match[str]) -> str:
             if not (is_secret_value(key, match[2]) or is_secret_value(match[1], match[2])):
@@ -50,7 +53,7 @@ def store_secrets(tree: Any, origin: str) -> Any:
             return f"${{oc.env:{match[1]}}}" if match[1] in os.environ else reference(match[2])
 
         if _is_typed_secret(key, value):
-            text = reference(str(value))
+            text = reference(str(value), vague=not is_secret_value(key, "word"))
             return text if isinstance(value, str) else f"${{oc.decode:{text}}}"
         if not isinstance(value, str):
             return value
@@ -125,10 +128,16 @@ def holds_secret(value: Any) -> bool:
 
 
 def same_but_for_secrets(old: Any, new: Any) -> bool:
-    """A reference matches any text, since a secret may change or be given another way."""
+    """A reference matches any text, since a secret may change or be given another way.
+
+    One with a checksum matches only a reference that has the same checksum, or none.
+    """
 
     def matches(pattern: Any, other: Any) -> bool:
         if not holds_secret(pattern):
+            return False
+        mine, theirs = _CHECKSUM.findall(pattern), _CHECKSUM.findall(str(other))
+        if mine and not (holds_secret(other) and theirs in (mine, [])):
             return False
         around = ".*".join(map(re.escape, REFERENCE.split(pattern)))
         return re.fullmatch(around, str(other), re.DOTALL) is not None
@@ -155,14 +164,20 @@ def _is_typed_secret(key: str, value: Any) -> bool:
     return is_literal and is_secret_value(key, value)
 
 
-def _store(secret: str, place: KeyPath) -> str:
+def _store(secret: str, place: KeyPath, vague: bool = False) -> str:
     """Returns a reference to it. One that the shell has expanded keeps the user's variable."""
-    own = re.sub(r"\W+", "_", "_".join([STORED, *map(str, place)]), flags=re.ASCII).upper()
+    own = re.sub(r"[\W_]+", "_", "_".join([STORED, *map(str, place)]), flags=re.ASCII).upper()
     users = (k for k, v in os.environ.items() if v == secret and not k.startswith(STORED))
-    name = next(filter(is_secret, users), re.sub("_+", "_", own))
+    name = next(filter(is_secret, users), f"{own}__{_checksum(secret)}" if vague else own)
     os.environ[name] = secret
     secrecy.hide_variable(name)
     return f"${{oc.env:{name}}}"
+
+
+@cache
+def _checksum(secret: str) -> str:
+    """Has 16 bits and is slow to compute, so that it shows a change but can't identify a secret."""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(secret), b"trainkeel", 50_000, 2).hex().upper()
 
 
 def _secret_uses(config: DictConfig) -> set[Use]:
@@ -222,6 +237,9 @@ def _read(reference: str) -> Any:
     variables = _VARIABLE.findall(reference)
     for name in variables:
         secrecy.hide_variable(name)
+        saved = _CHECKSUM.match(name)
+        if saved and name in os.environ and saved[1] != _checksum(os.environ[name]):
+            raise UsageError(f"{name} isn't what the run had. To change it, give its key instead.")
     try:
         return OmegaConf.create({"value": reference}).value
     except OmegaConfBaseException:

@@ -35,11 +35,6 @@ from trainkeel.config.job import Job
 from trainkeel.config.keys import flatten, lookup
 from trainkeel.config.schema import BY_KIND, Config
 from trainkeel.config.secrets import holds_secret, names_a_secret
-from trainkeel.run import migrate
-
-
-def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
-    return train_arguments(args) if kind == "train" else eval_arguments(args, conf)
 
 
 def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
@@ -66,8 +61,8 @@ def train_arguments(args: list[str]) -> list[str]:
     return store_typed_secrets(quote_paths(_with_one_run_dir(args)))
 
 
-def eval_arguments(args: list[str], conf: Path) -> list[str]:
-    """Lets any key through Hydra: which keys exist depends on the run's saved config."""
+def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
+    """An evaluation lets any key through Hydra, since its keys are those of the run's config."""
 
     def let_through(arg: str) -> str:
         match = OVERRIDE.fullmatch(arg)
@@ -75,7 +70,7 @@ def eval_arguments(args: list[str], conf: Path) -> list[str]:
             return arg
         return arg if "~" in match["prefix"] else f"++{arg.lstrip('+')}"
 
-    return [let_through(arg) for arg in train_arguments(args)]
+    return [arg if kind == "train" else let_through(arg) for arg in train_arguments(args)]
 
 
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
@@ -128,6 +123,8 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
 
 def saved_config(folder: Path) -> dict[str, Any]:
     """The run's config. It is empty if missing or damaged, which the job itself reports."""
+    from trainkeel.run import migrate  # which loads NumPy
+
     with suppress(OSError, ValueError, yaml.YAMLError, OmegaConfBaseException):
         saved: Any = OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"), resolve=True)
         if isinstance(saved, dict) and isinstance(saved.get("run"), dict):
@@ -160,8 +157,7 @@ def _check_processes(config: dict[str, Any]) -> None:
 
 
 def _warn_of_ambiguous_paths(given: dict[str, Any], absolute: dict[str, Any]) -> None:
-    from_here, _ = paths.make_absolute(given, lambda *_: [os.getcwd()])
-    for key, value in flatten(from_here).items():
+    for key, value in flatten(paths.from_here(given)).items():
         if value not in (lookup(given, key), taken := lookup(absolute, key)):
             _warn(f"{key} means {taken}, as when the run began, and not {value}.")
 
@@ -207,9 +203,7 @@ def _run_to_evaluate(named: object, url: str | None) -> Path:
     from trainkeel.remote.mirror import fetch_records
 
     refuse_credentials(url)
-    url = paths.make_absolute({"run": {"remote": url}}, lambda *_: [os.getcwd()])[0]["run"][
-        "remote"
-    ]
+    url = paths.from_here({"run": {"remote": url}})["run"]["remote"]
     cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
     folder = Path(local_path(str(named or cached)))
     if not named or not any(folder.glob("[!.]*")):

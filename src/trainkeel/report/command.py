@@ -6,12 +6,11 @@ import os
 import sys
 from pathlib import Path
 
-from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError
+from trainkeel.base.errors import FINISHED, UsageError
 from trainkeel.base.files import write_atomically
 from trainkeel.loggers.csv import csv_line
 from trainkeel.report import tables
 from trainkeel.report.runs import is_run, read_run, read_sweep
-from trainkeel.report.sweep import Sweep
 
 
 def main(args: list[str]) -> int:
@@ -22,11 +21,7 @@ def main(args: list[str]) -> int:
     parser.add_argument("dir", metavar="DIR", help="a run folder, or a folder of them")
     parser.add_argument("-o", "--output", metavar="FOLDER", help="where to write; by default DIR")
     chosen = parser.parse_args(args)
-    try:
-        report(_absolute(chosen.dir), _absolute(chosen.output or chosen.dir))
-    except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return BAD_INPUT
+    report(_absolute(chosen.dir), _absolute(chosen.output or chosen.dir))
     return FINISHED
 
 
@@ -65,7 +60,7 @@ def report(folder: Path, output: Path) -> None:
     print(f"Wrote {output / 'report.html'} and report.csv")
 
 
-def _read(folder: Path) -> Sweep:
+def _read(folder: Path) -> tables.Sweep:
     """A run is read as a sweep of one."""
     try:
         runs = [read_run(folder)] if is_run(folder) else read_sweep(folder)
@@ -77,7 +72,7 @@ def _read(folder: Path) -> Sweep:
         )
         fix = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
         raise UsageError(f"{folder} isn't a run, and holds none. {fix}")
-    return Sweep(runs)
+    return tables.Sweep(runs)
 
 
 def _absolute(path: str) -> Path:

@@ -1,7 +1,11 @@
-"""The report as one HTML file, with no scripts and nothing to fetch."""
+"""The report as one HTML file, with no scripts and nothing to fetch.
+
+Charts are PNG, whose size doesn't grow with the data. Users' text stays outside them, in the HTML.
+"""
 
 import base64
 import html
+import io
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
@@ -9,23 +13,36 @@ from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trainkeel.loggers.console import number
-from trainkeel.report import charts, tables
-from trainkeel.report.runs import POINTS_IN_A_SWEEP, Run, confusions, parent_curves
-from trainkeel.report.sweep import Sweep
+from trainkeel.report import tables
+from trainkeel.report.runs import POINTS_IN_A_SWEEP, Curve, Run, confusions, parent_curves
+from trainkeel.report.tables import Sweep
 
 MOST_CHARTS = 24
 MOST_CLASSES_IN_A_TABLE = 30
 MOST_MISTAKES = 10
+COLORS = ("#2a6fdb", "#e8710a", "#1a9e6c", "#c2379b", "#7a4fd6", "#12a5c2", "#8a5a2b", "#b3a100")
+GREY, RED = "#b8bec7", "#d62f2f"
+DOTS_UP_TO = 30  # points, so that a curve with one shows
+LOG_SCALE_FROM = 30  # times between a loss's largest and least values
 
-_TIME_COLORS = dict(
-    zip(
-        tables.KINDS,
-        ("#8a93a3", "#7a4fd6", "#e8710a", "#1a9e6c", "#2a6fdb", "#12a5c2", charts.RED, charts.GREY),
-        strict=True,
-    )
-)
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "xtick.color": "#596273",
+    "ytick.color": "#596273",
+    "grid.color": "#eceef2",
+    "agg.path.chunksize": 10_000,
+}
+_TIME_COLORS = ("#8a93a3", "#7a4fd6", "#e8710a", "#1a9e6c", "#2a6fdb", "#12a5c2", RED, GREY)
 
 
 class Html(str):
@@ -41,9 +58,9 @@ def tag(name: str, /, *children: Any, **attributes: str) -> Html:
 def run_page(run: Run) -> str:
     restarts = [a["from_step"] for a in run.attempts[1:] if a.get("from_step") is not None]
     shown, rest = _charted(run.curves)
-    drawn = [(parent_curves(run), charts.GREY), (run.curves, charts.COLORS[0])]
+    drawn = [(parent_curves(run), GREY), (run.curves, COLORS[0])]
     plots = [
-        (key, charts.lines(key, [(c[key], color) for c, color in drawn if key in c], restarts))
+        (key, _chart(key, [(c[key], color) for c, color in drawn if key in c], restarts))
         for key in shown
     ]
     marked = "By step. A dashed line marks where an attempt resumed." if restarts else "By step."
@@ -61,13 +78,13 @@ def run_page(run: Run) -> str:
 
 
 def sweep_page(name: str, sweep: Sweep) -> str:
-    colors = chain(charts.COLORS, repeat(charts.GREY))
+    colors = chain(COLORS, repeat(GREY))
     colored = list(zip(sweep.groups, colors, strict=False))
     runs = [(run, color) for group, color in colored for run in group.runs]
     keys = dict.fromkeys(key for run in sweep.runs for key in run.curves)
     shown, rest = _charted(k for k in keys if not k.startswith("perf/") or "per_second" in k)
     plots = [
-        (key, charts.lines(key, [(run.curves[key], c) for run, c in runs if key in run.curves]))
+        (key, _chart(key, [(run.curves[key], c) for run, c in runs if key in run.curves]))
         for key in shown
     ]
     seeds = zip(colored, tables.seeds_table(sweep), strict=True)
@@ -102,7 +119,7 @@ def _time(run: Run) -> list[Html]:
     if not (whole := sum(seconds.values())):
         return []
     bar, legend = [], []
-    for kind, color in _TIME_COLORS.items():
+    for kind, color in zip(tables.KINDS, _TIME_COLORS, strict=True):
         share = seconds[kind] / whole
         bar.append(tag("span", style=f"width:{share:.3%};background:{color}", title=kind))
         legend.append(tag("span", _swatch(color), f" {kind} {share:.1%}"))
@@ -146,14 +163,14 @@ def _confusions(run: Run) -> list[Html]:
         if len(counts) <= MOST_CLASSES_IN_A_TABLE:
             parts.append(_matrix(names, counts, shares))
         else:
-            picture = tag("figure", _image(charts.heatmap(shares), key))
+            picture = tag("figure", _image(_heatmap(shares), key))
             parts.append(tag("div", picture, _mistakes(names, counts), class_="charts"))
     return parts
 
 
 def _matrix(names: Sequence[Any], counts: np.ndarray, shares: np.ndarray) -> Html:
     def cell(count: int, share: float) -> Html:
-        ink = "#fff" if share > 0.6 else "inherit" if count else charts.GREY
+        ink = "#fff" if share > 0.6 else "inherit" if count else GREY
         return tag("td", count, style=f"background:rgb(42 111 219/{share**0.5:.2f});color:{ink}")
 
     upright = "upright" if any(len(str(name)) > 3 for name in names) else ""
@@ -208,3 +225,44 @@ def _swatch(color: str) -> Html:
 
 def _note(text: str) -> Html:
     return tag("p", text, class_="note")
+
+
+def _chart(name: str, curves: Sequence[tuple[Curve, str]], restarts: Sequence[int] = ()) -> bytes:
+    """Each curve in its color, the first on top, and a dashed line at each restart."""
+    with rc_context(_STYLE):
+        axes = _axes(3.8, 2.3)
+        curves = curves[::-1]
+        points = [np.column_stack([curve.steps, curve.values]) for curve, _ in curves]
+        axes.add_collection(LineCollection(points, colors=[c for _, c in curves], linewidths=1.1))
+        for curve, color in curves:
+            if len(curve.steps) <= DOTS_UP_TO:
+                axes.plot(curve.steps, curve.values, "o", color=color, ms=2)
+        for step in restarts:
+            axes.axvline(step, color=RED, lw=0.8, ls="--")
+        values = np.concatenate([curve.values for curve, _ in curves])
+        if "loss" in name and 0 < values.min() < values.max() / LOG_SCALE_FROM:
+            axes.set_yscale("log")
+        elif np.abs(values).max() >= 10_000:
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.autoscale()
+        axes.grid()
+        return _png(axes)
+
+
+def _heatmap(shares: np.ndarray) -> bytes:
+    with rc_context(_STYLE):
+        axes = _axes(3.8, 3.6)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        return _png(axes)
+
+
+def _axes(width: float, height: float) -> Axes:
+    return Figure((width, height)).add_axes((0.15, 0.11, 0.81, 0.83))
+
+
+def _png(axes: Axes) -> bytes:
+    content = io.BytesIO()
+    axes.figure.savefig(content, format="png", dpi=200, metadata={"Software": None})  # type: ignore[union-attr]
+    return content.getvalue()

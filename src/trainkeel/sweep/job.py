@@ -1,32 +1,105 @@
-"""One job of a sweep, in whichever process Hydra's launcher gave it."""
+"""One job of a sweep, in whichever process Hydra's launcher gave it.
+
+No two jobs share a folder, a URL or a file. A job's name has its swept values, for people, and then
+a hash that identifies it.
+"""
 
 import json
 import os
+import re
+import secrets
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
-from trainkeel.base.secrecy import filter_output
+from trainkeel.base.errors import (
+    BAD_INPUT,
+    FAILED,
+    FINISHED,
+    PREEMPTED,
+    UsageError,
+    describe,
+)
+from trainkeel.base.files import write_json
+from trainkeel.base.secrecy import filter_output, scrub
 from trainkeel.cluster.placement import find_placement
+from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
-from trainkeel.launch.jobs import make_job, resolved_overrides
+from trainkeel.config.keys import has_role
+from trainkeel.config.schema import UNNAMED
+from trainkeel.launch.jobs import (
+    local_path,
+    make_job,
+    resolved_overrides,
+    short_hash,
+    without_key,
+)
 from trainkeel.launch.launcher import GRACE_SECONDS, handling_signals, launch
+from trainkeel.run import migrate
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import launchers
-from trainkeel.sweep.folders import JobFolder, identity
-from trainkeel.sweep.plan import Sweep
-from trainkeel.sweep.records import Record
 
 POLL_SECONDS = 0.25
 POLL_SECONDS_ON_SLURM = 2.0  # where many ranks share one file server
+LONGEST_VALUE = 32  # in a job's name
+LONGEST_LABEL = 100
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What a sweep decides before its first job, and passes to all of them."""
+
+    kind: str
+    program: list[str]
+    folder: Path
+    varied: frozenset[str]  # the keys that have several values
+    direction: str | None  # in which the sweeper optimises, if it does
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+    import_path: list[str] = field(default_factory=lambda: list(sys.path))
+
+    @property
+    def mailbox(self) -> Path:
+        """Files are the one channel that reaches the jobs under every launcher."""
+        return self.folder / f".launch-{self.token}"
+
+    def error_file(self, number: int) -> Path:
+        return self.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.ended"
+
+    def stop(self) -> None:
+        (self.mailbox / "stop").touch()
+
+    def is_stopping(self) -> bool:
+        return (self.mailbox / "stop").exists()
+
+
+@dataclass
+class Record:
+    """How a job ended. It is in the mailbox for this start's summary, and in .jobs/ for reports."""
+
+    number: int
+    name: str
+    overrides: list[str]
+    status: str = "unfinished"  # or finished, skipped, failed, stopped, not started
+    exit_code: int = FAILED
+    error: str | None = None
+    metric: str | None = None
+    value: float | None = None
+
+    def write(self, sweep: Sweep) -> None:
+        lasting = sweep.folder / ".jobs" / f"{self.name}.json"
+        if self.status == "unfinished":
+            lasting.unlink(missing_ok=True)  # how it last ended no longer holds
+        else:
+            write_json(lasting, asdict(self))
+        write_json(sweep.mailbox / f"{self.number}.json", asdict(self))
 
 
 class Halted(BaseException):
@@ -48,22 +121,25 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
         sys.path[:] = sweep.import_path
     hydra, rank = HydraConfig.get(), find_placement().rank
     values = identity(resolved_overrides(hydra.overrides.task, composed), sweep.varied, sweep.kind)
-    folder = JobFolder.of(sweep, composed, hydra, values)
-    record = Record(hydra.job.num, folder.name, [f"{k}={v}" for k, v in values.items()])
+    subdir = scrub(str(hydra.sweep.subdir), "message")
+    name, folder = _name_and_folder(sweep, composed, subdir, values)
+    record = Record(hydra.job.num, name, [f"{k}={v}" for k, v in values.items()])
 
     received: list[int] = []
     with handling_signals(launchers.submitit_signals() if submitted else (), received.append):
         try:
             job = make_job(sweep.kind, composed, hydra, sweep.program)
-            _run(sweep, folder.apply(job, composed, hydra), record, rank, received)
+            _run(sweep, _in_folder(job, sweep, name, folder, composed), record, rank, received)
         except Exception as error:
             record.status, record.error = "failed", describe(error)
             record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
             print(f"Error: {record.error}", file=sys.stderr)
         if record.status in ("failed", "not started"):
-            _tell_other_tasks(sweep, record)
+            # A rank that ends before it has joined the others would leave them waiting.
+            with suppress(OSError), sweep.error_file(record.number).open("a") as file:
+                file.write("" if file.tell() else record.error or "")
         if rank == 0:
-            record.end(sweep)
+            record.write(sweep)
     if submitted:
         launchers.requeue_or_exit(record.exit_code, [] if sweep.is_stopping() else received, rank)
     if sweep.is_stopping():
@@ -78,7 +154,7 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
         return
     before = _attempts_if_finished(job)
     if rank == 0:
-        record.begin(sweep)
+        record.write(sweep)
     record.exit_code, record.error = _launch(sweep, job, record.number, received)
     record.status = {FINISHED: "finished", PREEMPTED: "stopped"}.get(record.exit_code, "failed")
     if record.exit_code == FINISHED and before and before == _attempts_if_finished(job):
@@ -88,7 +164,7 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
 
 
 def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
-    error_file = _error_file(sweep, number)
+    error_file = sweep.error_file(number)
     with _forwarding_stops(sweep, error_file, received):
         outcome = launch(job, received)
     if outcome.exit_code in (FINISHED, PREEMPTED):
@@ -98,16 +174,6 @@ def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[i
     if not error and find_placement().rank == 0:
         error = "Another task ended without saying why. See the logs in .submitit/."
     return BAD_INPUT if outcome.exit_code == BAD_INPUT else FAILED, error
-
-
-def _tell_other_tasks(sweep: Sweep, record: Record) -> None:
-    """A rank that ends before it has joined the others would leave them waiting."""
-    with suppress(OSError), _error_file(sweep, record.number).open("a") as error_file:
-        error_file.write("" if error_file.tell() else record.error or "")
-
-
-def _error_file(sweep: Sweep, number: int) -> Path:
-    return sweep.mailbox / f"{number}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.ended"
 
 
 @contextmanager
@@ -149,3 +215,71 @@ def _record_metric(sweep: Sweep, job: Job, record: Record) -> None:
                 f"The search would {sweep.direction} {metric}, whose best is its {best['mode']}. "
                 f"Set hydra.sweeper.direction={best['mode']}imize."
             )
+
+
+def _name_and_folder(
+    sweep: Sweep, composed: DictConfig, subdir: str, values: dict[str, str]
+) -> tuple[str, Path]:
+    parent = sweep.folder
+    if sweep.kind == "train":
+        with suppress(Exception):  # a bad run.dir is reported when the job is checked
+            parent = Path(local_path(composed.run.dir or str(parent)))
+    if subdir != ".":
+        return subdir.strip("/").replace("/", "_"), parent / subdir
+    former = _existing_name(migrate.former_job_identity(values), parent)
+    name = former or folder_name(values, sweep.varied, parent)
+    return name, parent if sweep.kind == "train" and "run.dir" in sweep.varied else parent / name
+
+
+def _in_folder(job: Job, sweep: Sweep, name: str, folder: Path, composed: DictConfig) -> Job:
+    """Returns the job as it runs here, with the command that would continue it alone."""
+    config, command, own = job.config, [*job.command, "hydra.mode=RUN"], {}
+    if job.kind == "eval":
+        output = config["output"]
+        written = OmegaConf.to_container(composed).get("output") or ""  # type: ignore[union-attr]
+        if output and any(key != "output" and f"${{{key}}}" not in written for key in sweep.varied):
+            stem, suffix = os.path.splitext(output)
+            output = f"{stem}.{name}{suffix}"
+        config["output"] = own["output"] = output or str(folder / "eval.json")
+    else:
+        config["run"]["dir"] = str(folder)
+        if (url := config["run"]["remote"]) and sweep.varied != {"run.remote"}:
+            config["run"]["remote"] = own["run.remote"] = f"{url.rstrip('/')}/{name}"
+    for key, value in own.items():
+        command = [*without_key(command, key), f"{key}={quote(value)}"]
+    return replace(job, command=command, sweep=str(sweep.folder), named_dir=True)
+
+
+def identity(overrides: Iterable[str], varied: Collection[str], kind: str) -> dict[str, str]:
+    """The overrides that make this job the one it is, sorted by key."""
+    destination = "run.dir" if kind == "train" else "output"
+    values = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
+    return {
+        key: value
+        for key, value in sorted(values.items())
+        if key in varied or not (key == destination or has_role(key, UNNAMED))
+    }
+
+
+def folder_name(values: Mapping[str, str], varied: Collection[str], parent: Path) -> str:
+    """A name that needs no quotes in a shell, a URL or an override."""
+    if earlier := _existing_name(values, parent):
+        return earlier
+    parts = [f"{_sanitized(key)}-{_sanitized(values[key])}" for key in values if key in varied]
+    return ("_".join(parts)[:LONGEST_LABEL] or "job") + _suffix(values)
+
+
+def _existing_name(values: Mapping[str, str], parent: Path) -> str | None:
+    """The name that the job already has, which differs if another key is swept this time."""
+    suffix = _suffix(values)
+    earlier = [*parent.glob(f"*{suffix}"), *parent.glob(f".jobs/*{suffix}.json")]
+    return earlier[0].name.removesuffix(".json") if earlier else None
+
+
+def _suffix(values: Mapping[str, str]) -> str:
+    return f"_{short_hash(*values.items())}"
+
+
+def _sanitized(text: str) -> str:
+    """Keeps the end, which is where paths differ."""
+    return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[-LONGEST_VALUE:].strip(".-")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from trainkeel.backends.kauldron import (
     config_file,
 )
 from trainkeel.backends.kauldron.pipeline import ResumableIterator
+from trainkeel.base import secrecy
 from trainkeel.base.errors import RunError, Stopped, UsageError
 from trainkeel.safety.resumable_pass import EvalContext
 
@@ -287,6 +289,22 @@ def test_overrides_reach_references_and_misspelt_ones_are_refused():
             config_file.override(cfg, key, 5)
     with pytest.raises(UsageError, match=r"Can't set cfg\.seed"):
         config_file.override(cfg, "seed", "three")
+
+
+def test_a_short_secret_and_what_follows_from_it_stay_out_of_the_record(monkeypatch):
+    monkeypatch.setenv("TRAINKEEL_HIDE", "")
+    monkeypatch.setenv("MY_TOKEN", "cat")
+    monkeypatch.setenv("MY_SECRET", "4711")
+    monkeypatch.setattr(secrecy, "_known", {})
+    word, pin = "${oc.env:MY_TOKEN}", "${oc.decode:${oc.env:MY_SECRET}}"
+    cfg = config_file.load("tests/backends/kauldron/sample_config.py")
+    overrides = {"aux": [f"x/{word}"], "num_train_steps": pin, "model.width": 5}
+    concealed = config_file.apply_overrides(cfg, overrides)
+    assert (list(cfg.aux), cfg.num_train_steps) == (["x/cat"], 4711)
+    record = config_file.recorded_settings(cfg) | concealed
+    assert (record["aux.0"], record["schedules.learning_rate.2"]) == (word, pin)
+    assert record["model.width"] == 5 and not re.search(r"\b(cat|4711)\b", str(record))
+    secrecy._pattern.cache_clear()
 
 
 def test_the_drop_ins_resolve_in_a_config_as_the_docs_show(tmp_path):

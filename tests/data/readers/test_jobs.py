@@ -10,7 +10,7 @@ from tests.harness import PLAIN, Run, backends, needs_backend, sampled_on, stric
 from tests.sweep.sweeping import Sweep
 from trainkeel.base.faults import Fault
 from trainkeel.report.runs import read_sweep
-from trainkeel.report.sweep import Sweep as Report
+from trainkeel.report.tables import Sweep as Report
 
 pd = pytest.importorskip("pandas")
 pytest.importorskip("pyarrow")

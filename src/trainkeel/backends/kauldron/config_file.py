@@ -24,8 +24,8 @@ from trainkeel.base.secrecy import scrub
 from trainkeel.base.tree import KeyPath, children, dotted, leaves
 from trainkeel.config.compose import OVERRIDE, default_conf
 from trainkeel.config.job import Job
-from trainkeel.config.keys import differences, flatten, is_under
-from trainkeel.config.secrets import reveal, store_secrets
+from trainkeel.config.keys import differences, flatten, is_under, lookup
+from trainkeel.config.secrets import REFERENCE, holds_secret, reveal, store_secrets
 from trainkeel.engine.session import Session
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def resolve(session: Session) -> ConfigFile:
 
     cfg = load(values["backend.config"])
     notes = [f"cfg.{part} gives way to {what}." for part, what in REPLACED.items() if cfg.get(part)]
-    _apply_overrides(cfg, session, given, values)
+    concealed = apply_overrides(cfg, _overrides(cfg, session.job, given))
     cfg.workdir = str(session.path)
     trainer = kd.konfig.resolve(cfg)
     if type(trainer).train is not kd.train.Trainer.train:
@@ -103,7 +103,7 @@ def resolve(session: Session) -> ConfigFile:
         trainer = trainer.replace(sharding=dataclasses.replace(trainer.sharding, params=rule))
 
     config = _effective_config(session, trainer, given)
-    record = store_secrets(recorded_settings(cfg), "record")
+    record = store_secrets(recorded_settings(cfg) | concealed, "record")
     record = {k: scrub(v, "message") if isinstance(v, str) else v for k, v in record.items()}
     if session.job.kind == "eval" and differences(config["backend"].get("record") or {}, record):
         notes.append("it differs from the one that trained this run.")
@@ -117,16 +117,29 @@ def resolve(session: Session) -> ConfigFile:
     return file
 
 
-def _apply_overrides(cfg: Any, session: Session, given: set[str], values: dict[str, Any]) -> None:
-    own = flatten(session.job.config["backend"].get("cfg") or {})
+def _overrides(cfg: Any, job: Job, given: set[str]) -> dict[str, Any]:
+    """Returns the values for the file's config, by path: the shared keys, and then backend.cfg."""
+    own, shared = flatten(job.config["backend"].get("cfg") or {}), {}
     for key, path in SHARED.items():
-        if key in given and path in own and session.job.kind == "train":
+        if key in given and path in own and job.kind == "train":
             raise UsageError(f"{key} and backend.cfg.{path} set the same thing. Give only one.")
         if key in given:
             wrapped = path.startswith("train_ds.") and "pipeline" in cfg.train_ds
-            override(cfg, path.replace(".", ".pipeline.", wrapped), values[key])
-    for path, value in own.items():
+            shared[path.replace(".", ".pipeline.", wrapped)] = lookup(job.config, key)
+    return shared | own
+
+
+def apply_overrides(cfg: Any, overrides: dict[str, Any]) -> dict[str, str]:
+    """Returns each setting that a secret has changed, with the reference to record in its place."""
+    concealed = {}
+    for path, value in sorted(overrides.items(), key=lambda item: holds_secret(item[1])):
+        before = recorded_settings(cfg) if holds_secret(value) else {}
         override(cfg, path, reveal(value))
+        if reference := REFERENCE.search(str(value)):
+            for key, now in recorded_settings(cfg).items():
+                if is_under(key, [path]) or repr(now) != repr(before.get(key)):
+                    concealed[key] = reference[0]
+    return concealed
 
 
 def _effective_config(
@@ -225,7 +238,7 @@ def override(cfg: kd.konfig.ConfigDict, key: str, value: Any) -> None:
         _check_known(node, last, key, new=True)
         node[last] = value
     except (TypeError, KeyError, IndexError, ValueError) as error:
-        raise UsageError(f"Can't set cfg.{key}={value!r}: {describe(error)}") from None
+        raise UsageError(f"Can't set cfg.{key}: {describe(error)}") from None
 
 
 def recorded_settings(cfg: kd.konfig.ConfigDict) -> dict[str, Any]:

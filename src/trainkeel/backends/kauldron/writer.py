@@ -14,8 +14,8 @@ from kauldron.train.metric_writer import NoopWriter, WriterBase
 
 from trainkeel.backends.jax.arrays import named
 from trainkeel.backends.jax.distributed import connect
+from trainkeel.cluster.merging import fetch
 from trainkeel.cluster.peers import Peers
-from trainkeel.cluster.shards import fetch
 from trainkeel.engine.session import Session
 from trainkeel.stats import Histogram, Image, Text
 
