@@ -1,6 +1,7 @@
 """A secret, typed or from the environment, reaches its target and nothing else, and may change."""
 
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -232,6 +233,11 @@ def test_a_printed_config_has_references():
     env = {"PLAIN": "abc"}
     output = python("train.py", *PLAIN, *args, "--cfg", "job", "--resolve", env=env).output
     assert "token: ${oc.env:PLAIN}" in output and "abc" not in output and MADE_UP not in output
+
+
+def test_a_librarys_log_loses_its_colors_and_shows_other_codes_as_text():
+    fields = "library", logging.INFO, "", 0, "\x1b[1mbold\x1b[0m\x1b[2J", (), None
+    assert secrecy._filtered_record(logging.LogRecord, *fields).getMessage() == r"bold\x1b[2J"
 
 
 @pytest.mark.slow

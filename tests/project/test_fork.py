@@ -24,8 +24,8 @@ with hydra.initialize_config_dir(str(conf), version_base="1.3"):
     for group in ("backend", "model", "task", "experiment"):
         for path in conf.glob(f"{group}/*.yaml"):
             config = hydra.compose("train", [f"{group}={path.stem}"])
-            for _, node in nodes(OmegaConf.to_container(config, resolve=True)):
-                print(node.get("_target_"))
+            for key, _ in nodes(OmegaConf.to_container(config)):
+                print(OmegaConf.select(config, f"{key}._target_".lstrip(".")))
 """
 
 

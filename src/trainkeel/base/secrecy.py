@@ -177,7 +177,8 @@ def _filtered_record(
     except Exception:  # a bad format, which a handler will report
         return record
     ours = str(record.name).startswith("trainkeel.")
-    if (filtered := printable(scrub(message, "message" if ours else "any"))) != message:
+    plain = message if ours else re.sub(r"\x1b\[[0-9;]*m", "", message)  # a library's colors
+    if (filtered := printable(scrub(plain, "message" if ours else "any"))) != message:
         record.msg, record.args = filtered, ()
     if record.exc_info:
         lines = traceback.format_exception(*record.exc_info)

@@ -9,11 +9,13 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+import yaml
 from hydra.utils import get_object
 from pydantic import PositiveInt
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
+from trainkeel.config.compose import default_conf
 from trainkeel.data.cache import cached
 from trainkeel.data.fingerprint import fingerprint_files
 from trainkeel.data.readers.decoding import encodings, is_jsonl, read_text
@@ -22,6 +24,9 @@ from trainkeel.data.source import Batch, Data
 
 log = logging.getLogger(__name__)
 
+# The reader of documents is in the project's own package, which a fork renames along with conf/.
+_CONF = default_conf() / "data" / "text.yaml"
+_DOCUMENTS = yaml.safe_load(_CONF.read_bytes()).get("documents", "") if _CONF.exists() else ""
 _CACHE_FORMAT = 2
 _PIECES_AT_A_TIME = 16
 _LAST_WORD_END = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -37,7 +42,7 @@ def text(
     encoding: str | None = None,
     column: str | None = "text",
     mask_documents: bool = False,
-    documents: str = "starter.data.documents.Documents",
+    documents: str = _DOCUMENTS,
     derived: dict[str, Any] | None = None,
     previous: dict[str, Any] | None = None,
 ) -> Data:
