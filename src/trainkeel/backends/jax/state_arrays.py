@@ -1,1 +1,0 @@
-from trainkeel.backends.jax.arrays import JaxArrays as JaxArrays

@@ -1,1 +1,0 @@
-from trainkeel.cluster.merging import fetch as fetch
