@@ -7,12 +7,12 @@ defaults:
   - override /hooks: ema
 
 train:
-  steps: 1000
+  steps: 1500
   batch_size: 32
   log_every: 100
   clip_norm: 1.0
   monitor: eval/ema/loss
 optimizer:
-  lr: 0.01
+  lr: 0.007
 evaluator:
-  every: 250
+  every: 500

@@ -2,7 +2,7 @@
 _target_: starter.torch.grpo.GRPO
 _framework_: torch
 _needs_: {transformers: transformers}
-tokenizer: ${data.tokenizer}
+tokenizer: ${oc.select:data.tokenizer,null}
 reward: # a function of a completion and its prompt's line. Further arguments go beside _target_
   _target_: starter.rewards.right_number
   _partial_: true

@@ -2,6 +2,6 @@
 _target_: starter.torch.seq2seq.Seq2Seq
 _framework_: torch
 _needs_: {transformers: transformers}
-tokenizer: ${data.tokenizer}
+tokenizer: ${oc.select:data.tokenizer,null}
 max_new_tokens: 128 # the most that it writes for a prompt
 num_beams: 1

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 IGNORED = -100
 Record = dict[str, Any]
 Example = dict[str, np.ndarray]
+Placed = list[tuple[str, Example]]  # each with its place in the files
 
 
 def prompts(
@@ -57,7 +58,7 @@ def prompts(
         name: _read(some, encodings_of(some, encoding, learnt), encode, seq_len)
         for name, some in files.items()
     }
-    cut = [at for some in found.values() for at in some if len(some[at]["inputs"]) == seq_len]
+    cut = [at for some in found.values() for at, e in some if len(e["inputs"]) == seq_len]
     if form == "seq2seq" and cut:
         log.warning(f"{len(cut):,} prompts are cut at data.seq_len={seq_len}, as {cut[0]} is.")
     if len(found) == 1:
@@ -70,9 +71,8 @@ def prompts(
 class Examples:
     uses_rng = False  # so it may be read beside the steps
 
-    def __init__(self, examples: dict[str, Example], max_length: int) -> None:
-        """`examples` are keyed by their places in the files."""
-        self._places, self._examples = list(examples), list(examples.values())
+    def __init__(self, examples: Placed, max_length: int) -> None:
+        self._places, self._examples = zip(*examples, strict=True)
         self.max_length = max_length
 
     def __len__(self) -> int:
@@ -155,9 +155,9 @@ def _as_array(record: Record) -> np.ndarray:
 
 def _read(
     files: list[Path], encodings: list[str], encode: Callable[[Record], Example], seq_len: int
-) -> dict[str, Example]:
+) -> Placed:
     """Leaves out what is too long: cut short, two answers could be equal, or a question lost."""
-    examples, long = {}, []
+    examples, long = [], []
     for file, encoding in zip(files, encodings, strict=True):
         for place, record in read_records(file, encoding):
             with blaming(where := f"{file}, {place}"):
@@ -165,7 +165,7 @@ def _read(
             if any(len(array) > seq_len for key, array in example.items() if key != "record"):
                 long.append(where)
             else:
-                examples[where] = example
+                examples.append((where, example))
     if long:
         problem = f"{len(long):,} examples are longer than data.seq_len={seq_len}, as {long[0]} is."
         if not examples:
@@ -176,18 +176,16 @@ def _read(
     return examples
 
 
-def _hold_out(
-    examples: dict[str, Example], learnt: dict[str, Any], fraction: float
-) -> dict[str, dict[str, Example]]:
+def _hold_out(examples: Placed, learnt: dict[str, Any], fraction: float) -> dict[str, Placed]:
     """Holds out whole prompts, so that one with several answers is on one side only."""
-    asked = {place: _prompt(example).tobytes() for place, example in examples.items()}
+    asked = {place: _prompt(example).tobytes() for place, example in examples}
     places = {prompt: Path(place).name for place, prompt in asked.items()}
     keys, labels = sets.example_keys(list(places)), np.zeros(len(places), int)
     mask = sets.hold_out(labels, keys, list(places.values()), learnt, fraction)
     is_held = dict(zip(places, mask, strict=True))
-    divided: dict[str, dict[str, Example]] = {"train": {}, "eval": {}}
-    for place, example in examples.items():
-        divided["eval" if is_held[asked[place]] else "train"][place] = example
+    divided: dict[str, Placed] = {"train": [], "eval": []}
+    for place, example in examples:
+        divided["eval" if is_held[asked[place]] else "train"].append((place, example))
     return divided
 
 

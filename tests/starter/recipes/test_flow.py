@@ -8,9 +8,11 @@ import pytest
 from starter.data.digits import digits
 from starter.flow import as_image, flow_loss
 from tests.harness import Run, backends, needs_backend, sampled_on
+from trainkeel.data import DataSpec
 from trainkeel.drill import run_drill
 from trainkeel.loggers import Logger
 from trainkeel.stats import Image
+from trainkeel.task import Setup
 
 TINY = "experiment=flow", "model.channels=[4]", "task.samples=3", "task.sample_steps=2"
 KEEP_IMAGES = f"+logger.images._target_={__name__}.KeepsImages"
@@ -54,6 +56,19 @@ def test_the_true_velocity_of_a_gaussian_gives_its_samples(backend):
     sample = importlib.import_module(f"starter.{backend}.flow").sample
     found = sample(velocity, arrays.asarray(noise), 400)
     np.testing.assert_allclose(found, mean + std * noise, atol=0.01)
+
+
+@needs_backend("torch")
+def test_the_samples_take_as_many_steps_as_were_asked_for():
+    import torch
+
+    from starter.torch.flow import Flow
+
+    seen, setup = [], Setup(DataSpec({"inputs": (2, 2)}, {}, None), None, None, None)
+    batch = {"inputs": torch.zeros(3, 2, 2), "mask": torch.ones(3)}
+    task = Flow(setup, samples=1, sample_steps=4)
+    task.metrics(lambda points, times: seen.append(times) or points, batch, torch.arange(3))
+    assert torch.cat(seen[1:]).tolist() == [0, 0.25, 0.5, 0.75]
 
 
 @needs_backend("jax")
@@ -102,7 +117,7 @@ def test_it_logs_samples_and_an_eval_loss_that_no_batch_size_changes(backend, tm
 @pytest.mark.parametrize("backend", backends())
 def test_its_samples_are_nearer_to_digits_than_shuffled_pixels_are(backend, tmp_path):
     run = Run(tmp_path / "run", "experiment=flow", f"backend={backend}", "task.samples=100")
-    run.train(KEEP_IMAGES, "evaluator.every=1000")
+    run.train(KEEP_IMAGES)
     data = digits()
     train, held = (part.arrays["inputs"].reshape(-1, 64) for part in (data.train, data.eval))
 
