@@ -163,11 +163,6 @@ ELSEWHERE = {
     "starter/data/test_fashion_mnist.py": "data.url",
     "starter/test_examples.py": "task.decay model.name",
     "starter/test_models.py": "seed",
-    "starter/data/test_prompts.py": "data.form",
-    "starter/recipes/test_flow.py": "task.samples task.sample_steps",
-    "starter/recipes/test_grpo.py": "task.beta task.group_size task.max_new_tokens "
-    "task.temperature task.tokenizer",
-    "starter/recipes/test_seq2seq.py": "task.num_beams",
     "updates/test_torch_large.py": "cluster.shard_size train.remat",
 }
 

@@ -27,11 +27,11 @@ class Flow(LossTask):
         check_model(model)
         return model
 
-    def loss(self, model: Any, batch: Batch, rng: jax.Array) -> Stats:  # type: ignore[override]
+    def loss(self, model: Any, batch: Batch, rng: jax.Array) -> Stats:
         keys = jax.random.split(rng, len(batch["mask"]))
         return {"loss": flow_loss(model, batch, *jax.vmap(self._draw)(keys))}
 
-    def metrics(self, model: Any, batch: Batch, index: jax.Array) -> Stats:  # type: ignore[override]
+    def metrics(self, model: Any, batch: Batch, index: jax.Array) -> Stats:
         """Each example's index seeds its noise and its time, so the batch size changes neither."""
         keys = jax.vmap(jax.random.key)(index)
         stats: Stats = {"loss": flow_loss(model, batch, *jax.vmap(self._draw)(keys))}
