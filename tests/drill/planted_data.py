@@ -31,8 +31,12 @@ class OwnNoise(Points):
 
 
 class ShiftedByRank(Points):
+    def __init__(self, only=None):
+        self.only = only
+
     def __getitem__(self, index):
-        return super().__getitem__(index + int(os.environ["RANK"]))
+        shift = int(os.environ["RANK"]) if self.only in (None, index) else 0
+        return super().__getitem__(index + shift)
 
 
 class FadesInLate(Softmax):

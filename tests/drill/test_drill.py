@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.harness import PLAIN, backends, needs_backend, python
+from tests.past.samples import indices_of
 from trainkeel import UsageError
 from trainkeel.drill import TRIALS, run_drill
 
@@ -105,9 +106,16 @@ def test_other_mistakes_in_a_task(tmp_path, task, trial, detail, cause):
 
 
 @pytest.mark.slow
-def test_examples_that_depend_on_the_rank(tmp_path):
-    verdict = failure(tmp_path, "processes", *ON_PLAIN, *source("ShiftedByRank"))
-    assert re.search(r"another process count .* Step 7 .* the data differs", verdict.detail)
+@pytest.mark.parametrize(
+    ("only", "detail"),
+    [
+        ("null", "refused: Step 7 isn't the one"),  # the witness sees the first step
+        (indices_of(9, size=100)[-1], "step 9: 1 of the batch's 8 examples"),
+    ],
+)
+def test_examples_that_depend_on_the_rank(tmp_path, only, detail):
+    shifted = source("ShiftedByRank", f"+data.train.only={only}")
+    assert detail in failure(tmp_path, "processes", *ON_PLAIN, *shifted).detail
 
 
 @pytest.mark.slow
