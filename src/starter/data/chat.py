@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from starter.data.conversations import Template, Tokens
-from starter.data.messages import FIELDS, rename_fields
+from starter.data.messages import check_fields_exist, rename_fields
 from starter.data.records import Place, blaming, encodings_of, read_records, record_files
 from trainkeel import UsageError
 from trainkeel.base import wire
@@ -21,7 +21,7 @@ from trainkeel.data.readers import sets
 
 log = logging.getLogger(__name__)
 
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 ROW = np.dtype([(name, "<i8") for name in ("file", "line", "start", "length", "first_answer")])
 
 Fields = dict[str, str | None]
@@ -183,7 +183,7 @@ def _corpus(
             if not rows:
                 raise UsageError(f"{files[0]} is empty. Give it one JSON object a line.")
             if is_trained:
-                _check_fields_exist(fields, seen, files[0])
+                check_fields_exist(fields, seen, files[0])
             out.write(np.array(rows, ROW).tobytes() + len(rows).to_bytes(8, "little"))
 
     key = wire.digest(["chat", fingerprint_files(files), rules])
@@ -199,16 +199,6 @@ def _codes(example: Tokens) -> np.ndarray:
     if not learnt.any():
         raise ValueError("it has no token to learn. Lengthen it, or remove it")
     return (2 * np.array(tokens) + learnt).astype("<i4")
-
-
-def _check_fields_exist(fields: Fields, seen: set[str], file: Path) -> None:
-    for key, value in fields.items():
-        names = {name for name in (key, value) if name not in FIELDS} or {key, value}
-        if value and not names & seen:
-            raise UsageError(
-                f"data.fields.{key}={value} names no field of {file}, which has "
-                f"{', '.join(sorted(seen)):.200}. Check its spelling."
-            )
 
 
 def _hold_out(

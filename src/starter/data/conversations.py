@@ -14,12 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from starter.data.messages import (
+    ANSWER_FIELDS,
+    PAIR,
     REASONING,
     Message,
     Row,
     as_messages,
     check_nothing_dropped,
+    check_wanted,
     opening_messages,
+    prompt_of,
+    split_pair,
     template_settings,
     unknown_form,
 )
@@ -30,7 +35,10 @@ from trainkeel.data.readers.sets import existing
 
 Tokens = tuple[list[int], np.ndarray]  # and for each, whether it is learnt
 
+SETTING = ("system", "history", "tools")  # the fields that a template puts before the prompt
 MARK = "Zq7markZq7"  # takes the place of a text, to show where a template prints it
+# Keys of a message that say something, and that only some templates know.
+OTHER_PARTS = re.compile(r"\w*calls?|tools|functions|tool_plan|thoughts?|think|refusal", re.I)
 OTHER_TEMPLATE = "set data.template_path to a template that prints it"
 
 
@@ -89,6 +97,7 @@ class Template:
 
     def encode(self, row: Row) -> list[Tokens]:
         """Returns one example, or several if the template rewrites earlier answers."""
+        check_wanted(row)
         if "messages" in row:
             return self._conversation(row, [], as_messages(row["messages"]), ["messages"])
         if "prompt" in row and "completion" in row:
@@ -98,33 +107,33 @@ class Template:
             return [self._plain("", row["text"])]
         raise unknown_form(row)
 
-    def encode_answer(self, row: Row, field: str) -> Tokens:
-        """Returns the row's prompt and the answer in `field`, which may hold the prompt too."""
-        if field not in row:
-            raise unknown_form(row, field)
-        messages = as_messages(row[field], "assistant")
-        if messages and messages[0]["role"] != "assistant":
-            row = row | {"prompt": messages[:-1], field: messages[-1:]}
-        elif "prompt" not in row and "messages" in row:
-            row = row | {"prompt": row["messages"]}
-        elif "prompt" not in row:
-            raise unknown_form(row, field)
-        first, *others = self._exchange(row | {"messages": []}, field)
-        if others:
-            raise ValueError(f"the chat template rewrites the answers in {field}. Leave one there")
-        return first
+    def encode_pair(self, row: Row) -> list[Tokens]:
+        """Returns the row's prompt with the chosen answer, and with the rejected one."""
+        pair = []
+        for field, side in zip(PAIR, split_pair(row), strict=True):
+            first, *others = self._exchange(side, field)
+            if others:
+                raise ValueError(f"the chat template rewrites the answers in {field}. Leave one")
+            pair.append(first)
+        return pair
 
     def encode_prompt(self, row: Row) -> list[int]:
-        """Returns the tokens after which the model is to answer."""
-        if (prompt := row.get("prompt", row.get("messages"))) is None:
+        """Returns the tokens after which the model is to answer. The row may hold that answer."""
+        if not (used := [name for name in ("prompt", "messages") if name in row][:1]):
             raise ValueError("it has no prompt. Name its field, as in +data.fields.question=prompt")
-        if isinstance(prompt, str) and not self.tokenizer.chat_template:
+        row = {name: value for name, value in row.items() if name.lower() not in ANSWER_FIELDS}
+        if isinstance(row.get("prompt"), str) and not self.tokenizer.chat_template:
             tokens, _ = self._plain(self._plain_prompt(row, "completion"), "")
             return tokens[:-1] if self._end else tokens
-        messages = as_messages(prompt, "user")
-        messages = self._without_special_ends(opening_messages(row, messages) + messages)
-        text = self._render(messages, template_settings(row), prompting=True)
-        self._check_prompt(text, messages, 0, template_settings(row))
+        messages = as_messages(prompt_of(row), "user")
+        if messages and messages[-1]["role"] == "assistant":
+            raise ValueError("its prompt ends with an answer. Move that to a field of its own")
+        messages, settings = opening_messages(row, messages) + messages, template_settings(row)
+        check_nothing_dropped(row, [*used, *SETTING], [message["content"] for message in messages])
+        messages = self._without_special_ends(messages)
+        text = self._render(messages, settings, prompting=True)
+        self._check_prompt(text, messages, 0, settings)
+        self._check_other_parts(messages, 0, settings)
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _exchange(self, row: Row, field: str) -> list[Tokens]:
@@ -135,7 +144,7 @@ class Template:
         return self._conversation(row, asked, answered, ["prompt", field])
 
     def _plain_prompt(self, row: Row, answer: str) -> str:
-        if needs := [name for name in ("system", "history", "tools") if row.get(name)]:
+        if needs := [name for name in SETTING if row.get(name)]:
             raise ValueError(f"its {needs[0]} needs a chat template. Set data.template_path")
         check_nothing_dropped(row, [answer], [row["prompt"], str(row.get(answer, ""))])
         return row["prompt"] + ("\n\n" if "instruction" in row else "")
@@ -168,17 +177,17 @@ class Template:
         ]
         if not numbers:
             raise ValueError("it has no answer by the assistant to learn. Add one, or remove it")
-        used = [*used, "system", "history", "tools"]
         last = messages[numbers[-1]]
         if row.get("reasoning") and not any(last.get(name) for name in REASONING):
             last["reasoning_content"] = row["reasoning"]
         texts = [message["content"] for message in asked + answered]
-        check_nothing_dropped(row, used, texts + _reasoning(last))
+        check_nothing_dropped(row, [*used, *SETTING], texts + _reasoning(last))
         answers = []
         for earlier, number in zip([0, *numbers], numbers, strict=False):
             answers.append(answer := self._answer(messages[: number + 1], settings))
             self._check_answer(answer, messages[: number + 1], settings)
             self._check_prompt(answer.text[: answer.start], messages[:number], earlier, settings)
+            self._check_other_parts(messages[: number + 1], earlier and earlier + 1, settings)
         return [self._tokens(*example, texts) for example in self._examples(answers)]
 
     def _without_special_ends(self, messages: list[Message]) -> list[Message]:
@@ -299,6 +308,22 @@ class Template:
                     f"the chat template doesn't print message {number + 1}, whose role is "
                     f"{message['role']}. Give it another role, or {OTHER_TEMPLATE}"
                 )
+
+    def _check_other_parts(
+        self, messages: list[Message], first: int, settings: dict[str, Any]
+    ) -> None:
+        """From message `first` on, each of OTHER_PARTS must be in the text, or change it."""
+        for number, message in list(enumerate(messages))[first:]:
+            for key in filter(OTHER_PARTS.fullmatch, message):
+                if key == "tool_calls" or not message[key]:
+                    continue
+                text, without = self._render(messages, settings), list(messages)
+                without[number] = {name: value for name, value in message.items() if name != key}
+                if str(message[key]) not in text and text == self._render(without, settings):
+                    raise ValueError(
+                        f"the chat template doesn't print the {key} of message {number + 1}. "
+                        f"Remove it, or {OTHER_TEMPLATE}"
+                    )
 
     def _render(
         self, messages: list[Message], settings: dict[str, Any], prompting: bool = False

@@ -6,6 +6,7 @@ What is wrong with a record is raised as a ValueError, to which the caller adds 
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from trainkeel import UsageError
@@ -23,16 +24,27 @@ OTHER_NAMES = {
     "system": ("system_prompt", "system_message"),
     "tools": ("functions",),
 }
+PAIR = ("chosen", "rejected")
 INSTRUCTION = ("instruction", "input", "context")  # the parts of Alpaca's and Dolly's prompts
 REASONING = ("reasoning_content", "thinking", "reasoning")
+THOUGHTS = ("thought", "thoughts", "rationale", "cot", "complex_cot", "chain_of_thought")
+ANSWER_FIELDS = {
+    *("completion", "answer", "assistant", "chosen"),
+    *OTHER_NAMES["completion"],
+    *REASONING,
+    *THOUGHTS,
+}
 # A field with one of these names is a part of the conversation, so it can't be left out unasked.
 CONVERSATION_FIELDS = {
-    *("messages", "prompt", "completion", "system", "tools", "history", "documents"),
-    *("question", "query", "answer", "instructions", "assistant"),
+    *("messages", "prompt", "system", "tools", "history", "documents"),
+    *("question", "query", "instructions", "passage", "choices", "options"),
     *INSTRUCTION,
-    *REASONING,
+    *ANSWER_FIELDS,
     *(name for names in OTHER_NAMES.values() for name in names),
 }
+ARGUMENTS = ("arguments", "parameters", "args", "input")  # what formats call those of a tool call
+# The keys with which other trainers mark a message, and the value of each that means "learn it".
+LEARNT_IF = {"train": True, "training": True, "loss": True, "loss_mask": True, "masked": False}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 OTHER_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 OTHER_ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
@@ -78,20 +90,75 @@ def _joined(row: Row, names: list[str]) -> Any:
     return "\n\n".join(filter(None, values)) if len(values) > 1 else values[0]
 
 
+def check_fields_exist(fields: dict[str, str | None], seen: set[str], file: Path) -> None:
+    """`seen` has the names of all the fields in the training files, of which `file` is one."""
+    for key, value in fields.items():
+        names = {name for name in (key, value) if name not in FIELDS} or {key, value}
+        if value and not names & seen:
+            raise UsageError(
+                f"data.fields.{key}={value} names no field of {file}, which has "
+                f"{', '.join(sorted(seen)):.200}. Check its spelling."
+            )
+
+
 def check_nothing_dropped(row: Row, used: Collection[str], texts: list[str]) -> None:
-    """A field that only repeats one of the conversation's `texts` isn't lost."""
+    """A field that only repeats the conversation's `texts` isn't lost."""
     for name, value in row.items():
-        if name.lower() not in CONVERSATION_FIELDS or name in used:
-            continue
-        if isinstance(value, str):
-            is_lost = not any(value.strip() in text for text in texts)
-        else:
-            is_lost = isinstance(value, list | dict) and bool(value)
-        if is_lost:
+        if name.lower() in CONVERSATION_FIELDS and name not in used and _is_lost(value, texts):
+            part = "reasoning" if name.lower() in (*REASONING, *THOUGHTS) else "prompt"
             raise ValueError(
                 f"its field {name} would be left out of the conversation. Say what it is, as in "
-                f"+data.fields.{name}=prompt, or leave it out with +data.fields.{name}=null"
+                f"+data.fields.{name}={part}, or leave it out with +data.fields.{name}=null"
             )
+
+
+def _is_lost(value: Any, texts: list[str]) -> bool:
+    if isinstance(value, str):
+        return not any(value.strip() in text for text in texts)
+    if isinstance(value, dict):
+        return bool(value) and _is_lost(value.get("content", value.get("value", str(value))), texts)
+    return isinstance(value, list) and any(_is_lost(item, texts) for item in value)
+
+
+def check_wanted(row: Row) -> None:
+    """A file of unpaired preferences marks the answers that the model should avoid."""
+    for name in ("label", "kto_tag"):
+        if row.get(name) is False:
+            raise ValueError(
+                f"its {name} is false, which marks a bad answer. Remove such records, or learn "
+                f"them too with +data.fields.{name}=null"
+            )
+
+
+def split_pair(row: Row) -> list[Row]:
+    """Returns the row with only its chosen answer, and then with only its rejected one.
+
+    Where those are whole conversations, the prompt is the messages that they share at the start.
+    """
+    for field in PAIR:
+        if field not in row:
+            raise unknown_form(row, field)
+    sides = [as_messages(row[field], "assistant") for field in PAIR]
+    if whole := [side for side in sides if side and side[0]["role"] != "assistant"]:
+        said = [[(m["role"], m["content"], m.get("tool_calls")) for m in side] for side in whole]
+        shared = max(n for n in range(min(map(len, whole))) if said[0][:n] == said[-1][:n])
+        if any(side[shared]["role"] != "assistant" for side in whole):
+            raise ValueError("chosen and rejected must be answers to one prompt. Give them that")
+        prompt, answers = whole[0][:shared], [s[shared:] if s in whole else s for s in sides]
+    elif "prompt" in row or "messages" in row:
+        prompt, answers = prompt_of(row), [row[field] for field in PAIR]
+    else:
+        raise unknown_form(row, "chosen")
+    texts = [m["content"] for side in (as_messages(prompt, "user"), *sides) for m in side]
+    prompts: Row = {name: row[name] for name in ("prompt", "messages") if name in row}
+    check_nothing_dropped(prompts, [] if whole else [*prompts][:1], texts)
+    rest = {name: value for name, value in row.items() if name not in (*PAIR, "messages")}
+    return [rest | {"prompt": prompt, f: answer} for f, answer in zip(PAIR, answers, strict=True)]
+
+
+def prompt_of(row: Row) -> Any:
+    """Returns the row's prompt, or else its messages."""
+    return row["prompt"] if "prompt" in row else as_messages(row["messages"])
 
 
 def unknown_form(row: Row, answer: str = "completion") -> ValueError:
@@ -149,6 +216,8 @@ def _message(given: Message) -> Message:
         raise ValueError(f"a message's content is {content!r:.60}. Make it text")
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f"a message's weight is {message['weight']!r}. Make it 0 or 1")
+    if any(message.get(key) == (not value) for key, value in LEARNT_IF.items()):
+        message["weight"] = 0
     if calls:
         message["tool_calls"] = [_call(call) for call in _objects(calls, "tool calls")]
     return {"role": role, "content": content} | message
@@ -161,9 +230,9 @@ def _is_text_part(part: Any) -> bool:
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Returns the call as templates expect it, with its arguments as an object."""
     if not isinstance(call.get("function"), dict):
-        own = {key: call[key] for key in ("name", "arguments") if key in call}
+        own = {key: call[key] for key in ("name", *ARGUMENTS) if key in call}
         call = {key: call[key] for key in call if key not in own} | {"function": own}
-    arguments = _parsed(call["function"].get("arguments") or {})
+    arguments = _parsed(next(filter(None, map(call["function"].get, ARGUMENTS)), {}))
     if not (isinstance(call["function"].get("name"), str) and isinstance(arguments, dict)):
         raise ValueError(
             f"a tool call is {call['function']!r:.80}. Give it a name, and arguments that are a "

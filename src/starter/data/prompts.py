@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from starter.data.conversations import Template
-from starter.data.messages import CONVERSATION_FIELDS, OTHER_ROLES, rename_fields
+from starter.data.messages import CONVERSATION_FIELDS, check_fields_exist, rename_fields
 from starter.data.records import blaming, encodings_of, read_records, record_files
 from trainkeel import UsageError
 from trainkeel.base import wire
@@ -45,22 +45,26 @@ def prompts(
     learnt = sets.decisions(derived or previous)
     files = {k: record_files(v) for k, v in sets.file_sets(path, eval_path, learnt).items()}
     template = Template.load(tokenizer, template_path, learnt, derived or previous)
+    seen = set[str]()
 
     def encode(record: Record) -> Example:
+        seen.update(record)
         row = rename_fields(record, fields)
         if form == "preferences":
             return _preference(row, template)
         if form == "seq2seq":
             return _seq2seq(row, template.tokenizer, seq_len)
-        return {"inputs": _unanswered(row, template), "record": _as_array(record)}
+        return {"inputs": _tokens(template.encode_prompt(row)), "record": _as_array(record)}
 
     found = {
         name: _read(some, encodings_of(some, encoding, learnt), encode, seq_len)
         for name, some in files.items()
     }
-    cut = [at for some in found.values() for at, e in some if len(e["inputs"]) == seq_len]
-    if form == "seq2seq" and cut:
-        log.warning(f"{len(cut):,} prompts are cut at data.seq_len={seq_len}, as {cut[0]} is.")
+    check_fields_exist(fields or {}, seen, files["train"][0])
+    if form == "seq2seq":
+        _check_seq2seq(
+            [one for some in found.values() for one in some], template.tokenizer, seq_len
+        )
     if len(found) == 1:
         found = _hold_out(found["train"], learnt, eval_fraction)
     sources = {name: Examples(examples, seq_len) for name, examples in found.items() if examples}
@@ -105,19 +109,11 @@ def records(batch: Batch) -> list[Record]:
 
 def _preference(row: Record, template: Template) -> Example:
     example = {}
-    for field, prefix in (("chosen", ""), ("rejected", "rejected_")):
-        tokens, is_answer = template.encode_answer(row, field)
+    pair = template.encode_pair(row)
+    for prefix, (tokens, is_answer) in zip(("", "rejected_"), pair, strict=True):
         example[f"{prefix}inputs"] = _tokens(tokens)
         example[f"{prefix}labels"] = _tokens(np.where(is_answer, tokens, IGNORED))
     return example
-
-
-def _unanswered(row: Record, template: Template) -> np.ndarray:
-    tokens, asked = template.encode_prompt(row), row.get("prompt", row.get("messages"))
-    role = asked[-1].get("role", asked[-1].get("from")) if isinstance(asked, list) else "user"
-    if OTHER_ROLES.get(role, role) == "assistant":
-        raise ValueError("its prompt ends with an answer. Move that to a field of its own")
-    return _tokens(tokens)
 
 
 def _seq2seq(row: Record, tokenizer: Any, seq_len: int) -> Example:
@@ -137,10 +133,29 @@ def _seq2seq(row: Record, tokenizer: Any, seq_len: int) -> Example:
     prompt = "\n\n".join(str(row[name]) for name in ("system", "prompt") if row.get(name))
     inputs = tokenizer(prompt, truncation=True, max_length=seq_len)["input_ids"]
     labels = tokenizer(text_target=row["completion"], verbose=False)["input_ids"]
-    if tokenizer.eos_token_id not in (None, *labels[-1:]):  # or the model would never stop
+    # Without an end token the model would never stop. mBART's has a language's code after it.
+    if tokenizer.eos_token_id not in (None, *labels[-2:]):
         labels.append(tokenizer.eos_token_id)
     record = _as_array({"prompt": prompt[:200], "completion": row["completion"]})
     return {"inputs": _tokens(inputs), "labels": _tokens(labels), "record": record}
+
+
+def _check_seq2seq(examples: Placed, tokenizer: Any, seq_len: int) -> None:
+    """Any corpus has stray characters that T5 lacks. Those in most answers are part of the task."""
+    if cut := [place for place, example in examples if len(example["inputs"]) == seq_len]:
+        log.warning(f"{len(cut):,} prompts are cut at data.seq_len={seq_len}, as {cut[0]} is.")
+    unknown = tokenizer.unk_token_id
+    if unknown in (None, tokenizer.eos_token_id):
+        return
+    for key, name in (("inputs", "prompts"), ("labels", "completions")):
+        if lost := [place for place, example in examples if unknown in example[key]]:
+            problem = (
+                f"{len(lost):,} of {len(examples):,} {name} have characters that the tokenizer "
+                f"turns into {tokenizer.unk_token}, as at {lost[0]}."
+            )
+            if key == "labels" and 2 * len(lost) > len(examples):
+                raise UsageError(f"{problem} Replace them, or use a model that knows them.")
+            log.warning(problem)
 
 
 def _tokens(tokens: Any) -> np.ndarray:

@@ -58,7 +58,8 @@ def is_one_object(file: Path) -> bool:
 
 def encodings_of(files: list[Path], given: str | None, learnt: dict[str, Any]) -> list[str]:
     """Returns each file's encoding. Parquet's is always UTF-8."""
-    names = iter(encodings([file for file in files if not is_parquet(file)], given, learnt))
+    texts = [file for file in files if not is_parquet(file)]
+    names = iter(encodings(texts, given, learnt) if texts else [])
     return ["utf-8" if is_parquet(file) else next(names) for file in files]
 
 

@@ -76,6 +76,15 @@ def test_only_answers_are_learnt(read):
     ]
 
 
+def test_other_trainers_marks_leave_an_answer_out(read):
+    rows = []
+    for mark in {"train": False}, {"loss": False}, {"loss_mask": 0}, {"masked": True}:
+        rows.append(talk("Hi", "No", "Hi", "Yo"))
+        rows[-1]["messages"][1] |= mark
+        rows[-1]["messages"][3] |= {key: not value for key, value in mark.items()}
+    assert read(rows) == [f"{ASKED}No<|end|>\n{ASKED}[Yo<|end|>\n]"] * 4
+
+
 def test_without_a_template_and_with_ones_own(read, tmp_path):
     assert read([{"prompt": "2+2=", "completion": "4"}], None) == ["2+2=[4<|end|>]"]
     with pytest.raises(UsageError, match=r"line 1: .*data\.template_path"):
@@ -171,7 +180,13 @@ def test_every_spelling_of_a_tool_call_gives_the_same_tokens(read):
     ]
     rows = [calling({"port": "Å"}), calling('{"port":"\\u00c5"}'), {"conversations": shared}]
     rows += [calling(function_call=call)]
-    expected = [f'{ASKED}[tide{{"port": "Å"}}<|end|>\n]'] * 4
+    for key in "parameters", "args", "input":
+        rows += [calling(tool_calls=[{"name": "tide", key: {"port": "Å"}}])]
+    expected = [f'{ASKED}[tide{{"port": "Å"}}<|end|>\n]'] * 7
+    own = TEMPLATE.replace("m.content", "m.function_calls or m.content")
+    assert read([calling(content="", function_calls="tide()")], own) == [
+        f"{ASKED}[tide()<|end|>\n]"
+    ]
     assert read(rows, CALLS) == expected
     assert read(rows, CALLS.replace("arguments | tojson", "arguments + ''")) == expected
 
@@ -226,8 +241,9 @@ def test_a_pair_of_answers_and_a_prompt_alone(tmp_path):
     template = Template.load(str(tmp_path), None, {}, None)
     decode = template.tokenizer.decode
     for good in "Yo", talk("Hi", "Yo")["messages"], talk("Hi", "Yo")["messages"][1:]:
-        row = rename_fields({"q": "Hi", "good": good}, {"q": "prompt", "good": "chosen"})
-        tokens, learnt = template.encode_answer(row, "chosen")
+        row = {"q": "Hi", "good": good, "rejected": "No"}
+        row = rename_fields(row, {"q": "prompt", "good": "chosen"})
+        (tokens, learnt), _ = template.encode_pair(row)
         assert [decode(np.array(tokens)[own]) for own in (~learnt, learnt)] == [
             ASKED,
             "Yo<|end|>\n",
@@ -296,6 +312,9 @@ def test_a_file_as_windows_saves_it(encoding, read, tmp_path):
         (calling("{port"), "arguments that are a JSON object"),
         (calling({"port": "Hull"}), "doesn't print the tool call tide .* data.template_path"),
         (calling(content="Yo", thinking="Hm"), "doesn't print the reasoning"),
+        (calling(content="", function_calls="tide()"), "print the function_calls of message 2"),
+        (talk("Hi", "Yo") | {"Complex_CoT": "Hm"}, "field Complex_CoT would be left out"),
+        ({"prompt": "Hi", "completion": "No", "label": False}, "marks a bad answer"),
         (calling(content="Yo", weight=0.5), "Make it 0 or 1"),
         (talk("Hi", "Yo") | {"tools": TOOLS}, "doesn't print the tool tide"),
         (talk("Hi", "Yo") | {"context": "At sea"}, r"\+data.fields.context=null"),
