@@ -134,6 +134,14 @@ def test_an_adapter_trains_on_or_is_merged(layers, tmp_path):
         lora(name, rank=4)
 
 
+def test_an_adapter_whose_weights_would_not_be_loaded_is_refused(tmp_path):
+    """One that was made for the model without its head has other names for them."""
+    base = AutoModelForCausalLM.from_pretrained(write_model(tmp_path / "base", 16)).model
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="doesn't fit"):
+        lora(str(tmp_path))
+
+
 def test_the_adapter_is_in_float32_and_on_layers_that_exist(tmp_path):
     name = str(write_model(tmp_path, 16))
     types = {(p.requires_grad, p.dtype) for p in lora(name, dtype="bfloat16").parameters()}

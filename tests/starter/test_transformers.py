@@ -83,10 +83,8 @@ def cross_entropy(logits, labels):
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        *(
-            pytest.param(*p.values, (), marks=p.marks)
-            for p in sample(DECODERS, "mixtral", "gemma2")
-        ),
+        *(pytest.param(*p.values, (), marks=p.marks) for p in sample(DECODERS, "mixtral")),
+        ("gemma2", ("+model.config={attn_implementation:eager,attn_logit_softcapping:0.1}",)),
         pytest.param(
             "llama", ("cluster.processes=2", "cluster.sharding=fsdp"), marks=pytest.mark.exhaustive
         ),
@@ -95,6 +93,10 @@ def cross_entropy(logits, labels):
 )
 def test_a_decoder(name, more, tmp_path):
     model = write_model(tmp_path / "base", name, DECODERS[name])
+    if "softcapping" in str(more):  # which only eager attention applies
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path / "base", attn_implementation="eager", attn_logit_softcapping=0.1
+        ).train()
     # transformers loads a temperature without do_sample, and refuses to save it.
     (tmp_path / "base/generation_config.json").write_text('{"temperature": 0.5}')
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
@@ -107,6 +109,9 @@ def test_a_decoder(name, more, tmp_path):
     for folder in "hf", "best_hf":
         exported = AutoModelForCausalLM.from_pretrained(run.dir / "exports" / folder)
         torch.testing.assert_close(exported(**held).logits, logits, atol=2e-4, rtol=0)
+    mask = torch.tensor([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]])
+    rows = exported.generate(7 * mask, attention_mask=mask, min_new_tokens=4, max_new_tokens=4)
+    assert rows.shape == (2, 9)
 
 
 @pytest.mark.parametrize("name", sample(CLASSIFIERS, "xlnet"))
@@ -275,6 +280,7 @@ def test_changes_to_the_config_take_effect(tmp_path):
         ({"config": {"hiden_size": 8}}, "Unknown key model.config.hiden_size.*hidden_size"),
         ({"config": {"hidden_size": "wide"}}, "Change model.config.*hidden_size"),
         ({"config": {"intermediate_size": 8}}, "set model.from_scratch=true"),
+        ({"config": {"num_hidden_layers": 3}}, r"lacks 9 .* model\.layers\.2"),
         ({"config": {"model_type": "llama"}}, "model.from_scratch=true"),
         ({"name": "./gone"}, "a folder that save_pretrained wrote"),
         ({"input_shape": (5000,)}, "Lower data.seq_len"),

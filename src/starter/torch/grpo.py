@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 
 from starter.data.conversations import load_tokenizer
 from starter.data.prompts import IGNORED, records
-from starter.torch.generation import generate
+from starter.torch.generation import generate, ignores_padding
 from starter.torch.policy import PolicyTask, log_probs
 from trainkeel import UsageError
 from trainkeel.data import Batch
@@ -27,6 +27,8 @@ from trainkeel.task import Setup, State
 
 
 class GRPO(PolicyTask):
+    pads_prompts = True  # or else each is completed alone, as padding would change the samples
+
     def __init__(
         self,
         setup: Setup,
@@ -52,6 +54,11 @@ class GRPO(PolicyTask):
                 f"{needed}. Lower data.seq_len or task.max_new_tokens."
             )
         return state
+
+    def try_model(self, model: Any) -> None:
+        super().try_model(model)
+        with _without_preset_sampling(model):
+            self.pads_prompts = ignores_padding(model, self.setup.data.num_classes)
 
     def train_step(self, state: State, batch: Batch, rng: torch.Generator) -> tuple[State, Stats]:
         """Samples with torch's RNG, which is seeded for each step."""
@@ -88,8 +95,10 @@ class GRPO(PolicyTask):
         """Returns `size` completions of each prompt, their rewards by prompt, and their stats."""
         prompts = batch["inputs"].repeat_interleave(size, 0)
         options["max_new_tokens"] = self.max_new_tokens
+        completions = []
         with _without_preset_sampling(model):
-            completions = generate(model, prompts, self.tokenizer, self.setup, **options)
+            for rows in [prompts] if self.pads_prompts else prompts.split(size):
+                completions += generate(model, rows, self.tokenizer, self.setup, **options)
         texts = self.tokenizer.batch_decode(completions, skip_special_tokens=True)
         asked = [record for record in records(batch) for _ in range(size)]
         mask = batch["mask"].repeat_interleave(size)

@@ -41,6 +41,7 @@ def export_hf(
         tokenizer = trained_tokenizer(run)
         if model.can_generate():
             model.generation_config = _generation_config(model, tokenizer)
+        _set_for_inference(model.config)
         model.save_pretrained(folder, state_dict=weights)
         if tokenizer and padding_side:
             padding = model.config.get_text_config().pad_token_id
@@ -98,6 +99,15 @@ def _first(tree: Any, key: str) -> Any:
         return None
     found = [tree.get(key), *(_first(branch, key) for branch in tree.values())]
     return next(filter(None, found), None)
+
+
+def _set_for_inference(config: Any) -> None:
+    text = config.get_text_config()
+    if getattr(text, "output_router_logits", False):  # its loss fails when padded prompts generate
+        text.output_router_logits = False
+    # from_pretrained would choose sdpa, which leaves out a cap on the attention's scores.
+    if getattr(text, "attn_logit_softcapping", None) and config._attn_implementation != "sdpa":
+        config.attn_implementation = "eager"
 
 
 def _generation_config(model: Any, tokenizer: Any) -> Any:

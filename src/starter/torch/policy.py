@@ -28,7 +28,7 @@ class PolicyTask(LossTask):
             raise UsageError("This task needs model=lora or model=pretrained.")
         if setup.sharding == "replicated":  # to the device, as some kernels run only there
             model = prepare(model, replace(setup, compile=False, remat=False))
-        check_causal(model, setup.data.num_classes)
+        self.try_model(model)
         # Dropout would make the model differ from itself. The outermost module stays in training
         # mode, or the runtime would take the model for one that was just loaded, and undo this.
         for module in model.modules():
@@ -40,6 +40,10 @@ class PolicyTask(LossTask):
             self.reference = prepare(frozen, replace(setup, remat=False))
         model = prepare_to_generate(model, setup)
         return {"model": model, "optimizer": Descent(model, setup)}
+
+    def try_model(self, model: Any) -> None:
+        """Gets the model before it is sharded or compiled."""
+        check_causal(model, self.setup.data.num_classes)
 
     def after_init_from(self, state: State) -> State:
         if self.needs_reference:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 DType = Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16", "auto"]
 _LONG_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # no config stores these
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")  # a config needn't have these
 
 
 def causal_lm(
@@ -118,17 +118,41 @@ def load_model(kind: Any, name: str | None, config: Any, dtype: DType, from_scra
             output_loading_info=True,
             **options,
         )
-        for key, *_ in sorted(report["mismatched_keys"]):
-            if model.can_generate() or key.startswith(f"{model.base_model_prefix}."):
-                raise UsageError(
-                    f"model.config changes the shape of {key}, so the weights of {name} don't "
-                    "fit. Undo that, or set model.from_scratch=true."
-                )
+        _check_loaded(model, report, base or name)
         if base and name:
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, name, is_trainable=True)
+            try:
+                model = PeftModel.from_pretrained(
+                    model, name, is_trainable=True, strict_adapter_check="error"
+                )
+            except RuntimeError as error:
+                raise UsageError(
+                    f"The adapter {name} doesn't fit {base} as a {type(model).__name__}. Merge it "
+                    f"into the model that it was made for, and give that. ({error!s:.300})"
+                ) from None
     return model.train()
+
+
+def _check_loaded(model: Any, report: dict[str, Any], name: str | None) -> None:
+    """transformers draws the weights that it can't load. Only a classifier's head may be new."""
+
+    def is_needed(key: str) -> bool:
+        is_body = key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key
+        return model.can_generate() or is_body
+
+    if changed := sorted(key for key, *_ in report["mismatched_keys"] if is_needed(key)):
+        raise UsageError(
+            f"model.config changes the shape of {changed[0]}, so the weights of {name} don't fit. "
+            "Undo that, or set model.from_scratch=true."
+        )
+    trained = {key for key, param in model.named_parameters() if param.requires_grad}
+    if missing := sorted(filter(is_needed, trained & set(report["missing_keys"]))):
+        raise UsageError(
+            f"{name} lacks {len(missing):,} of the model's weights, such as {missing[0]}, so they "
+            "would be random. Check model.name and model.config. If that is meant, load it with "
+            "from_pretrained, and give the folder that save_pretrained then writes."
+        )
 
 
 def merged(adapted: Any) -> Any:

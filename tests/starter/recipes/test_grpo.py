@@ -22,6 +22,7 @@ from tests.samples.architectures import DECODERS, END, write_model
 
 pytestmark = needs_backend("torch")
 exhaustive = pytest.mark.exhaustive
+RWKV = {"attention_hidden_size": 16}  # which takes no notice of a mask
 ROWS = [{"prompt": "?" * (n % 3) + kind, "kind": kind} for n in range(3) for kind in ("A", "1")]
 
 
@@ -58,7 +59,7 @@ def test_the_reward_rises_and_a_resume_has_the_same_bits(tmp_path):
 
 def task_and_batch(folder, architecture, **keys):
     """The model's own settings would always sample the likeliest token, or else the end."""
-    model = write_model(folder, architecture, DECODERS[architecture])
+    model = write_model(folder, architecture, (DECODERS | {"rwkv": RWKV})[architecture])
     model.generation_config.update(do_sample=True, min_p=1.0, sequence_bias=[[[END], 99.0]])
     data = prompts(write_lines(folder / "rows.jsonl", ROWS), str(folder), "prompts", None, 0)
     batch = {k: torch.tensor(v) for k, v in Examples.collate(list(data.train)).items()}
@@ -69,7 +70,7 @@ def task_and_batch(folder, architecture, **keys):
     return task, task.init(None), batch | {"mask": torch.tensor([1.0] * 5 + [0.0])}
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "mixtral", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "mixtral", "mamba", "rwkv"])
 def test_padded_prompts_and_the_cache_change_no_token(architecture, tmp_path):
     texts, lengths = [], []
     task, state, batch = task_and_batch(
@@ -78,7 +79,8 @@ def test_padded_prompts_and_the_cache_change_no_token(architecture, tmp_path):
     table = state["model"].get_input_embeddings()
     table.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[1]))
     task.eval_step(state["model"], batch)
-    assert lengths == [batch["inputs"].shape[1], 1, 1, 1, 1]
+    widths = (batch["inputs"] >= 0).sum(1).tolist()
+    assert [n for n in lengths if n > 1] == (widths if architecture == "rwkv" else [max(widths)])
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     for text, row in zip(texts, batch["inputs"].tolist(), strict=True):
