@@ -85,7 +85,7 @@ class Network:
         """Their packets vanish, so neither is told."""
         self._cuts.add(frozenset((one, other)))
 
-    def mend(self) -> None:
+    def reconnect(self) -> None:
         self._cuts.clear()
 
     def _add_node(self, name: str, stack: ExitStack) -> None:

@@ -97,7 +97,7 @@ class Job:
     @contextmanager
     def started(self):
         network, port = self.network, next(self.ports)
-        network.mend()
+        network.reconnect()
         env = s3_variables(network) | {"GATES": self.gates}
         env["TRAINKEEL_CACHE"] = network.disk / "cache"
         with ExitStack() as stack:

@@ -33,7 +33,7 @@ PEAKS = {
 
 class Performance:
     def __init__(self, trainer: "Trainer", stats: StatsAllgather, reporters: Iterable[Any]) -> None:
-        """Those of `reporters` that have `host_stats()` add their own figures."""
+        """A reporter that has `host_stats()` adds its own figures."""
         self._runtime, self._activity = trainer.runtime, trainer.activity
         self._readiness, self._stats = trainer.readiness, stats
         self._reporters = [r for r in reporters if hasattr(r, "host_stats")]
@@ -58,7 +58,7 @@ class Performance:
         most, longest, least = self._stats.gather((mine, own, -own), "max", label="perf")
         row = {name: value for name, value in most.items() if value is not None}
         row["steps_per_second"] = speed = 1 / max(row["step_time"], 1e-9)
-        row["examples_per_second"] = speed * self._batch_size
+        row["examples_per_second"] = speed * (spent["examples"] / steps or self._batch_size)
         if spent["tokens"]:
             row["tokens_per_second"] = speed * spent["tokens"] / steps
         if spent["flops"] and self._peak:
@@ -81,6 +81,8 @@ class Performance:
         return {
             "step": seconds["step"] + seconds["compile"],
             "hooks": in_hooks,
+            # An epoch's last batch is short. A stream's batches are full, and aren't counted.
+            "examples": position if isinstance(position := self._trainer.feed.position, int) else 0,
             "read": seconds["read"],
             "reading": self._readiness.reading_seconds(),
             "others": self._runtime.seconds_waiting_for_ranks,
@@ -97,7 +99,7 @@ class Performance:
 
 
 def peak_flops(device_kind: str) -> float:
-    """0 where it isn't known. An A100's name goes on with its form and memory, after a dash."""
+    """Returns 0 where it isn't known. An A100's name goes on with its form and memory, after a dash."""
     return PEAKS.get(device_kind.partition("-")[0], 0) * 1e12
 
 

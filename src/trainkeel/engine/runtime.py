@@ -35,7 +35,7 @@ class DeviceMonitor:
         return nullcontext()
 
     def peak_memory(self) -> int | None:
-        """Returns it in bytes, or None on a CPU."""
+        """Returns the peak in bytes, or None on a CPU."""
         return None
 
 
@@ -46,14 +46,14 @@ class StateArrays(ABC):
 
     @abstractmethod
     def parameters(self, state: State) -> dict[str, Any]:
-        """The model's arrays by name, still on their devices."""
+        """Returns the model's arrays by name, still on their devices."""
 
     @abstractmethod
     def weights(self, state: State) -> Iterator[tuple[str, np.ndarray]]:
-        """The same arrays, whole and on the host, one at a time. All ranks must iterate."""
+        """Yields the same arrays, whole and on the host, one at a time. All ranks must iterate."""
 
     def weight_aliases(self, state: State) -> dict[str, list[str]]:
-        """Other names that a file may use for these, such as a tied weight's second name."""
+        """Returns other names that a file may use, such as a tied weight's second name."""
         return {}
 
     @abstractmethod
@@ -71,23 +71,23 @@ class StateArrays(ABC):
         """Waits for the device, and names this rank's arrays that hold NaN or infinity."""
 
     def replica_checksums(self, state: State) -> dict[str, Any]:
-        """Plain data for each array of which all ranks should hold the same copy."""
+        """Returns a checksum of each array of which all ranks should hold the same copy."""
         return {}
 
     def pack_array(self, array: Any, parameter: Any) -> dict[str, Any]:
-        """Plain data that describes it. Unless that has "values", the store saves the array.
+        """Describes an array as plain data. Unless that has "values", the store saves it.
 
         `parameter` is the model's array of the same name, or None.
         """
         raise NotImplementedError
 
     def unpack_array(self, packed: dict[str, Any], parameter: Any) -> Any:
-        """An array as described, and blank if there are no "values"."""
+        """Returns an array as described, which is blank if there are no "values"."""
         raise NotImplementedError
 
 
 class Runtime(ABC):
-    """Its constructor joins the other ranks."""
+    """Makes a task's steps on one framework. Its constructor joins the other ranks."""
 
     peers: Peers
     arrays: StateArrays
@@ -142,7 +142,7 @@ class Runtime(ABC):
         return nullcontext()
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
-        """Those that the latest step used, keyed "lr" or "lr/NAME". None means the config's."""
+        """Returns the latest step's rates, keyed "lr" or "lr/NAME", or None for the config's."""
         return None
 
     @abstractmethod
@@ -161,5 +161,5 @@ class Runtime(ABC):
         """Makes the framework's global generator, if it has one, follow the seed and `labels`."""
 
     def expose_state(self, state: State) -> Callable[[State], State]:
-        """The function takes the state back from a hook, and makes it fit for the next step."""
+        """Returns a function that takes the state back from a hook, ready for the next step."""
         return lambda edited: edited

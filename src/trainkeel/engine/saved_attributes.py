@@ -181,7 +181,8 @@ class SavedAttributes:
 
 
 def _cloned(_: Any, leaf: Any) -> Any:
-    return leaf.clone() if is_array(leaf) and hasattr(leaf, "clone") else leaf
+    """A step may write to a tensor, but never to one of JAX's arrays."""
+    return leaf.detach().clone() if is_array(leaf) and hasattr(leaf, "detach") else leaf
 
 
 def _can_save(in_state: set[int], large_too: bool, array: Any) -> bool:

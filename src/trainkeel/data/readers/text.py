@@ -16,8 +16,7 @@ from pydantic import PositiveInt
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
 from trainkeel.config.compose import default_conf
-from trainkeel.data.cache import cached
-from trainkeel.data.fingerprint import fingerprint_files
+from trainkeel.data.cache import cached, fingerprint_files
 from trainkeel.data.readers.decoding import encodings, is_jsonl, read_text
 from trainkeel.data.readers.sets import decisions, file_sets, hold_out_end
 from trainkeel.data.source import Batch, Data
