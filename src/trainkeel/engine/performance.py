@@ -99,7 +99,7 @@ class Performance:
 
 
 def peak_flops(device_kind: str) -> float:
-    """Returns 0 where it isn't known. An A100's name goes on with its form and memory, after a dash."""
+    """Returns 0 if unknown. An A100's name goes on with its form and memory, after a dash."""
     return PEAKS.get(device_kind.partition("-")[0], 0) * 1e12
 
 

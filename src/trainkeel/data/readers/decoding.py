@@ -39,7 +39,8 @@ def encodings(files: list[Path], given: str | None, learnt: dict[str, Any]) -> l
             names.append(page)
         else:
             raise UsageError(f"{file} isn't UTF-8, and looks like {name}. {_FIX}")
-    learnt["encoding"] = page if page in names else learnt.get("encoding", names[0])
+    if names:
+        learnt["encoding"] = page if page in names else learnt.get("encoding", names[0])
     return names
 
 
