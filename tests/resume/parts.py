@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import random
+import signal
 
 import numpy as np
 
@@ -139,6 +140,16 @@ class SetsBeta:
     def after_step(self, run):
         run.task.beta = 1.0 + run.step // 10
         run.task.unread = run.step
+
+
+class StoppedHalfway:
+    """It changes the run, and then the job is stopped in its evaluation."""
+
+    def after_evaluation(self, run, metrics):
+        run.state["momentum"] = run.state["momentum"] / 2
+        if "STOP" in os.environ:
+            signal.raise_signal(signal.SIGTERM)
+        run.evaluate("again", run.weights)
 
 
 class LogsScore:

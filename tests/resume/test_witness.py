@@ -40,6 +40,13 @@ def test_state_that_was_lost_is_refused_and_leaves_the_run_as_it_was(when, tmp_p
     assert run.files() == before
 
 
+@pytest.mark.parametrize(("job", "code"), [(LOSES_STATE, 2), ((*PLAIN, *blobs()), 0)])
+def test_a_stop_within_a_hooks_evaluation_has_a_witness_too(job, code, tmp_path):
+    run = Run(tmp_path, *job, f"+hooks.mine._target_={PARTS}.StoppedHalfway")
+    run.train(code=75, env={"STOP": 1})
+    assert ("Step 21 isn't the one" in run.train(code=code).output) == bool(code)
+
+
 def test_a_difference_that_is_accepted_is_recorded_and_not_refused_again(tmp_path):
     run = Run(
         tmp_path,

@@ -104,6 +104,7 @@ class Trainer:
         self._compiled, self._lr_scale = False, 1.0  # as the latest step used it
         self._logged_twice: set[str] = set()
         self._monitored = False  # whether this evaluation has given train.monitor yet
+        self.lr_scale_before_hooks: float | None = None  # set while after_evaluation is called
         self._begin_run: Callable[[], Records] | None = None
         seed_for_building(config.seed, progress.step, peers.data.rank, "reads")
 
@@ -354,8 +355,9 @@ class Trainer:
         with one_evaluation():
             metrics = self.evaluate(self.state)
             self.progress.evaluation_owed, self._evaluated_step = False, self.progress.step
-            with self.witness.unless_cut_short():
-                call_hooks(self._run, self.hooks, "after_evaluation", metrics)
+            self.lr_scale_before_hooks = self.progress.lr_scale
+            call_hooks(self._run, self.hooks, "after_evaluation", metrics)
+            self.lr_scale_before_hooks = None
         if not self._monitored:
             self.evaluation.refuse_missing_monitor(self.progress)
         self.records.note_progress(self.progress)

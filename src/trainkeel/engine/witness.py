@@ -11,8 +11,8 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -128,18 +128,6 @@ class Witness:
             self._record.evaluations[name] = known
         return Scores(known["metrics"], known["better"], summaries)
 
-    @contextmanager
-    def unless_cut_short(self) -> Iterator[None]:
-        """Hooks that are stopped halfway leave a state that no resume will have."""
-        record = self._record
-        try:
-            yield
-        except Stopped:
-            record = None
-            raise
-        finally:
-            self._record = record
-
     def step(self, item: Item) -> None:
         """Makes the step that follows a checkpoint, checks it and records it."""
         assert self._record
@@ -187,18 +175,21 @@ class Witness:
         is_over = progress.step == trainer.last_step or trainer.stop_reason()
         if not (record and trainer.checkpoints) or self.is_unchecked or is_over:
             return
-        if progress.evaluation_owed:
+        if in_evaluation := progress.evaluation_owed or trainer.lr_scale_before_hooks is not None:
             unchanged = trainer.attributes.when_packed == trainer.attributes.fingerprints()
             if not trainer.peers.fold("an evaluation's effects", unchanged, min):
                 return
         trainer.checkpoints.wait()
         before = copy.deepcopy(progress), trainer.feed.position
+        if trainer.lr_scale_before_hooks is not None:  # no resume has a state from halfway through
+            progress.lr_scale = trainer.lr_scale_before_hooks
+            trainer.state = trainer.checkpoints.restore(progress.step, trainer.state)
         # The run has been saved, so whatever goes wrong in this step is left to the resume.
         with suppress(
             Exception if trainer.peers.size == 1 else Stopped, NotFinite, CollectiveError
         ):
             if item := trainer.next_batch():
-                record.before_evaluation = progress.evaluation_owed
+                record.before_evaluation = in_evaluation
                 self.step(item)
         trainer.rewind(*before)
 
@@ -301,7 +292,8 @@ def _compare(
     part, what = found if found and not mismatch else ("data", "the data differs")
     key, settings = ("data.contents", "data") if part == "data" else ("step", "settings")
     what = f"Step {step} isn't the one that the run made after its checkpoint: {what}."
-    other_evaluations = part == "step" and saved.evaluations.keys() != seen.evaluations.keys()
+    evaluated = part == "step" and not saved.before_evaluation
+    other_evaluations = evaluated and saved.evaluations.keys() != seen.evaluations.keys()
     if saved.conditions[settings] != seen.conditions[settings] or other_evaluations:
         return f"{what} That follows from the change of settings."
     if changed := user_code.changed_since(saved.code):
