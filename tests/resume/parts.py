@@ -56,8 +56,7 @@ class KeepsAttributes(Softmax):
     def __init__(self, setup):
         super().__init__(setup)
         self.calls, self.annealer, self.mode = 0, Annealer(), "a"
-        self.python, self.numpy = random.Random(), np.random.default_rng(int(os.environ["RANK"]))
-        self.python.seed(3)
+        self.python, self.numpy = random.Random(3), np.random.default_rng(int(os.environ["RANK"]))
         self.same_generator = self.numpy
         self.recent, self.counts = collections.deque(maxlen=3), collections.Counter()
         self.mean, self.made_later = np.zeros(1), {}
