@@ -25,6 +25,7 @@ USAGE = """usage: trainkeel COMMAND [arguments]
   eval run.dir=DIR [overrides]  evaluate a run's checkpoint
   predict run.dir=DIR input=PATH output=FILE
                                 predict examples that have no labels
+  batch [overrides]             show the first batch, and train nothing
   drill [overrides]             try a config against kills and faults
   replay DIR --step N           make a step again, and show its examples
   diff A B                      find the first step at which two runs differ
@@ -47,6 +48,9 @@ EXAMPLES = {
   {run} run.dir=DIR evaluator.batch_size=64          change any key of the run's
   {run} run.remote=s3://bucket/run                   a run in object storage
   {run} -m run.dir=DIR1,DIR2 checkpoint=last,best    sweep""",
+    "batch": """Shows the first batch as the task will get it, and trains nothing.
+
+  {run} data=text train.batch_size=4                 it takes train.py's overrides""",
     "predict": """Predicts a table, JSONL, a folder of images or arrays that have no labels.
 
   {run} run.dir=DIR input=new.csv output=out.csv     with the last checkpoint
@@ -70,7 +74,7 @@ For Hydra's own flags: --hydra-help"""
 def main() -> int:
     filter_output()
     name, *args = sys.argv[1:] or [""]
-    if name not in ("train", "eval", "predict", *TOOLS):
+    if name not in ("train", "eval", "predict", "batch", *TOOLS):
         asked = name in ("-h", "--help")
         print(USAGE, file=sys.stdout if asked else sys.stderr)
         return FINISHED if asked else BAD_INPUT
@@ -126,8 +130,8 @@ def _run_or_sweep(kind: str, args: list[str], program: list[str], conf: Path) ->
         return exit_code
     except SweepAsked as asked:
         config = asked.config
-    if kind == "predict":
-        raise UsageError("predict doesn't sweep. Leave -m out, and run it for each input.")
+    if kind in ("predict", "batch"):
+        raise UsageError(f"{kind} doesn't sweep. Leave -m out, and run it for each input.")
     from trainkeel.sweep.command import run_sweep
 
     return run_sweep(kind, args, program, conf, config)

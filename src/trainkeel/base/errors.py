@@ -19,6 +19,14 @@ class UsageError(Exception):
         return printable(scrub(super().__str__(), "message"))
 
 
+class BadKey(UsageError):
+    """A fault in one key of the config. The job adds the name of the file that sets it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class RunError(Exception):
     """A failure that its message explains in full."""
 
@@ -39,6 +47,11 @@ def describe(error: BaseException) -> str:
     """Returns the error as one message, which is safe to print and to save."""
     if isinstance(error, UsageError | RunError):
         return printable(scrub(str(error), "message"))
+    if type(error).__name__ == "BdbQuit":
+        return (
+            "the debugger was quit, or had no terminal. To have one at breakpoint(), leave -m out, "
+            "and set cluster.processes=1, cluster.restarts=0 and data.workers=0"
+        )
     return printable(scrub(f"{type(error).__name__}: {error}".removesuffix(": ")))
 
 

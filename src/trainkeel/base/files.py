@@ -19,6 +19,7 @@ import xxhash
 from trainkeel.base.errors import UsageError
 from trainkeel.base.secrecy import scrub
 from trainkeel.base.tree import KeyPath, map_leaves
+from trainkeel.base.undo import after_job
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ _guards: dict[Path, Callable[[], None]] = {}
 def guard(folder: Path, check: Callable[[], None]) -> None:
     """From now on, this process writes under `folder` only as long as `check` doesn't raise."""
     _guards[folder] = check
+    after_job(_guards.pop, folder, None)
 
 
 def check_guards(path: Path) -> None:

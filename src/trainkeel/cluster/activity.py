@@ -1,7 +1,9 @@
 """What this rank's main thread is doing, for the watchdog, error messages and time accounts."""
 
 import mmap
+import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +37,13 @@ class Activity:
         self.ticks += 1
         if self._note:
             self._note[:] = f"{self.step} {phase}".encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES)
+
+
+def at_a_prompt() -> bool:
+    """Whether pdb, or a debugger like it, waits for a command in any thread."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    names = (frame.f_code.co_name for stack in stacks for frame, _ in stack)
+    return "bdb" in sys.modules and "interaction" in names
 
 
 def read_note(note: Path) -> tuple[str, int]:

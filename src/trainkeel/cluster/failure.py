@@ -58,6 +58,10 @@ class Failure:
             message = f"out of memory ({message.splitlines()[0][:300]}). {_advice(phase)}"
         return cls(rank, phase, message, activity.step, FAILED, out_of_memory)
 
+    @property
+    def needs_smaller_step(self) -> bool:
+        return self.out_of_memory and self.phase in ("step", "compile")
+
     def __str__(self) -> str:
         if self.exit_code == BAD_INPUT:
             return f"Error: {self.message}"

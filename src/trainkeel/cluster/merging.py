@@ -10,6 +10,7 @@ import numpy as np
 from trainkeel.base.arrays import is_array, spans_ranks, to_numpy, widen
 from trainkeel.base.errors import RunError
 from trainkeel.base.tree import leaves, map_leaves
+from trainkeel.base.undo import after_job
 from trainkeel.cluster.peers import Peers
 from trainkeel.stats import LatestValue, Loss, Stat, Stats, Summary
 
@@ -143,7 +144,8 @@ def _share(stats: Stats, peers: Peers) -> Stats:
 @cache
 def _stat_class(name: str) -> type[Stat]:
     """Only classes that are already defined: a name from a file must never cause an import."""
-    matches = [kind for kind in subclasses(Stat) if kind.__qualname__ == name]
+    after_job(_stat_class.cache_clear)  # a notebook may define it again, and the latest counts
+    matches = [*{k.__module__: k for k in subclasses(Stat) if k.__qualname__ == name}.values()]
     if len(matches) != 1:
         raise RunError(f"expected one Stat class named {name}, but found {len(matches)}")
     return matches[0]

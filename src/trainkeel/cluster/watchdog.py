@@ -20,7 +20,7 @@ from dataclasses import astuple, replace
 from typing import IO, NamedTuple, NoReturn
 
 from trainkeel.base import wire
-from trainkeel.cluster.activity import Activity
+from trainkeel.cluster.activity import Activity, at_a_prompt
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.peers import Peers
 
@@ -152,7 +152,7 @@ class Watchdog:
         stall_timeout: float,
         end: Callable[[Failure, bool], NoReturn],
     ) -> None:
-        """`end(failure, report)` must end the process. `report` is true on one rank."""
+        """`end(failure, report)` ends the process or calls `stop`. `report` is true on one rank."""
         self._activity, self._end = activity, end
         self._heartbeat_timeout, self._stall_timeout = heartbeat_timeout, stall_timeout
         self._peers = Peers()
@@ -188,14 +188,17 @@ class Watchdog:
         """Ends the watch on all ranks. Rank 0 returns last."""
         peers = self._peers
         peers.barrier("leave")
-        self._stopped.set()
-        faulthandler.cancel_dump_traceback_later()
+        self.stop()
         if peers.size == 1:
             return
+        faulthandler.cancel_dump_traceback_later()
         if peers.rank == 0:
             peers.store.set(_END, wire.encode(None))
             self._beats.await_leaving(SECONDS_TO_LEAVE + self._slack)
         self._listener.join(SECONDS_TO_LEAVE + self._slack)
+
+    def stop(self) -> None:
+        self._stopped.set()
 
     @property
     def _slack(self) -> float:
@@ -205,7 +208,7 @@ class Watchdog:
         last = time.monotonic()
         while not self._stopped.wait(TICK):
             now = time.monotonic()
-            if now - last > 10 * TICK or in_debugger():  # we were paused, and maybe all were
+            if now - last > 10 * TICK or in_debugger() or at_a_prompt():  # maybe all were paused
                 self._resumed = self._awake_since = now
             last = now
             if failure := self._frozen(now) or self._stalled_alone():

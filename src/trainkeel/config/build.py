@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 from omegaconf import OmegaConf
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from trainkeel.base.errors import UsageError, causes, did_you_mean
+from trainkeel.base.errors import BadKey, UsageError, causes, did_you_mean
 from trainkeel.base.tree import children, leaves, map_leaves
 from trainkeel.config.keys import DIRECTIVES
 from trainkeel.config.secrets import reveal
@@ -82,9 +82,10 @@ class Factory(functools.partial):
             _signature(target).bind(*args, **kwargs)
         except TypeError as error:
             name = getattr(target, "__name__", target)
-            raise UsageError(
+            raise BadKey(
                 f"Can't call {name} with the keys under {self.key}: {error}. "
-                f"Add a key with +{self.key}.NAME=VALUE, or drop one with ~{self.key}.NAME."
+                f"Add a key with +{self.key}.NAME=VALUE, or drop one with ~{self.key}.NAME.",
+                f"{self.key}._target_",
             ) from None
 
 
@@ -122,7 +123,8 @@ def _prepare(key: str, node: dict[str, Any]) -> Factory:
         root = error.__cause__ or error
         if isinstance(root, ModuleNotFoundError) and root.name == node["_target_"]:
             *_, root = causes(error)  # the module is there, and lacks that attribute
-        raise UsageError(f"Can't load {key}._target_={node['_target_']}: {root}") from None
+        message = f"Can't load {key}._target_={node['_target_']}: {root}"
+        raise BadKey(message, f"{key}._target_") from root
     args = node.get("_args_", [])
     keywords = {name: value for name, value in node.items() if name not in DIRECTIVES}
     keywords = _checked_arguments(key, keywords, parameters)
@@ -153,7 +155,7 @@ def _plain_children(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _set_by_us(key: str) -> UsageError:
-    return UsageError(f"{key} can't be set, since trainkeel supplies it. Leave it out.")
+    return BadKey(f"{key} can't be set, since trainkeel supplies it. Leave it out.", key)
 
 
 def _signature(target: Any) -> inspect.Signature:
@@ -185,7 +187,7 @@ def _checked_arguments(
             checked[name] = _checked_type(f"{key}.{name}", value, parameters[name].annotation)
         elif not takes_any:
             hint = did_you_mean(f"{key}.{name}", (f"{key}.{known}" for known in parameters))
-            raise UsageError(f"Unknown key {key}.{name}. {hint}")
+            raise BadKey(f"Unknown key {key}.{name}. {hint}", f"{key}.{name}")
     return checked
 
 
@@ -200,5 +202,5 @@ def _checked_type(key: str, value: Any, annotation: Any) -> Any:
         return value
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input should be ")
-        raise UsageError(f"{key}={value!r} isn't allowed: expected {wanted}.") from None
+        raise BadKey(f"{key}={value!r} isn't allowed: expected {wanted}.", key) from None
     return valid if type(value) is float and type(valid) is int else value

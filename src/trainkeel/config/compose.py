@@ -31,7 +31,7 @@ from trainkeel.config.schema import PATH
 from trainkeel.config.secrets import resolve_all_but_secrets, store_secrets
 
 OVERRIDE = re.compile(r"(?P<prefix>[+~]*)(?P<key>\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
-CONFIG_NAMES = {"train": "train", "eval": "eval", "predict": "eval"}  # in conf/, by command
+CONFIG_NAMES = {"train": "train", "eval": "eval", "predict": "eval", "batch": "train"}  # in conf/
 MULTIRUN_FLAGS = ("-m", "--multirun")
 HYDRA_PATHS = ("hydra.run.dir", "hydra.sweep.dir")
 PLUGIN_EXTRAS = {

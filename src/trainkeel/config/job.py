@@ -17,10 +17,11 @@ WORKER = [sys.executable, "-P", "-m", "trainkeel.launch.worker"]
 
 @dataclass(frozen=True)
 class Job:
-    kind: Literal["train", "eval", "predict", "replay"]
+    kind: Literal["train", "eval", "predict", "replay", "batch"]
     config: dict[str, Any]  # checked, and resolved but for its secrets
     command: list[str]  # runs it again, once run.dir is added
     choices: dict[str, Any] = field(default_factory=dict)  # the option taken in each config group
+    files: dict[str, str] = field(default_factory=dict)  # the YAML of each of those options
     sweep: str | None = None  # the folder of the sweep that it belongs to
     named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
     microbatches: int | None = None  # under `auto`, once memory has run out

@@ -88,6 +88,10 @@ def fingerprinted_files() -> tuple[Path, dict[str, str]]:
     return Path(root), {os.path.relpath(name, root): files[name] for name in sorted(files)}
 
 
+def forget_fingerprinted_files() -> None:
+    _fingerprinted.clear()
+
+
 def cached(kind: str, key: str, write: Callable[[Path], Any], files: Sequence[Path] = ()) -> Path:
     """Returns the cache's entry for `key`, which `write` makes if it is missing or damaged.
 

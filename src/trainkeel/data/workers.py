@@ -24,6 +24,7 @@ from trainkeel.base import wire
 from trainkeel.base.errors import RunError, describe
 from trainkeel.base.rng import drawn_since, rng_states, seed_for_building
 from trainkeel.base.secrecy import filter_output
+from trainkeel.base.undo import after_job
 from trainkeel.config.build import build
 from trainkeel.config.keys import flatten
 from trainkeel.data.fields import Fields
@@ -72,7 +73,7 @@ class Workers:
 
     def __init__(self, count: int, recipe: Recipe) -> None:
         self.count, self._recipe = count, wire.encode(recipe)
-        self._requests: queue.SimpleQueue[tuple[Any, Future]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[Any, Future] | None] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen] = []
         self._starting = threading.Lock()
 
@@ -104,11 +105,12 @@ class Workers:
         self._processes.append(process)
         send = partial(self._send_requests, process, ours)
         threading.Thread(target=send, name="data worker", daemon=True).start()
+        for undo in (process.wait, process.kill, partial(self._requests.put, None)):
+            after_job(undo)
 
     def _send_requests(self, process: subprocess.Popen, pipe: Connection) -> None:
         unsent = [self._recipe]
-        while True:
-            request, future = self._requests.get()
+        for request, future in iter(self._requests.get, None):
             if not future.set_running_or_notify_cancel():
                 continue
             try:

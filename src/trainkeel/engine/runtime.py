@@ -133,6 +133,14 @@ class Runtime(ABC):
         """Puts the train set on the device. Also returns whether a call may make several steps."""
         raise UsageError("This backend has no train.data_on_device. Set it to false.")
 
+    def to_device(self, batch: Batch) -> Batch:
+        """Returns a host batch as a step would get it."""
+        return batch
+
+    def module(self, state: State) -> Any:
+        """Returns the framework's own module with the state's weights, in evaluation mode."""
+        return state["model"]
+
     def flush(self, state: State) -> State:
         """Runs any steps that were held back. Until then, don't read the state or their stats."""
         return state

@@ -72,6 +72,16 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     return "finished"
 
 
+def load_module(session: Session) -> Any:
+    """For `Run.model`. It opens no data."""
+    parts = Parts(session)
+    assert isinstance(session.config, EvalConfig)
+    if session.runtime.jobs:
+        raise UsageError("A run of backend.config has no task's model. Load it with Kauldron.")
+    state, _ = load_model(parts, spec_from(read_run(parts)[1]), session.config.checkpoint)
+    return session.runtime.module(state)
+
+
 def read_run(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the config and the data record that the run saved."""
     run = parts.session.path

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from trainkeel.config.check import (
     unused_key_warnings,
 )
 from trainkeel.config.compose import (
+    CONFIG_NAMES,
     OVERRIDE,
     quote_paths,
     resolve,
@@ -38,14 +40,18 @@ from trainkeel.config.secrets import holds_secret, names_a_secret
 
 
 def make_job(kind: str, composed: DictConfig, hydra: Any, program: list[str]) -> Job:
-    if kind != "train":
+    if CONFIG_NAMES[kind] != "train":
         job = eval_job(kind, composed, hydra, program)
     else:
         job, given = train_job(composed, hydra, program), by_key(as_typed(hydra.overrides.task))
         for note in unused_key_warnings(job.config, given, launched=_placement().size > 1):
             _warn(note)
+    if kind == "batch":  # one process reads all of it, on the host
+        job.config["cluster"] |= {"processes": 1, "shard_size": None, "restarts": 0}
+        job.config["train"]["data_on_device"] = False
+        job = replace(job, kind="batch")
     _check_processes(job.config)
-    return job
+    return replace(job, files=_option_files(hydra))
 
 
 def check_single(hydra: Any) -> None:
@@ -70,7 +76,8 @@ def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
             return arg
         return arg if "~" in match["prefix"] else f"++{arg.lstrip('+')}"
 
-    return [arg if kind == "train" else let_through(arg) for arg in train_arguments(args)]
+    is_training = CONFIG_NAMES[kind] == "train"
+    return [arg if is_training else let_through(arg) for arg in train_arguments(args)]
 
 
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
@@ -237,6 +244,16 @@ def local_path(path: str) -> str:
 def _choices(hydra: Any) -> dict[str, Any]:
     chosen: Any = OmegaConf.to_container(hydra.runtime.choices)
     return {group: option for group, option in chosen.items() if option and "hydra" not in group}
+
+
+def _option_files(hydra: Any) -> dict[str, str]:
+    folders = [s.path for s in hydra.runtime.config_sources if s.schema == "file"]
+    return {
+        group: str(file)
+        for group, option in _choices(hydra).items()
+        for folder in reversed(folders)  # the first that has it wins
+        if (file := Path(folder, group, f"{option}.yaml")).is_file()
+    }
 
 
 def _config_flags(hydra: Any, usual_name: str = "train") -> list[str]:

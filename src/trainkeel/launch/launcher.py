@@ -18,7 +18,7 @@ from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.activity import read_note
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.placement import Placement, find_placement
-from trainkeel.cluster.signals import STOP_SIGNALS
+from trainkeel.cluster.signals import STOP_SIGNALS, catch_signals
 from trainkeel.config.job import WORKER, Job
 from trainkeel.run.folder import record_failure
 
@@ -38,7 +38,7 @@ def start(job: Job) -> int:
         return launch(job).exit_code
     from trainkeel.launch.worker import Worker  # a launcher has no need of the engine
 
-    return Worker(job).run()  # in this process, so that debuggers work
+    return Worker(job, catch_signals()).run()  # in this process, so that debuggers work
 
 
 def launch(job: Job, requests: list[int] | None = None) -> Outcome:
@@ -145,7 +145,7 @@ def handling_signals(signals: Sequence[int], handle: Callable[[int], None]) -> I
         yield
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None is C's
 
 
 def _free_port() -> int:

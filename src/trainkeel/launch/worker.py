@@ -12,16 +12,16 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, NoReturn
 
-from trainkeel.base.errors import FINISHED, PREEMPTED, RunError, UsageError
+from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
 from trainkeel.base.files import write_atomically
-from trainkeel.base.secrecy import filter_output, printable
+from trainkeel.base.secrecy import filter_output
+from trainkeel.base.undo import after_job
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.failure import Failure
 from trainkeel.cluster.gpus import driver_cuda_version, visible_gpus
@@ -34,7 +34,8 @@ from trainkeel.config.compose import quote
 from trainkeel.config.job import WORKER, Job, exit_with_parent
 from trainkeel.config.schema import BY_KIND, Config
 from trainkeel.engine.session import Session
-from trainkeel.jobs import eval_job, predict_job, replay_job, train_job
+from trainkeel.jobs import batch_job, eval_job, predict_job, replay_job, train_job
+from trainkeel.launch.explain import short_traceback, where_set
 from trainkeel.run.folder import read_result, record_failure
 from trainkeel.run.logs import RankLog
 
@@ -44,6 +45,7 @@ JOBS = {
     "train": train_job.train,
     "eval": eval_job.evaluate,
     "predict": predict_job.predict,
+    "batch": batch_job.show_batch,
     "replay": replay_job.replay_step,
 }
 CLEANUP_SECONDS = 35.0
@@ -54,13 +56,13 @@ PR_SET_PDEATHSIG = 1
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, stop: threading.Event) -> None:
+        self.job, self.stop = job, stop
         self.placement = self._launched_as = find_placement()
         self.config = BY_KIND.get(job.kind, Config).model_validate(job.config)
         self.scratch = Path(job.scratch) if job.scratch else None
         cluster, rank = self.config.cluster, self.placement.rank
-        self.stop, self.log = catch_signals(), RankLog(rank)
+        self.log = RankLog(rank)
         self.activity = Activity(
             cluster.startup_timeout, self.scratch and self.scratch / f"rank{rank}"
         )
@@ -73,20 +75,7 @@ class Worker:
     def run(self) -> int:
         before = blocking_exit()
         try:
-            session = self.session = self._join()
-            check_device(self.config, session.on_gpu, session.peers.rank)
-            if self.job.kind in ("eval", "predict"):  # training says so with its model's size
-                log.info(f"Running on {session.devices}.")
-            status = {**JOBS, **session.runtime.jobs}[self.job.kind](session)
-            if status == "preempted":
-                command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
-                outside = session.peers.size > self.config.cluster.processes
-                how = (
-                    f", under the same launcher ({session.peers.size} processes)" if outside else ""
-                )
-                log.info(f"To continue{how}:\n  {shlex.join(command)}")
-            self.watchdog.leave()
-            session.runtime.close()
+            status = self._work(session := self._join())
         except BaseException as error:
             if in_debugger():
                 raise
@@ -98,14 +87,29 @@ class Worker:
         gc.freeze()  # spares the interpreter's exit a long, useless collection
         return code
 
+    def _work(self, session: Session) -> str:
+        check_device(self.config, session.on_gpu, session.peers.rank)
+        if self.job.kind in ("eval", "predict"):  # training says so with its model's size
+            log.info(f"Running on {session.devices}.")
+        status = {**JOBS, **session.runtime.jobs}[self.job.kind](session)
+        if status == "preempted":
+            command = [*self.job.command, f"run.dir={quote(str(session.path))}"]
+            outside = session.peers.size > self.config.cluster.processes
+            how = f", under the same launcher ({session.peers.size} processes)" if outside else ""
+            log.info(f"To continue{how}:\n  {shlex.join(command)}")
+        self.watchdog.leave()
+        session.runtime.close()
+        return status
+
     def _join(self) -> Session:
         config, cluster = self.config, self.config.cluster
         _prepare_environment(config, self.placement)
         if config.train.time_limit:
             left = self.job.created + config.train.time_limit - time.time()
             timer = threading.Timer(left, self.stop.set)
-            timer.daemon = True
+            timer.name, timer.daemon = "time limit", True
             timer.start()
+            after_job(timer.cancel)
         node = config.backend.model_dump(by_alias=True, exclude={"framework"}, exclude_unset=True)
         try:
             with _no_garbage_collection():
@@ -129,39 +133,51 @@ class Worker:
             self.job, config, runtime, self.activity, self.stop, Path(path), self._began
         )
         session.check_same_config()
+        self.session = session
         return session
 
     def _began(self) -> None:
         assert self.session
         self._log_file = self.watchdog.stack_file = self.log.open(self.session.path)
-        faulthandler.enable(self._log_file)
+        after_job(self.log.close)
+        self._enable_crash_log()
         self._attempt_id = read_result(self.session.path).get("attempt_id", "")
         if self.scratch:
             write_atomically(self.scratch / "attempt_id", self._attempt_id.encode())
             write_atomically(self.scratch / "began", os.fsencode(self.session.path))
 
-    def _fail(self, error: BaseException) -> NoReturn:
-        rank = self.placement.rank
+    def _enable_crash_log(self) -> None:
+        faulthandler.enable(self._log_file or sys.stderr)
+
+    def _dump_stacks(self) -> None:
+        if self._log_file:
+            faulthandler.dump_traceback(self._log_file)
+
+    def _failure_of(self, error: BaseException) -> Failure:
         log.debug("This rank failed:", exc_info=error)
-        if not isinstance(error, UsageError | RunError):
-            self._traceback = printable("".join(traceback.format_exception(error)))
+        failure = Failure.of(error, self.placement.rank, self.activity)
+        return replace(failure, message=failure.message + where_set(error, self.job))
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        rank, failure = self.placement.rank, self._failure_of(error)
+        self._traceback = short_traceback(error, self._log_file and self._log_file.name)
         if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
             time.sleep(FAILED_RANK_SECONDS)
-        self.watchdog.fail(Failure.of(error, rank, self.activity))
+        self.watchdog.fail(failure)
 
     def _end(self, failure: Failure, report: bool) -> NoReturn:
         """Runs once, in whichever thread learns of the failure."""
         try:
             log.debug(str(failure))
-            if self._log_file and not self._traceback:
-                faulthandler.dump_traceback(self._log_file)
+            if not self._traceback:
+                self._dump_stacks()
             if self.session:
                 cleanup = threading.Thread(target=self.session.on_failure.close, daemon=True)
                 cleanup.start()
                 cleanup.join(CLEANUP_SECONDS if self.session.peers.size == 1 else 1.0)
-            if failure.out_of_memory and failure.phase in ("step", "compile"):
-                self._retry_with_more_microbatches()
-            elif failure.rank == self.placement.rank:
+            if job := self._with_more_microbatches(failure):
+                self._start_again(job)
+            elif failure.rank == self.placement.rank and not failure.needs_smaller_step:
                 sys.stderr.write(self._traceback)
             if report or not self.session:
                 self._report(failure)
@@ -176,24 +192,24 @@ class Worker:
         if self.session and self._log_file:
             record_failure(self.session.path, self._attempt_id, failure)
 
-    def _retry_with_more_microbatches(self) -> None:
-        """Each rank replaces its own process, which frees all memory under any launcher."""
-        session, train = self.session, self.config.train
-        if not session or train.microbatches != "auto" or self.activity.microbatches is None:
-            return
-        if (
-            self.activity.microbatches * session.peers.size * session.runtime.devices
-            >= train.batch_size
-        ):
-            return
-        microbatches = 2 * self.activity.microbatches
+    def _with_more_microbatches(self, failure: Failure) -> Job | None:
+        """Returns the job to try next, if that may fix the failure."""
+        session, train, now = self.session, self.config.train, self.activity.microbatches
+        if not (failure.needs_smaller_step and session and train.microbatches == "auto" and now):
+            return None
+        if now * session.peers.size * session.runtime.devices >= train.batch_size:
+            return None
+        microbatches = 2 * now
         if session.peers.rank == 0:
             log.warning(
                 f"Out of memory. Continuing with {microbatches} microbatches. That changes a loss "
                 "which compares rows, so such a task should set coupled_rows = True."
             )
         config = self.job.config | {"run": self.job.config["run"] | {"dir": str(session.path)}}
-        job = replace(self.job, config=config, named_dir=True, microbatches=microbatches)
+        return replace(self.job, config=config, named_dir=True, microbatches=microbatches)
+
+    def _start_again(self, job: Job) -> None:
+        """Each rank replaces its own process, which frees all memory under any launcher."""
         _kill_children()
         for descriptor in map(int, os.listdir("/dev/fd")):
             with suppress(OSError):
@@ -326,4 +342,4 @@ if __name__ == "__main__":
         if sys.platform == "linux":  # works on a frozen process too
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         exit_with_parent(received.launcher_pid)
-    exit_now(Worker(received).run())
+    exit_now(Worker(received, catch_signals()).run())

@@ -1,6 +1,7 @@
 """What a person watches: a progress bar on a terminal, plain lines elsewhere, and tables."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -8,9 +9,20 @@ from typing import Any
 
 from tqdm import tqdm
 
+from trainkeel.base.undo import after_job
+from trainkeel.cluster.activity import at_a_prompt
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # its thread would outlive the job
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        """Steps may go on while a source's thread is at a breakpoint."""
+        return None if at_a_prompt() else super().display(*args, **kwargs)
 
 
 class ProgressBar:
@@ -18,10 +30,16 @@ class ProgressBar:
         self._steps, self._shown = steps, shown
         self._printed = float("-inf")
         self._bar = None
-        if shown and sys.stdout.isatty():
-            self._bar = tqdm(
-                initial=step, total=steps, unit="step", file=sys.stdout, dynamic_ncols=True
+        in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+        if shown and (in_notebook or sys.stdout.isatty()):
+            # A notebook redraws a line of text with no widget, but each redraw is a message.
+            look = {"ncols": 100, "mininterval": 0.5} if in_notebook else {"dynamic_ncols": True}
+            self._bar = _Bar(
+                initial=step, total=steps, unit="step", file=sys.stdout, miniters=1, **look
             )
+            after_job(self.close)
+            if sys.breakpointhook is sys.__breakpointhook__ and not os.getenv("PYTHONBREAKPOINT"):
+                sys.breakpointhook = self._break
 
     def advance(self, steps: int = 1) -> None:
         if self._bar is not None:
@@ -39,6 +57,16 @@ class ProgressBar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+        if sys.breakpointhook == self._break:
+            sys.breakpointhook = sys.__breakpointhook__
+
+    def _break(self, **options: Any) -> None:
+        """Stands for `breakpoint()`, and first takes the bar off the prompt's line."""
+        import pdb
+
+        assert self._bar is not None
+        self._bar.clear()
+        pdb.Pdb().set_trace(sys._getframe(1))
 
 
 def number(value: Any) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from trainkeel.base.errors import describe
+from trainkeel.base.undo import after_job
 from trainkeel.loggers import Logger, RunInfo
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,9 @@ class Isolated(Logger):
         self._name = type(logger).__name__
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         self._bytes_in = self._bytes_out = self._dropped = 0  # each is written by one thread only
-        self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="logger", daemon=True)
         self._thread.start()
+        after_job(self._calls.put, None)
 
     def start(self, run: RunInfo) -> None:
         self._calls.put((partial(self._logger.start, run), 0))

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from trainkeel.base.errors import RunError, describe
 from trainkeel.base.files import check_guards, to_json, write_atomically
+from trainkeel.base.undo import after_job
 from trainkeel.remote.location import Location, is_refusal
 from trainkeel.run.manifest import in_background
 
@@ -99,11 +100,14 @@ class Uploader:
         self._failing: tuple[float, Exception] | None = None  # since when, and how
         self._error: Exception | None = None
         self._tidying: list[futures.Future[None]] = []  # the latest, if any
+        self._abandoned = threading.Event()
 
     def start(self) -> None:
         """Begins with what has been submitted so far, and then the records."""
         self.submit(self.records.push)
         in_background("upload", self._serve)
+        after_job(self._work.put, self._abandoned.wait)  # to wake the thread
+        after_job(self._abandoned.set)
 
     def submit(self, work: Callable[[], object], retried: bool = True) -> None:
         """Work that other ranks take part in can't be repeated whole, and retries its own parts."""
@@ -138,7 +142,7 @@ class Uploader:
         done, began = threading.Event(), time.monotonic()
         self._work.put(done.set)
         if then_stop:  # so that nothing is pushed over the final result
-            self._work.put(threading.Event().wait)
+            self._work.put(self._abandoned.wait)
         while not done.wait(0.05):
             if self._error:
                 raise self._error
@@ -169,7 +173,8 @@ class Uploader:
                 if not self._failing:
                     log.warning(f"Can't upload to {self._url}, so retrying: {describe(error)}")
                 self._failing = (self._failing[0] if self._failing else time.monotonic(), error)
-                time.sleep(pause)
+                if self._abandoned.wait(pause):
+                    raise
                 pause = min(2 * pause, LONGEST_PAUSE)
                 continue
             if self._failing:
@@ -180,7 +185,7 @@ class Uploader:
     def _serve(self) -> None:
         pause = SECONDS_BETWEEN_PUSHES
         try:
-            while True:
+            while not self._abandoned.is_set():
                 try:
                     work = self._work.get(timeout=pause)
                 except queue.Empty:

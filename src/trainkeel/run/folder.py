@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.files import guard, try_lock, write_atomically, write_json
+from trainkeel.base.undo import after_job
 from trainkeel.cluster.failure import Failure
 from trainkeel.config.build import escape
 from trainkeel.run import migrate
@@ -55,6 +56,7 @@ class RunFolder:
                 f"{self.path} is in use by a running job ({lock.read_text() or 'starting'}). "
                 "Stop that job, or choose another run.dir."
             )
+        after_job(self._lock.close)
         guard(self.path, self._check_owned)
         self.result = self._read()
         self.original = _find_original(self.path, self.result.get("id"))

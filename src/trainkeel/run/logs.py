@@ -26,7 +26,7 @@ class RankLog:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         path = folder / "logs" / self._name
         stream = path.open("a", encoding="utf-8", errors="backslashreplace")
-        file = logging.StreamHandler(stream)
+        file = self._file = logging.StreamHandler(stream)
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         file.addFilter(_worth_keeping)
         logging.root.removeHandler(self._early)
@@ -34,6 +34,10 @@ class RankLog:
         for record in self._early.buffer:
             file.emit(record)
         return stream
+
+    def close(self) -> None:
+        logging.root.removeHandler(self._file)
+        self._file.stream.close()
 
 
 class _Console(logging.Handler):

@@ -57,14 +57,14 @@ def _read(name: str, module: Any) -> None:
     # What a library generates, such as torch's compiled kernels, lies outside its own folder.
     package = _attribute(sys.modules.get(name.partition(".")[0]), "__file__")
     is_source = isinstance(file, str) and file.endswith(".py")
-    if not is_source or _is_installed(file) or _is_installed(str(package)):
+    if not is_source or is_installed(file) or is_installed(str(package)):
         return
     depth = name.count(".") + 1 + file.endswith("__init__.py")
     with suppress(OSError):
         _sources["/".join(Path(file).parts[-depth:])] = Path(file).read_bytes()
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "/site-packages/" in file or "/dist-packages/" in file
 
 

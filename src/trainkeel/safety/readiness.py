@@ -11,6 +11,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from trainkeel.base.arrays import is_array
 from trainkeel.base.errors import Stopped, UsageError, describe
 from trainkeel.base.tree import dotted, leaves
+from trainkeel.base.undo import after_job
+from trainkeel.cluster.activity import at_a_prompt
 from trainkeel.cluster.peers import CollectiveError, Peers, name_ranks
 from trainkeel.data.batches import Item, OnDemand
 
@@ -48,6 +50,7 @@ class Prefetch(Generic[T]):
         self._changed = threading.Condition()
         args = (items, capacity)
         threading.Thread(target=self._fill, args=args, name="prefetch", daemon=True).start()
+        after_job(self.close)
 
     def take(self, timeout: float | None = None) -> list[T]:
         """Returns the items that are ready. After the last, raises StopIteration or the error."""
@@ -185,6 +188,8 @@ class DataReadiness(NoReadiness):
                     held += reader.take(0 if held else ROUND_SECONDS)
                 except Exception as error:
                     end = error
+            if not held and at_a_prompt():  # at a breakpoint in the source
+                since = time.monotonic()
             waited = time.monotonic() - since
             try:
                 count, slow = self._agree(

@@ -15,6 +15,7 @@ import jax
 from trainkeel.backends.jax import private
 from trainkeel.backends.jax.private import topology
 from trainkeel.base.errors import UsageError
+from trainkeel.base.undo import after_job
 from trainkeel.cluster import gloo
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.gpus import own_gpus, visible_gpus
@@ -153,6 +154,8 @@ class _Store:
 
 def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
     """XLA reads its flags when the backend starts, not at import."""
+    for name in ("enable_x64", "platforms", "enable_compilation_cache", "compilation_cache_dir"):
+        after_job(jax.config.update, f"jax_{name}", getattr(jax.config, f"jax_{name}"))
     if x64:  # and otherwise JAX_ENABLE_X64 decides
         jax.config.update("jax_enable_x64", True)
     if settings.train.deterministic:

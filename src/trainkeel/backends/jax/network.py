@@ -71,6 +71,11 @@ class Network:
             for name, array in _arrays(path, entry)
         )
 
+    def fits(self, weights: Any) -> bool:
+        """Whether these have the names of this model's arrays."""
+        names = {name for *_, types in self._structure.entries.values() for name in types}
+        return isinstance(weights, dict) and self.trainable <= weights.keys() <= names
+
     def watch_streams(self, model: nnx.Module) -> Callable[[], list[str]]:
         """Returns a function that names the streams whose key has been read without a draw."""
         nodes = dict(nnx.iter_graph(model)) if self._structure.own_streams else {}

@@ -35,11 +35,12 @@ from trainkeel.backends.jax.distributed import (
     register_stats,
 )
 from trainkeel.backends.jax.multi_step import Chunks, Dataset, gains_from_chunks, gather_batch
+from trainkeel.backends.jax.network import Network
 from trainkeel.backends.jax.optimizers import Grouped, Rates
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
 from trainkeel.backends.jax.tracing import Constants, audited
 from trainkeel.base import heap, probe, wire
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.merging import Stacked
@@ -283,6 +284,19 @@ class JaxRuntime(Runtime):
             return jax.tree.structure(edited).unflatten(after.values())
 
         return take_back
+
+    def to_device(self, batch: Batch) -> Batch:
+        return jax.tree.map(jnp.asarray, self._send(batch))
+
+    def module(self, state: State) -> Any:
+        weights, own = state["model"], vars(self._task)
+        found = {k: v for k, v in own.items() if isinstance(v, Network) and v.fits(weights)}
+        if "network" not in found and len(found) != 1:
+            raise UsageError(
+                'The task has no Network for state["model"], or several. Keep that one as '
+                "self.network, or read the run's model.safetensors."
+            )
+        return found.get("network", next(iter(found.values()))).bind(weights)
 
     def close(self) -> None:
         if self.peers.size > 1:

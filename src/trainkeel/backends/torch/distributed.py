@@ -4,15 +4,18 @@ import functools
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
+from trainkeel.base.undo import after_job
 from trainkeel.cluster import gloo
 from trainkeel.cluster.gpus import own_gpus, visible_gpus
 from trainkeel.cluster.peers import CollectiveError, Peers
@@ -184,6 +187,7 @@ def _mesh(copies: int, shards: int) -> Any:
 
 
 def configure(settings: Config, tf32: bool) -> None:
+    _undo_settings_after_job()
     # Adam's averages decay into denormals, which a CPU computes many times slower.
     torch.set_flush_denormal(True)
     # These set `fp32_precision` too. Once that alone is set, reading them raises an error.
@@ -196,3 +200,18 @@ def configure(settings: Config, tf32: bool) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False
     if settings.train.check_nans:
         torch.autograd.set_detect_anomaly(True)
+
+
+def _undo_settings_after_job() -> None:
+    after_job(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+    after_job(torch.autograd.set_detect_anomaly, torch.is_anomaly_enabled())
+    if not torch.are_deterministic_algorithms_enabled():
+        after_job(torch.use_deterministic_algorithms, False)
+    for owner, name in (
+        (torch.backends.cuda.matmul, "allow_tf32"),
+        (torch.backends.cudnn, "allow_tf32"),
+        (torch.backends.cudnn, "benchmark"),
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+    ):
+        with suppress(RuntimeError):  # as where the caller has set `fp32_precision`
+            after_job(setattr, owner, name, getattr(owner, name))

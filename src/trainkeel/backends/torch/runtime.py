@@ -192,6 +192,12 @@ class TorchRuntime(Runtime):
         self._forget_graph()
         return self._watch
 
+    def to_device(self, batch: Batch) -> Batch:
+        return self._send(batch)
+
+    def module(self, state: State) -> nn.Module:
+        return state["model"].eval()
+
     def close(self) -> None:
         if self.peers.size > 1 and self._on_cuda:
             torch.distributed.destroy_process_group()
