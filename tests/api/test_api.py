@@ -161,10 +161,11 @@ assert not {{"jax", "torch"}} & sys.modules.keys()
 
 
 ON_TORCH = """
-import sys, threading, pytest, safetensors.torch, torch, trainkeel
+import sys, threading, psutil, pytest, safetensors.torch, torch, trainkeel
 with pytest.raises(KeyboardInterrupt):
     trainkeel.train(*sys.argv[1:], "train.deterministic=true", "train.check_nans=true",
-                    "run.dir=other")
+                    "logger=wandb", "run.dir=other")
+assert "wandb-core" not in [child.name() for child in psutil.Process().children()]
 assert not (torch.are_deterministic_algorithms_enabled() or torch.is_anomaly_enabled())
 assert sys.float_info.min / 2 > 0
 with pytest.raises(KeyboardInterrupt):

@@ -222,3 +222,29 @@ def test_every_released_name_and_target_imports(tmp_path):
     assert len(names) > 100
     (script := tmp_path / "import_all.py").write_text(IMPORT_ALL)
     python(script, *sorted(names), preload="kauldron")
+
+
+LOAD = """
+import sys, numpy as np, safetensors.numpy, trainkeel
+run = trainkeel.load(sys.argv[1])
+model, saved = run.model(), safetensors.numpy.load_file(run.path / "model.safetensors")
+if run.config.backend.framework == "jax":
+    from flax import nnx
+    params = nnx.to_flat_state(nnx.state(model, nnx.Param))
+    weights = {".".join(map(str, path)): param[...] for path, param in params}
+else:
+    weights = model.state_dict()
+assert weights and all(np.array_equal(weights[name], saved[name]) for name in weights)
+assert run.metrics().index[-1] == run.result["step"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "format"), jobs(("jax", 1, []), ("torch", 2, []), ("kauldron", 2, [exhaustive]))
+)
+def test_python_loads_a_finished_run_and_writes_nothing(job, format, tmp_path):
+    run = Fork(tmp_path, format, f"{job}-finished").run(job, "finished")
+    (script := tmp_path / "load.py").write_text(LOAD)
+    before = run.files()
+    python(script, run.dir, preload=job)
+    assert run.files() == before

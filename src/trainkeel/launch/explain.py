@@ -29,7 +29,7 @@ def short_traceback(error: BaseException, log_file: str | None) -> str:
     cause: BaseException | None = error
     while isinstance(cause, UsageError | RunError):  # as around a source's error
         cause = cause.__cause__
-    frames = traceback.extract_tb(cause and cause.__traceback__)
+    frames = traceback.extract_tb(cause.__traceback__ if cause else None)
     if not any(map(_is_users, frames)):
         return printable(whole) if cause is error else ""
     if not log_file:  # a job that fails before it begins leaves the run folder as it was
@@ -41,7 +41,8 @@ def short_traceback(error: BaseException, log_file: str | None) -> str:
     lines = [f"Traceback (most recent call last; all of it is in {log_file}):\n"]
     for is_users, group in groupby(frames, _is_users):
         some = list(group)
-        lines += traceback.format_list(some) if is_users else [f"  ... {len(some)} folded\n"]
+        folded = f"  [{len(some)} in trainkeel or a library]\n"
+        lines += traceback.format_list(some) if is_users else [folded]
     return printable("".join([*lines, *traceback.format_exception_only(cause)]))
 
 
@@ -50,16 +51,16 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
 
 
 def where_set(error: BaseException, job: Job) -> str:
-    """Returns a line that names the file of a bad key, or nothing."""
+    """Returns a sentence that names the file of a bad key, or nothing."""
     key = next((cause.key for cause in causes(error) if isinstance(cause, BadKey)), "")
     group, _, inner = key.partition(".")
     setting = [job.files[g] for g in LAST_WORD if g in job.files and _sets(job.files[g], key)]
     if not (file := next(iter(setting), job.files.get(group))):
         return ""
     if key in by_key(job.command):
-        return f"\nThe command line sets {key}, on top of {file}."
+        return f" The command line sets {key}, on top of {file}."
     is_there = setting or _sets(file, inner) or _sets(file, key)
-    return f"\n{key} is set in {file}." if is_there else f"\n{group} is configured by {file}."
+    return f" {key} is set in {file}." if is_there else f" {group} is configured by {file}."
 
 
 def _sets(file: str, key: str) -> bool:

@@ -160,7 +160,7 @@ class Worker:
 
     def _fail(self, error: BaseException) -> NoReturn:
         rank, failure = self.placement.rank, self._failure_of(error)
-        self._traceback = short_traceback(error, self._log_file and self._log_file.name)
+        self._traceback = short_traceback(error, self._log_file.name if self._log_file else None)
         if isinstance(error, CollectiveError) and error.ranks and rank not in error.ranks:
             time.sleep(FAILED_RANK_SECONDS)
         self.watchdog.fail(failure)

@@ -9,14 +9,17 @@ import html
 import logging
 import os
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from trainkeel.base.errors import UsageError, describe
+from trainkeel.base.undo import after_job
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.media import Converter, bins, pixels
 from trainkeel.run.folder import read_result
+from trainkeel.run.manifest import in_background
 from trainkeel.stats import Histogram, Image, Text
 
 __all__ = ["WandbLogger"]
@@ -69,6 +72,8 @@ class WandbLogger(Logger):
         self._step = 0
         self._row: dict[str, Any] = {}  # of that step, not yet sent
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would use the network offline
+        if "WANDB_SERVICE" not in os.environ:  # or else the caller's own runs share wandb's process
+            after_job(in_background, "logger", _stop_service)
 
     def start(self, run: RunInfo) -> None:
         self._info = run
@@ -180,6 +185,11 @@ class WandbLogger(Logger):
         row, self._row = self._row, {}
         if row:
             self._run.log(self._convert(row), step=self._step, commit=True)
+
+
+def _stop_service() -> None:
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
 
 
 def _as_wandb(value: Any) -> Any:
