@@ -59,7 +59,7 @@ lint: ## check style, types and the rules on imports
 	"$(VENV)/bin/mypy"
 	PYTHONPATH=src "$(VENV)/bin/lint-imports"
 
-format: ## mend what ruff can
+format: ## fix what ruff can
 	@$(IN_VENV) all
 	"$(VENV)/bin/ruff" format .
 	"$(VENV)/bin/ruff" check --fix .
@@ -71,4 +71,4 @@ bench: ## run the benchmarks
 	@$(IN_VENV) all,bench -m benchmarks.run
 
 fork: ## make this checkout your project: make fork NAME=myproject KEEP=jax
-	@"$(PYTHON)" tools/fork.py --name="$$NAME" --keep="$$KEEP"
+	@"$(PYTHON)" tools/fork.py

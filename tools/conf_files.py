@@ -40,22 +40,24 @@ def selections(conf: Path, path: Path) -> list[Choice]:
     return found
 
 
-def reached(conf: Path, choices: Iterable[Choice]) -> set[Choice]:
+def reached(confs: list[Path], choices: Iterable[Choice]) -> set[Choice]:
     """These choices, and all that their files select in turn."""
     seen, waiting = set(), list(choices)
     while waiting:
         if (choice := waiting.pop()) not in seen:
             seen.add(choice)
-            if (path := file_of(conf, choice)).is_file():
-                waiting += selections(conf, path)
+            if found := find(confs, choice):
+                waiting += selections(*found)
     return seen
 
 
-def file_of(conf: Path, choice: Choice) -> Path:
-    return conf / choice[0] / f"{choice[1].removesuffix('.yaml')}.yaml"
+def find(confs: list[Path], choice: Choice) -> tuple[Path, Path] | None:
+    """The first of these folders that has the option, and the option's file."""
+    name = Path(choice[0], f"{choice[1].removesuffix('.yaml')}.yaml")
+    return next(((conf, conf / name) for conf in confs if (conf / name).is_file()), None)
 
 
-def extras_of_job(conf: Path, args: list[str]) -> set[str]:
+def extras_of_job(confs: list[Path], args: list[str]) -> set[str]:
     """The extras for a command line, whose values may be lists or sweeps."""
     chosen = [
         (group.lstrip("+"), option)
@@ -64,11 +66,11 @@ def extras_of_job(conf: Path, args: list[str]) -> set[str]:
         for option in re.findall(r"[\w./-]{1,100}", value)
     ]
     replaced = {group for group, _ in chosen}
-    defaults = [c for c in selections(conf, conf / "train.yaml") if c[0] not in replaced]
+    defaults = [c for c in selections(confs[0], confs[0] / "train.yaml") if c[0] not in replaced]
     extras = set()
-    for group, option in reached(conf, chosen + defaults):
-        if (path := file_of(conf, (group, option))).is_file():
-            extras |= set(needs(path).values())
+    for group, option in reached(confs, chosen + defaults):
+        if found := find(confs, (group, option)):
+            extras |= set(needs(found[1]).values())
         if group.startswith("hydra/"):
             extras |= {extra for word, extra in PLUGIN_EXTRAS.items() if word in option}
     return extras

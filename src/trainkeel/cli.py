@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
+from trainkeel.base.project import conf_folders
 from trainkeel.base.secrecy import filter_output
 from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
 from trainkeel.launch.jobs import arguments, check_single, make_job
@@ -19,6 +20,7 @@ from trainkeel.launch.jobs import arguments, check_single, make_job
 __all__ = ["evaluate", "main", "train"]
 
 TOOLS = {"drill": "drill.command", "replay": "replay", "diff": "diff", "report": "report.command"}
+TOOLS["copy"] = "copy_option"
 USAGE = """usage: trainkeel COMMAND [arguments]
 
   train [overrides]             train, or continue run.dir
@@ -30,6 +32,7 @@ USAGE = """usage: trainkeel COMMAND [arguments]
   replay DIR --step N           make a step again, and show its examples
   diff A B                      find the first step at which two runs differ
   report DIR                    a table and plots for a run or a sweep
+  copy GROUP=OPTION             bring a shipped option's YAML and code into your project
 
 Each command takes --help."""
 EXAMPLES = {
@@ -141,17 +144,18 @@ def _help_text(kind: str, program: list[str], conf: Path) -> str:
     """Shows conf/ as it is written, since its comments explain the keys."""
     script = Path(program[-1]).name
     run = f"python {script}" if script.endswith(".py") else f"trainkeel {kind}"
-    text = (conf / f"{CONFIG_NAMES[kind]}.yaml").read_text(encoding="utf-8")
+    folders = conf_folders(conf)
+    primary = next(path for f in folders for path in f.glob(f"{CONFIG_NAMES[kind]}.yaml"))
+    text = primary.read_text(encoding="utf-8")
     groups = {
-        folder.name: ", ".join(sorted(option.stem for option in folder.glob("*.yaml")))
-        for folder in sorted(conf.iterdir())
-        if re.search(rf"^ *- (optional )?{re.escape(folder.name)}:", text, re.MULTILINE)
+        group: ", ".join(sorted({o.stem for f in folders for o in f.glob(f"{group}/*.yaml")}))
+        for group in sorted(re.findall(r"^ *- (?:optional )?(\w+):", text, re.MULTILINE))
     }
     keys = re.sub(r"\A.*?^defaults:\n.*?\n(?=\w)", "", text, flags=re.DOTALL | re.MULTILINE)
     return HELP.format(
         run=run,
         examples=EXAMPLES[kind].format(run=run),
-        conf=conf,
+        conf=" and ".join(map(str, folders)),
         groups="\n".join(f"  {name}: {options}" for name, options in groups.items()),
         keys="\n".join(f"  {line}".rstrip() for line in keys.splitlines()),
     )

@@ -84,6 +84,8 @@ def _setup(run: Path) -> dict[str, dict[str, Any]]:
     last = attempts[max(attempts)] if attempts else {}
     edits = run / "attempts" / f"{max(attempts, default=0)}.diff"
     checkout = {"git commit": last.get("git_commit")}
+    if last.get("trainkeel_commit") != last.get("git_commit"):  # as in a fork
+        checkout["trainkeel commit"] = last.get("trainkeel_commit")
     checkout["uncommitted edits"] = checksum(edits) if edits.exists() else None
     return {
         "Config": config,

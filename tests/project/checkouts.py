@@ -11,7 +11,7 @@ import pytest
 
 from tests.harness import ROOT, started
 
-# Spelt so that a fork's renaming passes it by.
+# For forks that hold all of trainkeel. Spelt so that their renaming passes it by.
 only_upstream = pytest.mark.skipif(
     not (ROOT / "src" / ("start" + "er")).is_dir(), reason="this is a fork already"
 )
@@ -54,6 +54,22 @@ class Checkout:
         self.run("git", "add", "--all")
         self.run("git", "commit", "--quiet", "--message", message)
 
+    def fork(self, keep, name="myproject"):
+        self.run("make", "fork", f"NAME={name}", f"KEEP={keep}")
+        self.commit("Start")
+        return self
+
+    @property
+    def url(self):
+        return self.path.as_uri().replace("file://", "file://localhost")
+
+    @property
+    def head(self):
+        return self.run("git", "rev-parse", "HEAD").strip()
+
+    def append(self, name, text):
+        self.write(name, self.read(name) + text)
+
     def read(self, name):
         return (self.path / name).read_text()
 
@@ -66,13 +82,20 @@ class Checkout:
         return {
             str(path.relative_to(self.path)): path.read_bytes()
             for path in paths
-            if path.is_file() and {".git", "__pycache__"}.isdisjoint(path.parts)
+            if path.is_file() and {".git", ".venv", "__pycache__"}.isdisjoint(path.parts)
         }
+
+    def borrow_packages(self):
+        """A real .venv, whose pip finds the tests' packages installed already."""
+        self.run(sys.executable, "-m", "venv", ".venv")
+        (packages,) = self.path.glob(".venv/lib/*/site-packages")
+        borrowed = (folder for folder in sys.path if folder.endswith("site-packages"))
+        (packages / "borrowed.pth").write_text("\n".join(borrowed))
 
     def borrow_environment(self):
         """A .venv that uses the tests' own packages, and notes pip's calls in .venv/pip.log."""
         python, log = shlex.quote(sys.executable), shlex.quote(str(self.path / ".venv/pip.log"))
-        path = shlex.quote(str(self.path / "src"))
+        path = shlex.quote(f"{self.path}/src:{self.path}/.venv/trainkeel/src")  # a fork's pin
         scripts = {
             "pip": f'echo "$*" >> {log}',
             "python": f'[ "$1 $2" = "-m pip" ] && exec "${{0%/*}}/pip" "$@"\n'

@@ -1,133 +1,159 @@
+"""make fork, and what a fork can do. With the real pip, they are in test_install.py."""
+
 import re
 import sys
 import tomllib
 
 import pytest
-import yaml
 
 from tests.project.checkouts import only_upstream
 
 pytestmark = only_upstream
 
-OWN = {
-    "jax": {"jax", "flax", "optax", "orbax-checkpoint"},
-    "torch": {"torch", "peft", "timm"},  # which would bring it back
-    "kauldron": {"kauldron"},
-}
+TOP = {"conf", "src", "tests", "train.py", "eval.py", "Makefile", "environment.yml", "README.md"}
+TOP |= {"pyproject.toml", "constraints.txt", "LICENSE", ".gitignore", ".vscode"}
 COMPOSE_EVERY_OPTION = """
-import importlib.util, pathlib, hydra
-from omegaconf import OmegaConf
-from trainkeel.config.keys import nodes
+from trainkeel.config.compose import default_conf, run_hydra
+from trainkeel.copy_option import shipped_options
+from hydra import compose
 
-conf = pathlib.Path("conf").resolve()
-with hydra.initialize_config_dir(str(conf), version_base="1.3"):
-    for group in ("backend", "model", "task", "experiment"):
-        for path in conf.glob(f"{group}/*.yaml"):
-            config = hydra.compose("train", [f"{group}={path.stem}"])
-            for key, _ in nodes(OmegaConf.to_container(config)):
-                print(OmegaConf.select(config, f"{key}._target_".lstrip(".")))
+def compose_all(_):
+    for option in shipped_options():
+        if not option.startswith(("hydra/", "hparams_search=")):  # which need plugins
+            print(option, compose("train", [option]).model.get("_target_"))
+
+run_hydra(default_conf(), "train", [], compose_all)
 """
 
 
-def requirements(checkout):
-    """Those of a plain install, and those of the extras."""
-    project = tomllib.loads(checkout.read("pyproject.toml"))["project"]
-    extras = [r for group in project["optional-dependencies"].values() for r in group]
-    return [{re.match(r"[\w-]+", r)[0] for r in rs} for rs in (project["dependencies"], extras)]
+def project_of(checkout):
+    return tomllib.loads(checkout.read("pyproject.toml"))
+
+
+@pytest.fixture
+def fork(checkout, tmp_path):
+    """A fork of `checkout`, which is its upstream."""
+    fork = checkout.clone(tmp_path / "fork").fork("torch")
+    fork.borrow_environment()
+    fork.run("make", "setup")
+    return fork
 
 
 @pytest.mark.parametrize(
-    ("keep", "kept"),
-    [
-        ("jax", ["jax"]),
-        ("torch", ["torch"]),
-        ("kauldron", ["jax", "kauldron"]),
-        ("", ["jax", "kauldron", "torch"]),
-    ],
+    ("keep", "kept"), [("torch", ["torch"]), ("kauldron", ["jax"]), ("", ["jax", "torch"])]
 )
-def test_a_fork_is_renamed_and_keeps_only_its_backends(keep, kept, checkout, upstream):
+def test_a_fork_is_small_and_pinned(keep, kept, checkout, upstream):
     checkout.write("src/starter/torch/__pycache__/mlp.pyc", "left by an earlier run")
-    checkout.run("make", "fork", "NAME=zebra-finch", f"KEEP={keep}")
-    checkout.commit("Start")
+    # With -S, no installed package can be imported.
+    checkout.run(sys.executable, "-S", "tools/fork.py", env={"NAME": "zebra-finch", "KEEP": keep})
     files = checkout.files()
 
-    assert checkout.files("src/trainkeel") == upstream.files("src/trainkeel")
-    assert {path.name for path in checkout.path.glob("src/*")} == {"trainkeel", "zebra_finch"}
-    assert "tests/zebra_finch/test_models.py" in files
-    assert tomllib.loads(checkout.read("pyproject.toml"))["project"]["name"] == "zebra-finch"
-    assert checkout.read("README.md").startswith("# zebra-finch\n")
-    assert set(re.findall(r"\]\((.*?)\)", checkout.read("README.md"))) <= set(files)
-
-    assert sorted(path.stem for path in checkout.path.glob("conf/backend/*")) == kept
-    plain, extras = requirements(checkout)
-    assert OWN[kept[0]] - {"peft", "timm"} <= plain
-    conda = str(yaml.safe_load(checkout.read("environment.yml")))
-    for backend, packages in OWN.items():
-        assert (plain | extras) & packages == (packages if backend in kept else set())
-        if backend not in kept:
-            assert backend not in conda
-            assert not list(checkout.path.glob(f"src/zebra_finch/{backend}"))
-            assert not list(checkout.path.glob(f"examples/{backend}"))
-
-    # Nothing that the fork must import, to run or to collect its tests, imports what is gone.
-    for backend in OWN.keys() - kept:
-        importing = rf"(?m)^(from|import) (zebra_finch\.)?{backend}\b".encode()
-        loaded = (name for name in files if re.fullmatch(r"(src/zebra|.*/test)_.*\.py", name))
-        unguarded = {name: files[name].partition(b"importorskip")[0] for name in loaded}
-        assert [name for name, text in unguarded.items() if re.search(importing, text)] == []
-
-    mentions = {name for name, text in files.items() if re.search(rb"\bstarter\b", text)}
-    assert {name for name in mentions if "fork" not in name} == set()
-
-    if len(kept) > 1:
-        return  # these keep all the configs of a fork with one backend
-    targets = checkout.run(sys.executable, "-c", COMPOSE_EVERY_OPTION, env={"PYTHONPATH": "src"})
-    assert f"zebra_finch.{kept[0]}.mlp.MLP" in targets
-    for module in set(re.findall(r"(?m)^(zebra_finch.*)\.\w+$", targets)):
-        assert f"src/{module.replace('.', '/')}.py" in files
+    assert {name.split("/")[0] for name in files} == TOP
+    assert [path.name for path in checkout.path.glob("src/*")] == ["zebra_finch"]
+    counted = files.keys() - {"conf/schema.json", "constraints.txt", "LICENSE"}
+    assert len(files) <= 50 and sum(files[name].count(b"\n") for name in counted) <= 1500
+    assert sorted(path.parent.name for path in checkout.path.glob("src/*/*/mlp.py")) == kept
+    assert f"- backend: {kept[0]}\n" in checkout.read("conf/train.yaml")
+    code = (text for name, text in files.items() if re.match(r"(conf|src)/(?!.*__init__)", name))
+    assert b"starter." not in b"".join(code)
+    project = project_of(checkout)["project"]
+    assert project["name"] == "zebra-finch"
+    assert project["dependencies"][0] == f"trainkeel @ git+{upstream.url}@{upstream.head}"
 
 
-def test_configs_go_with_the_backend_that_they_are_bound_to(checkout):
-    going = {
-        "conf/task/marked.yaml": "_target_: other.Task\n_framework_: torch\n",
-        "conf/data/needy.yaml": "_target_: other.data\n_needs_:\n  torch: torch\n",
-        "conf/model/own.yaml": "_target_: starter.torch.own.Model\n",
-        "conf/model/one.yaml": "_target_: starter.${backend.framework}.gan.Generator\n",
-        "conf/model/wider.yaml": "defaults: [own, _self_]\nwidth: 2\n",
-        "conf/experiment/deep/er.yaml": "defaults:\n- override /model: wider\n",
-    }
-    staying = {
-        "conf/task/ours.yaml": "_target_: other.Task\n_framework_: jax # not torch\n",
-        "conf/model/either.yaml": "# _framework_: torch\n_target_: other.torch_like.Model\n",
-    }
-    for name, text in (going | staying).items():
-        checkout.write(name, text)
-    checkout.commit("More configs")
-    checkout.run("make", "fork", "NAME=myproject", "KEEP=jax")
-    assert set(checkout.files("conf")) & {*going, *staying} == set(staying)
+def test_the_pin_is_where_the_commit_can_be_fetched(checkout):
+    def pinned(remote):
+        checkout.run("git", "remote", "set-url", "origin", remote)
+        checkout.run("make", "fork", "NAME=myproject")  # which asks no remote
+        pin = project_of(checkout)["project"]["dependencies"][0]
+        checkout.run("git", "reset", "--hard")
+        return pin.removeprefix("trainkeel @ git+").removesuffix(f"@{checkout.head}")
+
+    assert pinned("git@example.invalid:lab/keel.git") == "ssh://git@example.invalid/lab/keel.git"
+    assert pinned("https://me:token@example.invalid/keel") == "https://example.invalid/keel"
+    checkout.write("notes.txt", "mine")
+    checkout.commit("Not pushed")
+    assert pinned("https://example.invalid/keel") == checkout.url
 
 
-@pytest.mark.parametrize("keep", ["jax", "torch"])
-def test_upstream_changes_merge_cleanly(keep, checkout, tmp_path):
-    fork = checkout.clone(tmp_path / "fork")
-    fork.run("make", "fork", "NAME=myproject", f"KEEP={keep}")
-    fork.commit("Start")
-    readme = fork.read("README.md")
+def test_every_shipped_option_composes_and_the_forks_own_wins(fork, checkout):
+    output = fork.run(".venv/bin/python", "-c", COMPOSE_EVERY_OPTION)
+    models = dict(line.split() for line in output.splitlines())
+    assert len(models) >= len(list(checkout.path.glob("conf/*/*.yaml"))) - 1
+    assert models["model=mlp"] == models["stats=local"] == "myproject.torch.mlp.MLP"
+    assert models["experiment=fashion_cnn"] == "starter.torch.cnn.CNN"
+    assert "evaluator: checkpointed, none" in fork.run(".venv/bin/python", "eval.py", "--help")
+    # A backend that isn't kept has the shipped code, and a shipped option gets its extras.
+    script = "import importlib.util as u; print(u.find_spec('myproject.jax.mlp').origin)"
+    assert "starter/jax/mlp.py" in fork.run(".venv/bin/python", "-c", script)
+    fork.run("make", "train", "ARGS=data=table --cfg job")
+    assert "-e .[dev,files,torch]" in fork.read(".venv/pip.log")
 
-    for name, text in checkout.files("src/trainkeel").items():
-        checkout.write(name, f"# changed\n{text.decode()}# changed\n")
-    checkout.write("src/trainkeel/new.py", "# new\n")
-    checkout.write("README.md", "# Rewritten\n")
-    for name in ("src/starter/shapes.py", "conf/train.yaml", "pyproject.toml", "tests/harness.py"):
-        checkout.write(name, checkout.read(name) + "# appended\n")
-    pyproject = checkout.read("pyproject.toml")
-    checkout.write("pyproject.toml", re.sub(r"(?m)^version = .*", 'version = "99"', pyproject))
+
+def test_copy_rewrites_the_names_and_overwrites_nothing(fork):
+    fork.append("src/myproject/torch/mlp.py", "# changed\n")
+    before = fork.files()
+    copy = (".venv/bin/trainkeel", "copy")
+    assert "mlp.py differs from the shipped one" in fork.run(*copy, "model=cnn", "task=dpo")
+    after = fork.files()
+    assert before.items() < after.items()
+    assert "_target_: myproject.${backend.framework}.cnn.CNN" in fork.read("conf/model/cnn.yaml")
+    assert "from myproject.shapes import" in fork.read("src/myproject/torch/cnn.py")
+    assert "from myproject.data.records import" in fork.read("src/myproject/data/prompts.py")
+    new = b"".join(after[name] for name in after.keys() - before.keys())
+    assert re.findall(rb"starter\.\S+", new) == [b"starter.torch.mlp"]
+    assert "src/myproject/jax/cnn.py" not in after
+
+    assert "cnn.yaml exists already" in fork.run(*copy, "task=gan", "model=cnn", code=2)
+    assert "Did you mean model=unet?" in fork.run(*copy, "model=unit", code=2)
+    assert fork.files() == after
+    (fork.path / "conf/model/mlp.yaml").unlink()
+    assert "mlp.py exists already" in fork.run(*copy, "model=mlp", code=2)
+
+
+def test_update_moves_the_pin_or_else_changes_nothing(fork, checkout):
+    start, pins = checkout.head, checkout.read("constraints.txt")
+    fork.write("constraints.txt", re.sub(r"(?m)^tqdm==.*", "tqdm==1", pins) + "mine==2\n")
+    checkout.write("constraints.txt", re.sub(r"(?m)^(tqdm|numpy)==.*", r"\1==99", pins))
+    checkout.append("conf/schema.json", "\n")
+    checkout.append("CHANGELOG.md", "\n## Upgrade steps\n\n| keep a cat | Feed it. |\n")
     checkout.commit("Later work")
-    fork.run("git", "pull", "--no-rebase", "--no-edit", "origin", "main")
+    before, pip = fork.files(), fork.read(".venv/bin/pip")
 
-    assert fork.files("src/trainkeel") == checkout.files("src/trainkeel")
-    assert fork.read("src/myproject/shapes.py").endswith("# appended\n")
-    assert fork.read("README.md") == readme
+    fork.write(".venv/bin/pip", pip + "exit 1\n")
+    assert "can't be installed" in fork.run("make", "update", code=2)
+    fork.write(".venv/bin/pip", pip)
+    assert "no branch, tag or commit nope" in fork.run("make", "update", "REF=nope", code=2)
+    assert "isn't a trainkeel" in fork.run("make", "update", "FROM=.", code=2)
+    assert fork.files() == before
+
+    news = fork.run("make", "update").partition("has moved")[2]
+    assert re.findall(r"(?m)^[#|-].*", news) == [
+        "## Upgrade steps",
+        "- If you keep a cat: Feed it.",
+    ]
+    changed = {name for name, _ in fork.files().items() ^ before.items()}
+    assert changed == {"pyproject.toml", "constraints.txt", "conf/schema.json"}
+    assert f'@{checkout.head}"' in fork.read("pyproject.toml")
+    found = re.findall(r"(?m)^(?:tqdm|numpy|mine)==.*", fork.read("constraints.txt"))
+    assert set(found) == {"numpy==99", "tqdm==1", "mine==2"}
+    assert "up to date" in fork.run("make", "update")
+    fork.run("make", "update", f"REF={start[:8]}")
+    assert fork.read("pyproject.toml").encode() == before["pyproject.toml"]
+
+
+def test_a_vendored_fork_needs_no_upstream(fork, checkout, tmp_path):
+    fork.run("make", "vendor")
+    fork.commit("Vendor")
+    assert set(project_of(checkout)["project"]["dependencies"]) < set(
+        project_of(fork)["project"]["dependencies"]
+    )
+    checkout.path.rename(tmp_path / "gone")
+    again = fork.clone(tmp_path / "again")
+    again.borrow_environment()
+    again.append("src/trainkeel/conf/model/cnn.yaml", "mine: 7\n")
+    assert "mine: 7" in again.run("make", "train", "ARGS=model=cnn --cfg job")
+    assert "no pin to move" in again.run("make", "update", code=2)
 
 
 def test_bad_arguments_are_refused_and_change_nothing(checkout):
@@ -150,13 +176,10 @@ def test_bad_arguments_are_refused_and_change_nothing(checkout):
     assert checkout.files() == before
 
 
-def test_a_dirty_tree_and_a_second_fork_are_refused(checkout):
+def test_a_dirty_tree_is_refused(checkout):
     for name in ("train.py", "notes.txt"):
         checkout.write(name, "my work")
         before = checkout.files()
         assert f"uncommitted changes ({name})" in checkout.run("make", "fork", "NAME=mine", code=2)
         assert checkout.files() == before
         checkout.commit("My work")
-    checkout.run("make", "fork", "NAME=first")
-    checkout.commit("Start")
-    assert "a fork already" in checkout.run("make", "fork", "NAME=second", code=2)

@@ -25,6 +25,7 @@ from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError, did_you_mean
+from trainkeel.base.project import SHIPPED_CONF, conf_folders, find_project
 from trainkeel.base.tree import map_leaves
 from trainkeel.config.keys import flatten, has_role
 from trainkeel.config.schema import PATH
@@ -59,9 +60,8 @@ class DetectSweep(Callback):
 
 
 def default_conf() -> Path:
-    """conf/ is inside the package in a wheel, and beside src/ in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
+    """Returns the project's conf/, or else trainkeel's own."""
+    return project / "conf" if (project := find_project()) else SHIPPED_CONF
 
 
 def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig], Any]) -> None:
@@ -78,11 +78,13 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
     search = create_automatic_config_search_path(str(conf), None, flags.config_path or str(conf))
     # Hydra's public registration can add a scheme, but --config-dir always uses `file`.
     SourcesRegistry.instance().types["file"] = FileConfigSource
+    anchor = SearchPathQuery(provider="schema")
     if folder := flags.config_dir:
         if not os.path.isdir(folder):
             raise UsageError(f"--config-dir {folder} isn't a folder.")
-        anchor = SearchPathQuery(provider="schema")
         search.prepend("command-line", f"file://{os.path.abspath(folder)}", anchor)
+    for shipped in conf_folders(conf)[1:]:
+        search.prepend("trainkeel", f"file://{shipped}", anchor)
     try:
         app = Hydra.create_main_hydra2(name, search)
         _follow_flags(app, flags.config_name or name, flags, carrying_errors)
@@ -226,7 +228,7 @@ def _explain(error: Exception, conf: Path) -> str:
 
 def _known_keys(error: Exception, conf: Path) -> set[str]:
     """From the config that refused the key, since composing it again would take a while."""
-    groups = {path.name for path in conf.iterdir() if path.is_dir()}
+    groups = {path.name for each in conf_folders(conf) for path in each.glob("*/")}
     node = getattr(error.__cause__, "parent_node", None)
     config: Any = {} if node is None else OmegaConf.to_container(node._get_root())
     return groups | set(flatten(config))

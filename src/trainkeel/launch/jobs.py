@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkeel.base.errors import UsageError
+from trainkeel.base.project import conf_folders
 from trainkeel.config import paths
 from trainkeel.config.build import escape
 from trainkeel.config.check import (
@@ -72,7 +73,8 @@ def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
 
     def let_through(arg: str) -> str:
         match = OVERRIDE.fullmatch(arg)
-        if not match or match["key"].startswith("hydra") or (conf / match["key"]).is_dir():
+        is_group = match and any((f / match["key"]).is_dir() for f in conf_folders(conf))
+        if not match or match["key"].startswith("hydra") or is_group:
             return arg
         return arg if "~" in match["prefix"] else f"++{arg.lstrip('+')}"
 

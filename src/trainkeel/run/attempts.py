@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.base.files import write_atomically, write_json
+from trainkeel.base.project import PACKAGE, find_project
 from trainkeel.base.secrecy import scrub_bytes
 from trainkeel.cluster.activity import Activity
 from trainkeel.config.job import Job
@@ -29,13 +30,16 @@ class Attempt:
         number = max(earlier, default=0) + 1
         self._path, self._activity = folder / "attempts" / f"{number}.json", activity
         self._written = 0.0
+        checkout = PACKAGE.parents[1] if (PACKAGE.parents[1] / ".git").exists() else None
+        project = find_project() or checkout or Path.cwd()
         self._record: dict[str, Any] = {
             "status": "running",
             "started": time.time() - (time.monotonic() - activity.since),
             "command": shlex.join(job.command),
             "choices": job.choices,
             "host": platform.node(),
-            "git_commit": _git("rev-parse", "HEAD").decode().strip() or None,
+            "git_commit": _commit_of(project),
+            "trainkeel_commit": _installed_commit() or (checkout and _commit_of(checkout)),
             "python": platform.python_version(),
             "packages": _packages(),
         }
@@ -47,7 +51,7 @@ class Attempt:
                 f"run goes on with the new code. Each version is in {self._path.parent}/*.code.txt."
             )
         self._record_code(changed)
-        if diff := _git("diff", "--no-ext-diff", "--no-color", "HEAD"):
+        if diff := _git(project, "diff", "--no-ext-diff", "--no-color", "HEAD"):
             write_atomically(self._path.with_suffix(".diff"), scrub_bytes(diff))
         if (last := earlier.get(number - 1, {})).get("status") == "running":
             log.warning(f"Attempt {number - 1} was killed, at step {last['step']} or later.")
@@ -98,10 +102,18 @@ def recorded_code(attempts: dict[int, dict[str, Any]]) -> dict[str, str]:
     return {name: code for each in attempts.values() for name, code in each.get("code", {}).items()}
 
 
-def _git(*args: str) -> bytes:
-    """Runs git in the checkout that holds this package, or else in the current folder."""
-    checkout = Path(__file__).parents[3]
-    where = checkout if (checkout / ".git").exists() else None
+def _commit_of(checkout: Path) -> str | None:
+    return _git(checkout, "rev-parse", "HEAD").decode().strip() or None
+
+
+def _installed_commit() -> str | None:
+    """pip notes the commit of a package that it installs from git."""
+    for path in PACKAGE.parent.glob("trainkeel-*.dist-info/direct_url.json"):
+        return json.loads(path.read_bytes()).get("vcs_info", {}).get("commit_id")
+    return None
+
+
+def _git(where: Path, *args: str) -> bytes:
     try:
         done = subprocess.run(["git", *args], cwd=where, capture_output=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):

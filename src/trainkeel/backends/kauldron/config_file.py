@@ -20,9 +20,10 @@ from kauldron import kd
 from omegaconf import OmegaConf
 
 from trainkeel.base.errors import UsageError, describe, did_you_mean
+from trainkeel.base.project import SHIPPED_CONF
 from trainkeel.base.secrecy import scrub
 from trainkeel.base.tree import KeyPath, children, dotted, leaves
-from trainkeel.config.compose import OVERRIDE, default_conf
+from trainkeel.config.compose import OVERRIDE, default_conf, quote
 from trainkeel.config.job import Job
 from trainkeel.config.keys import differences, flatten, is_under, lookup
 from trainkeel.config.secrets import REFERENCE, holds_secret, reveal, store_secrets
@@ -196,9 +197,9 @@ def given_keys(job: Job) -> set[str]:
 
 def _defaults() -> dict[str, Any]:
     running = GlobalHydra.instance().is_initialized()
-    folder = str(default_conf())
+    folder, shipped = str(default_conf()), quote(f"file://{SHIPPED_CONF}")
     with nullcontext() if running else hydra.initialize_config_dir(folder, version_base="1.3"):
-        composed = hydra.compose("train", ["backend=kauldron"])
+        composed = hydra.compose("train", ["backend=kauldron", f"hydra.searchpath=[{shipped}]"])
     return flatten(OmegaConf.to_container(composed, resolve=True))  # type: ignore[arg-type]
 
 

@@ -15,7 +15,7 @@ from pydantic import PositiveInt
 
 from trainkeel.base import wire
 from trainkeel.base.errors import UsageError, describe
-from trainkeel.config.compose import default_conf
+from trainkeel.base.project import SHIPPED_CONF
 from trainkeel.data.cache import cached, fingerprint_files
 from trainkeel.data.readers.decoding import encodings, is_jsonl, read_text
 from trainkeel.data.readers.sets import decisions, file_sets, hold_out_end
@@ -23,8 +23,8 @@ from trainkeel.data.source import Batch, Data
 
 log = logging.getLogger(__name__)
 
-# The reader of documents is in the project's own package, which a fork renames along with conf/.
-_CONF = default_conf() / "data" / "text.yaml"
+# The reader of documents isn't part of this package, so its name comes from the shipped config.
+_CONF = SHIPPED_CONF / "data" / "text.yaml"
 _DOCUMENTS = yaml.safe_load(_CONF.read_bytes()).get("documents", "") if _CONF.exists() else ""
 _CACHE_FORMAT = 2
 _PIECES_AT_A_TIME = 16
