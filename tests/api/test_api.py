@@ -76,7 +76,7 @@ def test_an_interrupt_saves_and_the_next_call_gives_the_bits_of_train_py(run, tm
     ("more", "cause", "phase"),
     [
         ((TASK, "+task.does=raise"), json.JSONDecodeError, "step"),
-        ((TASK, "+task.does=exit"), SystemExit, "step"),
+        pytest.param((TASK, "+task.does=exit"), SystemExit, "step", marks=pytest.mark.exhaustive),
         ((TASK, "+task.does=eval"), KeyError, "evaluation"),
         ((DATA, "+data.does=raise", "train.steps=80"), LookupError, "read"),
         ((TASK, "+task.does=hang", "cluster.stall_timeout=1"), trainkeel.RunError, "step"),

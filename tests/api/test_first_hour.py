@@ -44,7 +44,12 @@ def test_a_traceback_has_only_the_users_frames(tmp_path, more, line):
     ("file", "content", "more"),
     [
         ("data/mine.yaml", "_target_: tests.samples.mistakes.dta", ["data=mine"]),
-        ("data/mine.yaml", "{_target_: tests.samples.mistakes.data, dose: 1}", ["data=mine"]),
+        pytest.param(
+            "data/mine.yaml",
+            "{_target_: tests.samples.mistakes.data, dose: 1}",
+            ["data=mine"],
+            marks=pytest.mark.exhaustive,
+        ),
         ("debug/mine.yaml", "# @package _global_\ntask: {pace: 1}", ["debug=mine"]),
     ],
 )
@@ -118,6 +123,7 @@ def test_a_breakpoint_has_a_prompt_for_longer_than_the_timeouts(tmp_path, more, 
     os.close(theirs)
 
 
+@pytest.mark.exhaustive
 def test_a_breakpoint_with_no_terminal_gives_the_fix(tmp_path):
     run = Run(tmp_path / "run", *PLAIN, TASK, "+task.does=break")
     assert "cluster.processes=1" in run.train(code=1).output
