@@ -41,7 +41,8 @@ def cache_dir() -> Path:
 def remembered(examine: Callable[[Path], Any], files: Sequence[Path]) -> list[Any]:
     """Returns `examine(file)` for each file, calling it only if that file is new or has changed.
 
-    tar and cp -p restore a file's size and modification time, but not its ctime.
+    tar and cp -p restore a file's size and modification time, but not its ctime. Results are kept
+    under the function's name, so a function whose results change needs a new name.
     """
     results, folders = {}, defaultdict(list)
     for file in files:
