@@ -36,10 +36,8 @@ def needs(*modules):
 
 
 def needs_backend(name):
-    """A fork drops the configs and models of backends that it doesn't keep."""
-    kept = (ROOT / "conf" / "backend" / f"{name}.yaml").exists()
-    installed = importlib.util.find_spec(name) is not None
-    return pytest.mark.skipif(not (kept and installed), reason=f"needs backend={name}")
+    missing = importlib.util.find_spec(name) is None
+    return pytest.mark.skipif(missing, reason=f"needs backend={name}")
 
 
 def backends(*names):

@@ -2,8 +2,6 @@ import math
 
 import pytest
 
-pytest.importorskip("benchmarks.trace")  # a fork may drop the folder
-
 from benchmarks.results import Result
 from benchmarks.trace import BenchmarkError, Trace, loss_gap
 

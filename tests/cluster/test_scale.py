@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+from benchmarks.rows import scale
 from tests.cluster.threads import Shelf, Store, on_ranks
 from tests.data.sources import indexed
 from trainkeel.base import wire
@@ -20,7 +21,6 @@ JAX_STORE_CALLS_A_SECOND = 2500  # as docs/performance.md assumes
 
 @pytest.mark.slow
 def test_a_ranks_calls_stay_flat_through_start_step_save_resume_and_failure(tmp_path):
-    scale = pytest.importorskip("benchmarks.rows.scale")  # a fork may drop the folder
     few, many = (scale.count(n, tmp_path / str(n), dict(os.environ)).parts for n in (8, 32))
     assert many.pop("failure")["calls"] <= 8  # rank 0 polls for as long as the others take
     for part, counts in many.items():

@@ -6,7 +6,6 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 from tests.harness import PLAIN, ROOT, Run, backends, needs_backend
-from tests.project.checkouts import only_upstream
 from tests.samples.sources import Blobs, blobs
 from trainkeel.config.keys import flatten
 
@@ -174,7 +173,6 @@ checkpointer.store.replica_parallel checkpointer.store.pinned_host_transfer
 """
 
 
-@only_upstream
 def test_every_key_in_conf_is_accounted_for():
     found = set()
     for path in [*ROOT.glob("conf/*/*.yaml"), ROOT / "conf/train.yaml", ROOT / "conf/eval.yaml"]:

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 
 from tests.harness import ROOT, TINY, Run, backends, needs_backend, sampled_on
 from tests.optimizers import by_hand
-from tests.project.checkouts import only_upstream
 from tests.project.tutorial import BLOCK
 from tests.samples.sources import Blobs, blobs
 from trainkeel.base.faults import Fault
@@ -107,7 +106,6 @@ def test_a_group_that_matches_nothing_is_refused(backend, tmp_path):
     assert not run.files()
 
 
-@only_upstream
 @pytest.mark.parametrize("backend", backends())
 def test_the_docs_own_optimizer_and_schedule(backend, tmp_path):
     for block in BLOCK.finditer((ROOT / "docs" / "optimizers.md").read_text()):

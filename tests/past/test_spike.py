@@ -8,7 +8,7 @@ import pytest
 from starter.hooks.spike import Spike
 from tests.harness import PLAIN, Run, needs_backend
 from tests.past.samples import rows, steps_with_the_bad_example
-from tests.project.checkouts import Checkout, only_upstream
+from tests.project.checkouts import Checkout
 from trainkeel.base.faults import Fault
 
 
@@ -37,7 +37,6 @@ def test_the_window_survives_a_resume(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@only_upstream
 @needs_backend("jax")
 def test_the_page_finds_the_planted_example_and_branches_past_it(tmp_path):
     checkout = Checkout.of_working_tree(tmp_path)

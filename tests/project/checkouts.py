@@ -7,14 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.harness import ROOT, started
-
-# For forks that hold all of trainkeel. Spelt so that their renaming passes it by.
-only_upstream = pytest.mark.skipif(
-    not (ROOT / "src" / ("start" + "er")).is_dir(), reason="this is a fork already"
-)
 
 ENVIRONMENT = {
     "PYTHONPATH": "",  # the copy's code, not this checkout's

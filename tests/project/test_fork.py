@@ -6,10 +6,6 @@ import tomllib
 
 import pytest
 
-from tests.project.checkouts import only_upstream
-
-pytestmark = only_upstream
-
 TOP = {"conf", "src", "tests", "train.py", "eval.py", "Makefile", "environment.yml", "README.md"}
 TOP |= {"pyproject.toml", "constraints.txt", "LICENSE", ".gitignore", ".vscode"}
 COMPOSE_EVERY_OPTION = """

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from tests.harness import ROOT, TINY, Run
-from tests.project.checkouts import Checkout, only_upstream
+from tests.project.checkouts import Checkout
 from trainkeel.base.faults import Fault
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(3600)]
@@ -58,7 +58,6 @@ sweep/test_multirun.py contract/test_processes.py services/test_s3.py
 """
 
 
-@only_upstream
 def test_the_lowest_versions_that_pyproject_allows(checkout, elsewhere):
     """Run it with PYTHON=python3.11, as some of them have no build for a later Python."""
     project = tomllib.loads(checkout.read("pyproject.toml"))["project"]
@@ -75,7 +74,6 @@ def test_the_lowest_versions_that_pyproject_allows(checkout, elsewhere):
     checkout.run(python, "-m", "pytest", "-m", "not exhaustive", *tests, deadline=2000)
 
 
-@only_upstream
 @pytest.mark.parametrize("keep", ["jax", "torch"])
 def test_a_fork_needs_no_other_set_up(keep, checkout):
     checkout.fork(keep).run("make", "train", "ARGS=run.dir=runs/first", deadline=1800)
@@ -87,7 +85,6 @@ def test_a_fork_needs_no_other_set_up(keep, checkout):
 STOPPED = Fault("SIGTERM", "step", 25).environment()
 
 
-@only_upstream
 def test_a_fork_takes_an_update_and_continues_its_run(checkout, tmp_path):
     fork, first = checkout.clone(tmp_path / "the fork").fork("torch"), checkout.head
     fork.borrow_packages()
@@ -109,7 +106,6 @@ def test_a_fork_takes_an_update_and_continues_its_run(checkout, tmp_path):
     assert run.attempts[-1]["git_commit"] == fork.head
 
 
-@only_upstream
 def test_the_packages_follow_a_failed_update_and_vendoring(checkout, tmp_path):
     fork = checkout.clone(tmp_path / "fork").fork("jax")
     fork.borrow_packages()
@@ -125,7 +121,6 @@ def test_the_packages_follow_a_failed_update_and_vendoring(checkout, tmp_path):
     assert "My own change" in fork.run(".venv/bin/trainkeel", "train", "model=cnn", *TINY)
 
 
-@only_upstream
 def test_a_fork_of_the_last_release_is_upgraded_and_continues_its_run(tmp_path):
     here = Checkout(ROOT)
     if "commit" not in here.run("git", "cat-file", "-t", "7ef0ca3", code=None):

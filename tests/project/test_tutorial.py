@@ -3,10 +3,9 @@
 import pytest
 
 from tests.harness import needs, needs_backend, strict_json
-from tests.project.checkouts import only_upstream
 from tests.project.tutorial import follow, runs_in
 
-pytestmark = [pytest.mark.slow, only_upstream, needs_backend("jax"), needs("pyarrow", "matplotlib")]
+pytestmark = [pytest.mark.slow, needs_backend("jax"), needs("pyarrow", "matplotlib")]
 
 
 @pytest.mark.install

@@ -15,11 +15,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.harness import ROOT, Run, needs, needs_backend, python, sampled_on
-from tests.project.checkouts import only_upstream
 from tests.release.pack import WRITTEN_IN, arithmetic
 from tests.sweep.sweeping import Sweep
 
-pytestmark = [pytest.mark.slow, only_upstream]
+pytestmark = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
 ROUNDING = 1e-5  # where the release ran on another kind of machine
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.network import Network, Unavailable
 from tests.harness import Run, backends, started, tiny
 
 pytestmark = [
@@ -16,11 +17,10 @@ NODES = "first", "second"
 
 @pytest.fixture
 def network(tmp_path):
-    module = pytest.importorskip("benchmarks.network")  # a fork may drop the folder
     with ExitStack() as stack:
         try:
-            network = stack.enter_context(module.Network(tmp_path, NODES, delay=0))
-        except module.Unavailable as reason:
+            network = stack.enter_context(Network(tmp_path, NODES, delay=0))
+        except Unavailable as reason:
             pytest.skip(f"this machine doesn't allow network namespaces with a tunnel: {reason}")
         hosts = tmp_path / "hosts"
         hosts.write_text(hosts.read_text().replace(network.addresses["second"], "127.0.1.1"))

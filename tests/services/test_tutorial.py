@@ -1,10 +1,10 @@
 import pytest
 
 from tests.harness import needs, needs_backend
-from tests.project.checkouts import Checkout, only_upstream
+from tests.project.checkouts import Checkout
 from tests.project.tutorial import follow, runs_in
 
-pytestmark = [pytest.mark.services, pytest.mark.slow, only_upstream, needs_backend("jax")]
+pytestmark = [pytest.mark.services, pytest.mark.slow, needs_backend("jax")]
 
 
 @needs("pyarrow", "submitit")

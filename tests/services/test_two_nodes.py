@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.network import Network, Unavailable
 from tests.harness import Run, backends, needs, started, tiny
 
 pytestmark = [pytest.mark.services, pytest.mark.slow, needs("s3fs")]
@@ -43,12 +44,11 @@ def network(tmp_path_factory):
         pytest.skip("needs Linux's network namespaces")
     if not shutil.which("weed") and not os.environ.get("CI"):
         pytest.skip("needs SeaweedFS's weed on PATH")
-    module = pytest.importorskip("benchmarks.network")  # a fork may drop the folder
     with ExitStack() as stack:
         try:
-            nodes = module.Network(tmp_path_factory.mktemp("nodes"), [*NODES, "s3"], DELAY)
+            nodes = Network(tmp_path_factory.mktemp("nodes"), [*NODES, "s3"], DELAY)
             stack.enter_context(nodes)
-        except module.Unavailable as reason:
+        except Unavailable as reason:
             pytest.skip(f"this machine doesn't allow network namespaces with a tunnel: {reason}")
         stack.enter_context(serving_s3(nodes))
         yield nodes
