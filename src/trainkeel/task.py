@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple, Protocol
 
+from trainkeel.base.errors import UsageError
 from trainkeel.data.source import Batch, DataSpec
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stats
@@ -18,6 +19,7 @@ __all__ = ["Setup", "State", "Task"]
 # and every entry is checkpointed.
 State = dict[str, Any]
 INDEX = "(index)"  # the key under which the rows' indices travel with a batch, outside the task
+_STEP_METHODS = "loss", "metrics", "eval_step", "train_step"
 
 
 class Task(Protocol):
@@ -77,7 +79,7 @@ def call_with_info(function: Callable[..., Any], *args: Any, **own: Any) -> Any:
 
 
 def wants_index(task: Any) -> bool:
-    methods = [getattr(task, name, None) for name in ("loss", "metrics", "eval_step", "train_step")]
+    methods = [getattr(task, name, None) for name in _STEP_METHODS]
     return any("index" in named_arguments(method, 2) for method in methods if method)
 
 
@@ -87,6 +89,22 @@ def _names_in(code: Any, positional: int) -> tuple[str, ...]:
         min(positional, code.co_argcount) : code.co_argcount + code.co_kwonlyargcount
     ]
     return tuple(name for name in names if name in ("rng", "step", "index"))
+
+
+def check_arguments(task: Any) -> None:
+    """A default such as `step=0.01` shows that the name means something else to the task."""
+    for method in filter(None, (getattr(task, name, None) for name in _STEP_METHODS)):
+        for name in named_arguments(method, 2):
+            found = inspect.signature(method).parameters[name]
+            if repr(found.default) not in (
+                "None",
+                repr(found.empty),
+                "0" if name == "step" else "",
+            ):
+                raise UsageError(
+                    f"The task has a method with the argument {found}, but trainkeel passes its "
+                    f"own {name}. Rename the argument, or remove its default."
+                )
 
 
 class LrScale:

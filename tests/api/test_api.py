@@ -112,6 +112,17 @@ def test_a_refusal_leaves_no_folder(run, more, message):
     assert not run.dir.exists()
 
 
+def test_an_edit_that_this_process_hasnt_loaded_is_named(run, tmp_path, monkeypatch, capfd):
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "edited_hook.py").write_text("class Hook:\n  def on_finish(self, run): 1")
+    run.call(hook := "+hooks.mine._target_=edited_hook.Hook")
+    assert "edited_hook.py" not in capfd.readouterr().err
+    file.write_text(file.read_text() + "2")
+    run.call(hook)
+    assert "before edited_hook.py was edited" in capfd.readouterr().err
+    file.unlink()
+
+
 def test_it_recovers_from_a_lack_of_memory(run):
     made = run.call(TASK, "+task.does=memory", "train.microbatches=auto")
     assert (made.result["status"], made.result["microbatches"]) == ("finished", 2)
@@ -170,7 +181,9 @@ assert not (torch.are_deterministic_algorithms_enabled() or torch.is_anomaly_ena
 assert sys.float_info.min / 2 > 0
 with pytest.raises(KeyboardInterrupt):
     trainkeel.train(*sys.argv[1:], "run.dir=run")
-run = trainkeel.train(*sys.argv[1:], "run.dir=run")
+with torch.autocast("cpu"):
+    run = trainkeel.train(*sys.argv[1:], "run.dir=run")
+    assert torch.is_autocast_enabled("cpu")
 model, saved = run.model(), safetensors.torch.load_file("run/model.safetensors")
 assert isinstance(model, torch.nn.Module) and not model.training
 torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tests.samples.plain import Softmax
 from tests.samples.sources import Blobs
+from trainkeel.data.source import ArraySource, Data
 from trainkeel.stats import Max
 
 OUTSIDE = {"steps": 0, "reads": 0}  # no checkpoint can see a global variable
@@ -119,6 +120,21 @@ class DropsOnce:
     def after_step(self, run):
         if run.step > 5 and not self.dropped:
             run.lr_scale, self.dropped = run.lr_scale / 2, True
+
+
+class KeepsTheFirstStep:
+    def __init__(self):
+        self.first = None
+
+    def after_step(self, run):
+        self.first = self.first or run.step
+        run.log({"first": self.first})
+
+
+def same_test_set():
+    inputs = np.random.default_rng(0).normal(size=(64, 12)).astype(np.float32)
+    source = ArraySource({"inputs": inputs, "label": inputs[:, :3].argmax(1)})
+    return Data(source, source, 3, {"test": source})
 
 
 class Lazy(Softmax):

@@ -2,6 +2,7 @@
 
 import collections
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from tests.harness import PLAIN, Run, needs_backend, tiny
 from tests.resume import parts
 from tests.samples.sources import blobs
 from trainkeel.base import attributes, wire
+from trainkeel.base.errors import UsageError
 from trainkeel.base.faults import Fault
+from trainkeel.task import check_arguments
 
 PARTS = parts.__name__
 
@@ -57,6 +60,40 @@ def test_modules_attributes_a_hooks_model_and_an_optimizer_on_the_task_are_kept(
     run.train(code=75, fault=Fault("SIGTERM", "step", 20))
     run.train()
     run.assert_equals(whole)
+
+
+@pytest.mark.slow
+@needs_backend("torch")
+def test_each_steps_weights_are_scored_with_that_steps_attributes(tmp_path):
+    job = (*tiny("torch"), "model._target_=tests.resume.on_torch.fading", "hooks=ema")
+    job += (
+        "data=none",
+        "~data.eval_examples",
+        f"data._target_={PARTS}.same_test_set",
+        "evaluator.final_sets=[test]",
+    )
+    run = Run(tmp_path, *job, "train.monitor_mode=max")  # so that the best step is an early one
+    run.train()
+    best, losses = run.result["best"]["step"], run.curve("eval/loss")
+    assert best < max(losses)
+    assert run.result["final"]["metrics"]["eval/test/loss"] == losses[best]
+    assert run.evaluated("checkpoint=best")["metrics"]["eval/loss"] == losses[best]
+    averaged = run.evaluated("checkpoint=ema")["metrics"]["eval/loss"]
+    assert averaged == run.result["metrics"]["eval/ema/loss"]
+
+
+@pytest.mark.slow
+def test_a_new_hook_leaves_the_attributes_of_another_alone(tmp_path):
+    run = Run(tmp_path, *PLAIN, f"+hooks.mine._target_={PARTS}.KeepsTheFirstStep")
+    run.train(code=75, fault=Fault("SIGTERM", "step", 16))
+    run.train(f"+hooks.other._target_={PARTS}.Counter", "run.allow_changes=[hooks]")
+    assert set(run.curve("first").values()) == {1}
+
+
+def test_an_argument_whose_default_shows_another_meaning_is_refused():
+    check_arguments(SimpleNamespace(loss=lambda model, batch, step=0, rng=None: None))
+    with pytest.raises(UsageError, match=r"step=0\.01"):
+        check_arguments(SimpleNamespace(loss=lambda model, batch, step=0.01: None))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """From a `data` config to sets that are ready to read."""
 
+import logging
 import sys
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -13,6 +14,8 @@ from trainkeel.data.reading import traits_of, warn_if_sorted
 from trainkeel.data.source import Data, Wrapper
 from trainkeel.data.stream import Stream
 from trainkeel.data.workers import InWorkers, Recipe, Workers
+
+log = logging.getLogger(__name__)
 
 
 def open_data(
@@ -35,7 +38,13 @@ def open_data(
     with recording_divisions() as divisions:
         data, drawn = recipe.build()
     for division in divisions if derived is None else ():  # only training has none
-        if file := leaked_file(division, division):
+        if (file := leaked_file(division, division)) and node.get("eval_path", "") == node.get(
+            "path"
+        ):
+            log.warning(
+                "data.eval_path is data.path, so the scores are those of the training data."
+            )
+        elif file:
             raise UsageError(
                 f"data.path and data.eval_path both have {file}, so the scores would be those of "
                 "the training data. Leave data.eval_path out, and a part is held out."

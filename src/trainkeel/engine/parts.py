@@ -31,7 +31,7 @@ from trainkeel.safety.evaluator import EvalContext
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.schedules import Schedule
-from trainkeel.task import Setup, Task
+from trainkeel.task import Setup, Task, check_arguments
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,7 @@ class Parts:
     def task(self, setup: Setup) -> Task:
         seed_for_building(self.config.seed, "task")  # and the hooks, which are built next
         task = build("task", self.config.task, setup=setup)
+        check_arguments(task)
         if getattr(task, "coupled_rows", False) and setup.microbatches > 1:
             raise UsageError(
                 "This task declares coupled_rows, so microbatches would change its loss. "

@@ -186,8 +186,7 @@ class Exporter:
         runtime, checkpoints = self._runtime, self._checkpoints
         if checkpoints and step:
             checkpoints.wait()
-            steps = rank_zero_call(runtime.peers, "listing checkpoints", checkpoints.known_steps)
-            if step in steps and not checkpoints.damage(step):
+            if checkpoints.has_whole(step):
                 with runtime.arrays.using_weights(own, runtime.arrays.parameters(own)) as state:
                     yield state | checkpoints.restore(step, {"model": state["model"]})
                 return

@@ -91,13 +91,15 @@ class SavedAttributes:
 
         return {name: entry for name, entry in entries.items() if not describes_cache(name)}
 
-    def restore(self, entries: Entries, config_has_changed: bool) -> None:
+    def restore(self, entries: Entries, changed_owners: tuple[str, ...]) -> list[str]:
+        """Returns those that are left as built, so that their owner's new config takes effect."""
+
         def follows_config(name: str) -> bool:
             built, then = self._as_built.get(name), entries[name]["built"]
             return entries[name]["set_once"] or (isinstance(built, str) and built != then)
 
-        if config_has_changed:  # so that the change takes effect
-            entries = {name: entry for name, entry in entries.items() if not follows_config(name)}
+        dropped = [k for k in entries if k.startswith(changed_owners) and follows_config(k)]
+        entries = {name: entry for name, entry in entries.items() if name not in dropped}
         self._assign(entries)
         restored = self.fingerprints() if entries else {}
         self._changed_by_steps = {
@@ -105,6 +107,15 @@ class SavedAttributes:
             for k, entry in entries.items()
             if entry["by_steps"]
         }
+        return dropped
+
+    def reset_scalars(self) -> None:
+        """A checkpoint has no entry for an attribute that was still as built."""
+        for name, (owner, key) in self._find().items():
+            built = self._built_values.get(name)
+            is_by_steps = fingerprint(Attribute(owner, key).value) != self._after_start.get(name)
+            if isinstance(built, int | float | str) and is_by_steps:
+                setattr(owner, key, built)
 
     def after_on_start(self) -> list[str]:
         """Restores what `on_start` has made anew. Returns the objects that nothing has made."""

@@ -19,7 +19,7 @@ from trainkeel.cluster.signals import Agreement
 from trainkeel.config.build import build
 from trainkeel.data.batches import Item
 from trainkeel.engine.evaluation import Scores
-from trainkeel.engine.hook_state import pack_hooks, restore_hooks
+from trainkeel.engine.hook_state import pack_hooks, restore_for_evaluation, restore_hooks
 from trainkeel.engine.hooks import LiveRun, build_hooks, call_hooks
 from trainkeel.engine.performance import Performance
 from trainkeel.engine.progress import Progress
@@ -463,7 +463,14 @@ class Trainer:
             if state is None:
                 log.warning(f"The weights of step {step} are gone, so no final set is scored.")
                 return
+            put_back, saved = self.attributes.snapshot(), self.checkpoints
+            if step != progress.step and saved and saved.has_whole(step):
+                self.attributes.reset_scalars()
+                restore_for_evaluation(
+                    self.attributes, self.config, self.runtime, state, saved, step
+                )
             scores = self.evaluation.final.run(state, step)
+            put_back()
         progress.final = {"step": step, "metrics": scores.metrics}
         self.log(scores.metrics | scores.summaries | {"final/step": step})
         self.records.note_progress(progress)

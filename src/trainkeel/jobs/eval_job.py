@@ -16,9 +16,11 @@ from trainkeel.data.inspection import data_record, inspect_data, spec_from
 from trainkeel.data.reading import read
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
+from trainkeel.engine.hook_state import restore_for_evaluation
+from trainkeel.engine.hooks import Hook
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.resume import check_shapes
-from trainkeel.engine.runtime import Runtime
+from trainkeel.engine.saved_attributes import SavedAttributes
 from trainkeel.engine.session import Session
 from trainkeel.loggers.console import table
 from trainkeel.remote.location import Location
@@ -99,6 +101,9 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
     task = parts.task(parts.setup(spec, steps=1))
     seed_for_building(parts.config.seed, "init")
     state = runtime.init(task, model_only=True)
+    attributes = SavedAttributes(
+        [Hook("task", task, parts.config.task, frozenset())], lambda: state
+    )
     if (checkpoints := parts.checkpoints(run)) and url:
         checkpoints = _with_remote(checkpoints, url)
     result = rank_zero_call(peers, "reading the run", lambda: read_result(run))
@@ -107,11 +112,10 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
         raise UsageError("This run has no evaluation yet, so no best step. Use checkpoint=last.")
     # The best weights may be a hook's, such as an average, which no checkpoint's model has.
     if wanted == "best" and checkpoints and not best.get("weights"):
-        steps = rank_zero_call(peers, "listing checkpoints", checkpoints.known_steps)
-        is_whole = best["step"] in steps and not checkpoints.damage(best["step"])
+        is_whole = checkpoints.has_whole(best["step"])
         wanted = best["step"] if is_whole or "best" not in recorded else wanted
     if checkpoints and (wanted == "last" or isinstance(wanted, int)):
-        state, step = _restore(runtime, checkpoints, wanted, state)
+        state, step = _restore(parts, checkpoints, wanted, state, attributes)
     else:
         name = "model" if wanted in ("last", result.get("step")) else str(wanted)
         file = rank_zero_call(peers, "the export", lambda: _find_export(run, recorded, name, url))
@@ -119,6 +123,10 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
         weights = matching_weights(run / file, arrays, runtime.arrays.weight_aliases(state))
         check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, runtime, state)
         state = runtime.arrays.load_weights(state, weights)
+        if checkpoints and checkpoints.has_whole(step):
+            restore_for_evaluation(attributes, parts.config, runtime, state, checkpoints, step)
+        else:
+            log.info(f"Step {step} has no checkpoint, so plain attributes stay as they are built.")
     parts.session.activity.step = step
     if peers.rank == 0 and (changed := user_code.changed_since(recorded_code(read_attempts(run)))):
         log.warning(
@@ -170,16 +178,23 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
 
 
 def _restore(
-    runtime: Runtime, checkpoints: Checkpoints, wanted: str | int, state: State, tries: int = TRIES
+    parts: Parts,
+    checkpoints: Checkpoints,
+    wanted: str | int,
+    state: State,
+    attributes: SavedAttributes,
+    tries: int = TRIES,
 ) -> tuple[State, int]:
-    step = _choose(checkpoints, wanted)
+    step, runtime = _choose(checkpoints, wanted), parts.runtime
     try:
         check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state)
-        return checkpoints.restore(step, state), step
+        state = checkpoints.restore(step, state)
+        restore_for_evaluation(attributes, parts.config, runtime, state, checkpoints, step)
+        return state, step
     except Exception:
         if checkpoints.path(step).exists() or tries == 1 or runtime.peers.size > 1:
             raise
-    return _restore(runtime, checkpoints, wanted, state, tries - 1)
+    return _restore(parts, checkpoints, wanted, state, attributes, tries - 1)
 
 
 def _choose(checkpoints: Checkpoints, wanted: str | int) -> int:

@@ -24,6 +24,7 @@ from trainkeel.data.cache import forget_fingerprinted_files
 from trainkeel.engine.session import Session
 from trainkeel.launch.launcher import handling_signals, launch
 from trainkeel.launch.worker import Worker
+from trainkeel.run import user_code
 from trainkeel.run.folder import record_failure
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class Guest(Worker):
                 session = self._join()
                 self._note_xla_flags()
                 self._check_gpu_settings(session)
+                self._note_code()
                 return (work or self._work)(session)
             except BaseException as error:
                 self._raise(error)
@@ -132,6 +134,16 @@ class Guest(Worker):
 
     def _enable_crash_log(self) -> None:
         """faulthandler can't say where the caller had it write, so it is left alone."""
+
+    def _note_code(self) -> None:
+        for _, node in nodes(self.job.config):
+            if str(node.get("_target_")).startswith("__main__."):
+                user_code.note_cell(node["_target_"])
+        if edited := user_code.edited_since_import():
+            log.warning(
+                f"This process still runs the code that it imported before {', '.join(edited)} "
+                "was edited. For the new code, call importlib.reload, or restart Python."
+            )
 
     def _note_xla_flags(self) -> None:
         if Guest.xla_flags is None and "jax" in sys.modules:

@@ -80,6 +80,11 @@ class Checkpoints:
         """Returns the steps that `damage` can be asked about, newest first."""
         return self.steps()
 
+    def has_whole(self, step: int) -> bool:
+        """All ranks must call it."""
+        steps = rank_zero_call(self.peers, "listing checkpoints", self.known_steps)
+        return step in steps and not self.damage(step)
+
     def damage(self, step: int) -> str | None:
         """Returns what is wrong with a committed checkpoint, if anything."""
         if problem := self._damage_to_files(step):

@@ -3,6 +3,7 @@
 A file is named as it is imported, such as package/models/mlp.py, so a checkout may move.
 """
 
+import inspect
 import os
 import sys
 import sysconfig
@@ -21,6 +22,7 @@ _INSTALLED = (
 )
 # Each file is read once, soon after its import: a later edit doesn't change what is running.
 _sources: dict[str, bytes] = {}
+_modules: dict[str, Any] = {}  # by the same names
 _seen: dict[str, Any] = {}  # each module's spec, which a reload replaces
 
 
@@ -52,6 +54,32 @@ def changed_since(earlier: Mapping[str, str]) -> dict[str, bytes]:
     return {k: now for k, now in found.items() if now is not None and checksum(now) != earlier[k]}
 
 
+def note_cell(target: str) -> None:
+    """A class or a function in a notebook has no file, so its functions' text stands for one."""
+    found = getattr(sys.modules["__main__"], name := target.split(".")[1], None)
+    members = [found, *(m for kind in getattr(found, "__mro__", ()) for m in vars(kind).values())]
+    own = [m for m in members if inspect.isfunction(m) and m.__module__ == "__main__"]
+    with suppress(OSError):  # code from exec has no text
+        _sources[f"__main__/{name}"] = "\n".join(map(inspect.getsource, own)).encode()
+
+
+def edited_since_import() -> list[str]:
+    """Returns the loaded files that differ from what is running, as far as that can be told."""
+    loaded = sources()
+    return [name for name in loaded if _is_edited(loaded[name], _modules.get(name))]
+
+
+def _is_edited(content: bytes, module: Any) -> bool:
+    with suppress(OSError, TypeError):
+        file = Path(_attribute(module, "__file__"))
+        if file.read_bytes() != content:
+            return True
+        # The edit may be older than `content`, and an import leaves the bytecode the newer file.
+        bytecode = Path(_attribute(module, "__cached__"))
+        return not sys.dont_write_bytecode and bytecode.stat().st_mtime < file.stat().st_mtime
+    return False
+
+
 def _read(name: str, module: Any) -> None:
     file = _attribute(module, "__file__")
     # What a library generates, such as torch's compiled kernels, lies outside its own folder.
@@ -61,7 +89,8 @@ def _read(name: str, module: Any) -> None:
         return
     depth = name.count(".") + 1 + file.endswith("__init__.py")
     with suppress(OSError):
-        _sources["/".join(Path(file).parts[-depth:])] = Path(file).read_bytes()
+        key = "/".join(Path(file).parts[-depth:])
+        _sources[key], _modules[key] = Path(file).read_bytes(), module
 
 
 def is_installed(file: str) -> bool:

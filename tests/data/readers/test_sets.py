@@ -170,6 +170,8 @@ def test_no_file_is_both_trained_on_and_held_out(name, tmp_path):
 
     with pytest.raises(UsageError, match=r"data\.path and data\.eval_path both have"):
         opened(same := node(a, eval_path=link))
+    asked_for = {"_target_": "trainkeel.data.readers.text.text", "path": __file__}
+    assert opened(asked_for | {"eval_path": __file__}).eval
     assert opened(same, {}).eval  # as eval.py opens it
     assert opened(same, previous={"released": True}).eval  # a released run
     for held in (node(b, 1, eval_path=link), node(link, 0, eval_fraction=0.5)):

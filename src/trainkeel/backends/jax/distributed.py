@@ -154,7 +154,12 @@ class _Store:
 
 def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
     """XLA reads its flags when the backend starts, not at import."""
-    for name in ("enable_x64", "platforms", "enable_compilation_cache", "compilation_cache_dir"):
+    cache = (
+        "enable_compilation_cache",
+        "compilation_cache_dir",
+        "persistent_cache_min_compile_time_secs",
+    )
+    for name in ("enable_x64", "platforms", "enable_preemption_service", *cache):
         after_job(jax.config.update, f"jax_{name}", getattr(jax.config, f"jax_{name}"))
     if x64:  # and otherwise JAX_ENABLE_X64 decides
         jax.config.update("jax_enable_x64", True)

@@ -188,6 +188,12 @@ def _mesh(copies: int, shards: int) -> Any:
 
 def configure(settings: Config, tf32: bool) -> None:
     _undo_settings_after_job()
+    for kind in (
+        "cpu",
+        "cuda",
+    ):  # a caller's autocast would keep using its copy of the first weights
+        after_job(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+        torch.set_autocast_enabled(kind, False)
     # Adam's averages decay into denormals, which a CPU computes many times slower.
     torch.set_flush_denormal(True)
     # These set `fp32_precision` too. Once that alone is set, reading them raises an error.
