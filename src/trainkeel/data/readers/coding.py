@@ -97,7 +97,6 @@ class Coding:
         self._problems: list[str] = []
         self._fixes: dict[str, Any] = {}
         sheet = self._open(files, labelled)
-        pa.default_memory_pool().release_unused()  # NumPy can't reuse what the parser has freed
         if self._deciding:
             self._choose_inputs(sheet)
         self._select(sheet, labelled)
