@@ -81,3 +81,8 @@ def test_the_notebook(cell, tmp_path, shared_run):
     assert (run.result["status"], run.result["step"]) == ("preempted", 15)
     assert "Resuming from step 15" in cell(call)
     run.assert_equals(shared_run(*tiny("jax")))
+
+    load = "model = trainkeel.load('stopped').model()"
+    assert "The code has changed" not in cell(load)
+    cell(HOOK.replace("15", "16"))
+    assert "__main__/Wait" in cell(load)
