@@ -14,12 +14,12 @@ export ARGS NAME KEEP EXTRAS VENV
 # $(IN_VENV) EXTRAS ARGUMENTS installs those extras, and runs the environment's Python.
 IN_VENV = exec "$(PYTHON)" tools/in_venv.py
 PYTEST = $(IN_VENV) all -m pytest
-ROUTINE = not services and not install and not exhaustive and not gpu
+ROUTINE = not services and not install and not exhaustive and not gpu and not rigs
 # A worker that runs out of tests takes some from another, so that all end together.
 SIDE_BY_SIDE = -n $(JOBS) --dist worksteal
 
 .PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
-	test-gpu lint format schema bench fork
+	test-rigs test-gpu lint format schema bench fork
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -46,7 +46,10 @@ test-install: ## test the wheel and forks, in new virtual environments
 	@$(PYTEST) -m install
 
 test-exhaustive: ## run the rest of each table that make test samples
-	@$(PYTEST) $(SIDE_BY_SIDE) -m "exhaustive and not services and not install"
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "exhaustive and not services and not install and not rigs"
+
+test-rigs: ## test GPU code with no GPU
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "rigs and not exhaustive"
 
 test-gpu: ## test on one NVIDIA GPU, and print the table of docs/gpu.md
 	@$(PYTEST) -n 6 -m gpu tests/gpu
