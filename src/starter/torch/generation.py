@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from starter.shapes import trial_tokens
 from starter.torch import probes
-from trainkeel.backends.torch import autocast, prepare
+from trainkeel.backends.torch import autocast, in_mode, prepare
 from trainkeel.task import Setup
 
 
@@ -50,7 +50,7 @@ def ignores_padding(model: Any, vocabulary: int | None) -> bool:
     tokens = torch.as_tensor(trial_tokens(vocabulary), device=model.device)
     mask, padding = torch.ones_like(tokens), tokens.shape[1] // 2
     mask[:, :padding] = 0
-    with probes.in_mode(model, False), torch.no_grad():
+    with in_mode(model, False), torch.no_grad():
         output = model.generate(
             input_ids=tokens * mask,
             attention_mask=mask,

@@ -29,14 +29,15 @@ class PolicyTask(LossTask):
         if setup.sharding == "replicated":  # to the device, as some kernels run only there
             model = prepare(model, replace(setup, compile=False, remat=False))
         self.try_model(model)
-        # Dropout would make the model differ from itself. The outermost module stays in training
-        # mode, or the runtime would take the model for one that was just loaded, and undo this.
-        for module in model.modules():
-            module.training = module is model
+        # Dropout would make the model differ from itself. The outermost modules stay in training
+        # mode, since transformers chooses kernels by it, and those for inference have no gradient.
+        base = model.get_base_model() if hasattr(model, "peft_config") else model
+        for module in model.train().modules():
+            module.training = module in (model, base)
         if self.needs_reference:
             shares_base = hasattr(model, "peft_config") and setup.sharding == "replicated"
             shared = {id(p): p for p in model.parameters() if shares_base and not p.requires_grad}
-            frozen = copy.deepcopy(model, shared).requires_grad_(False).eval()
+            frozen = copy.deepcopy(model, shared).requires_grad_(False)
             self.reference = prepare(frozen, replace(setup, remat=False))
         model = prepare_to_generate(model, setup)
         return {"model": model, "optimizer": Descent(model, setup)}

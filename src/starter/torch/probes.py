@@ -3,8 +3,7 @@
 Call them on a model that isn't sharded or compiled yet.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from starter.shapes import NO_ISOLATION, are_close, check_isolation, trial_tokens
 from trainkeel import UsageError
+from trainkeel.backends.torch import in_mode
 
 
 def is_transformers(model: nn.Module) -> bool:
@@ -28,18 +28,6 @@ def token_logits(model: nn.Module, tokens: torch.Tensor, positions: Any = None) 
     else:
         output = model(tokens) if positions is None else model(tokens, positions=positions)
     return getattr(output, "logits", output)
-
-
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.train(training)
-    try:
-        yield
-    finally:
-        model.train(modes[model])  # this also gives a transformers model its kernels back
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def check_causal(model: Any, vocabulary: int | None) -> None:

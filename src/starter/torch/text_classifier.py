@@ -16,6 +16,7 @@ from starter.torch.classify import Classify
 from starter.torch.hf_export import export_hf
 from starter.torch.pretrained import DType, load_config, load_model, merged
 from trainkeel import UsageError
+from trainkeel.backends.torch import in_mode
 from trainkeel.data import Batch
 from trainkeel.engine import LiveRun
 from trainkeel.task import Setup
@@ -106,7 +107,7 @@ def _ignores_padding(model: Any, side: str) -> bool:
         tokens[tokens == end], tokens[:, -1] = int(end == 0), end
     alone = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     given = _padded(model, {key: pad(rows, (0, 5)) for key, rows in alone.items()}, side)
-    with probes.in_mode(model, False), torch.no_grad():
+    with in_mode(model, False), torch.no_grad():
         expected = model(**alone).logits
     found, is_used = probes.dependence(model, given["input_ids"], lambda: model(**given).logits)
     return (

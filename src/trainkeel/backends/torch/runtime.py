@@ -16,10 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainkeel.backends.torch import disk_offload, grad_hooks, sync
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import configure, connect, device, join, mesh_for
-from trainkeel.backends.torch.forward import Layout, Snapshot
 from trainkeel.backends.torch.graphs import CudaRecorder, GraphedSteps, check_settings
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.backends.torch.optimizers import Grouped, SharedLrScale, used_rates
+from trainkeel.backends.torch.snapshot import Layout, Snapshot
 from trainkeel.backends.torch.state import (
     bare_optimizers,
     inherit_as_built,

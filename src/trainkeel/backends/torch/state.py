@@ -4,6 +4,7 @@ An entry of the state is a tensor, plain data, or anything with `state_dict`.
 """
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.optimizer_state import AS_BUILT, OptimizerState, merge, note_as_built
+from trainkeel.backends.torch.snapshot import set_modes
 from trainkeel.base.tree import KeyPath, children, dotted, leaves, map_leaves
 from trainkeel.task import State
 
@@ -52,20 +54,24 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
         *parts, coalesced = map_leaves(put, leaf[_SPARSE], skeleton_children)
         return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
 
-    restored, settings = dict(state), skeleton.get(_SETTINGS, {})
+    restored = dict(state)
+    # An evaluation or a new run wants only the weights.
+    settings = {} if state.keys() == {"model"} else skeleton.get(_SETTINGS, {})
     for key, entry in _savers(state).items():
         value = map_leaves(put, skeleton[key], skeleton_children)
         if isinstance(entry, LRScheduler) and key in settings and entry in AS_BUILT:
             value = merge(settings[key], value, AS_BUILT[entry])
+        if isinstance(entry, nn.Module) and (modes := settings.get(key, {}).get("training")):
+            value = deepcopy(value)  # it was loaded in place, and `eval` may write to the weights
+            set_modes(entry, {m: modes.get(name, m.training) for name, m in entry.named_modules()})
         if hasattr(entry, "load_state_dict"):
             entry.load_state_dict(value)
         elif not _filled_in_place(entry, value):
             restored[key] = value
-    if state.keys() != {"model"}:  # an evaluation or a new run wants only the weights
-        for key, entry in restored.items():
-            for flag, name, part in _flagged(entry):
-                if name in (changed := settings.get(key, {}).get(flag, {})):
-                    setattr(part, flag, changed[name])
+    for key, entry in restored.items():
+        for flag, name, part in _flagged(entry):
+            if name in (changed := settings.get(key, {}).get(flag, {})):
+                setattr(part, flag, changed[name])
     return restored
 
 
