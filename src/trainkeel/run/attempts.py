@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import os
 import platform
 import shlex
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ class Attempt:
         number = max(earlier, default=0) + 1
         self._path, self._activity = folder / "attempts" / f"{number}.json", activity
         self._written = 0.0
+        self.checkpoints: list[int] = []  # each step that it has saved, even if since deleted
         checkout = PACKAGE.parents[1] if (PACKAGE.parents[1] / ".git").exists() else None
         project = find_project() or checkout or Path.cwd()
         self._record: dict[str, Any] = {
@@ -37,6 +40,7 @@ class Attempt:
             "started": time.time() - (time.monotonic() - activity.since),
             "command": shlex.join(job.command),
             "choices": job.choices,
+            "checkpoints": self.checkpoints,
             "host": platform.node(),
             "git_commit": _commit_of(project),
             "trainkeel_commit": _installed_commit() or (checkout and _commit_of(checkout)),
@@ -95,6 +99,12 @@ def parse_attempt(content: bytes) -> dict[str, Any]:
         if isinstance(record := json.loads(content), dict):
             return migrate.attempt(record)
     return {}
+
+
+def last_lasting_step(attempts: Iterable[dict[str, Any]], started: float) -> float:
+    """Returns the last step that no attempt after that time has gone back behind."""
+    later = (each.get("from_step") for each in attempts if each.get("started", 0) > started)
+    return min((step for step in later if step is not None), default=math.inf)
 
 
 def recorded_code(attempts: dict[int, dict[str, Any]]) -> dict[str, str]:
