@@ -10,7 +10,7 @@ from torch import nn
 from trainkeel.backends.torch import sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
 from trainkeel.backends.torch.forward import for_evaluation, for_training, prepare, with_step_info
-from trainkeel.backends.torch.grad_allreduce import Buckets, GradientSum
+from trainkeel.backends.torch.grad_allreduce import GradientSum
 from trainkeel.backends.torch.optimizer_state import OptimizerState, note_as_built
 from trainkeel.backends.torch.optimizers import Grouped, needs_closure, scale_rates, unscale_rates
 from trainkeel.base.errors import RunError, UsageError
@@ -108,35 +108,37 @@ class Descent:
             self._held, self._params = held, list({id(param): param for param in params}.values())
             self._sharded = [param for param in self._params if sync.is_sharded(param)]
             self._dtypes = {param.dtype.to_real() for param in self._params}
-            self._buckets = Buckets(self._params, self._model)
+            self._sum_dtype = torch.float64 if torch.float64 in self._dtypes else torch.float32
+            self._summing = GradientSum(self._params, self._sum_dtype) if self._ranks > 1 else None
 
     def _accumulate(self, loss: Callable[[Batch], Stats], batch: Batch) -> Stats:
         count, parts, estimate = self.setup.microbatches, [], None
         if (info := current_step.get()) and info.index is not None:
             batch = batch | {INDEX: info.index}
         pieces = list(_microbatches(batch, count)) if count > 1 else [dict(batch)]
-        summing = GradientSum(self._buckets) if self._ranks > 1 else None
         with sharding.stepping(self._model, self._sharded) as before_backward:
             for number, piece in enumerate(pieces, 1):
                 own = with_step_info(loss, 1, self.setup, piece.pop(INDEX, None))
-                parts.append(self._forward(own, piece))
+                forward = partial(self._forward, own, piece)
+                parts.append(self._summing.forward(forward) if self._summing else forward())
                 total, is_last = parts[-1]["loss"].total, number == len(pieces)
                 if torch.float16 in self._dtypes:  # the gradient of a sum would overflow
                     if estimate is None:
                         estimate = _nonzero(self._over_ranks(self._sum(parts, "weight")) * count)
                     total = total / estimate
                 before_backward(is_last, total.requires_grad)
-                if total.requires_grad:  # these rows may have reached nothing that is trainable
-                    summing.backward(total) if summing and is_last else total.backward()
+                weight = self._sum(parts, "weight") if is_last else None
+                if self._summing and is_last:
+                    weight = self._summing.backward(total, weight)
+                elif total.requires_grad:  # these rows may have reached nothing that is trainable
+                    total.backward()
         # Divided once, by the whole weight: a mean of means is wrong when the masks differ.
-        weight = self._sum(parts, "weight")
-        weight = summing.finish(weight) if summing else weight
         divisor = _nonzero(weight) if estimate is None else _nonzero(weight) / estimate
         if not (grads := [param.grad for param in self._params if param.grad is not None]):
             raise RunError("the loss depends on no trainable parameter. Is all of it frozen?")
         of_mean = divisor / self._ranks if self._sharded else None  # FSDP has averaged
         for grad in grads:
-            sync.local(grad).div_(of_mean if sync.is_sharded(grad) else divisor)
+            sync.local(grad).div_(of_mean if sync.is_sharded(grad) else divisor.to(grad.device))
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: [part[name] for part in parts if name in part] for name in names}
 
@@ -159,9 +161,8 @@ class Descent:
         return first
 
     def _sum(self, parts: list[Stats], field: str) -> Any:
-        dtype = torch.float64 if torch.float64 in self._dtypes else torch.float32
         values = (getattr(part["loss"], field) for part in parts)
-        return sum(_scalar(value, dtype) for value in values)
+        return sum(_scalar(value, self._sum_dtype) for value in values)
 
     def _over_ranks(self, value: torch.Tensor) -> torch.Tensor:
         if self._ranks > 1:
@@ -244,5 +245,7 @@ def _clip(params: list[Any], max_norm: float | None) -> torch.Tensor:
         norm = (norm.double() ** 2 + of_sharded.double() ** 2).sqrt() if whole else of_sharded
     if max_norm and grads:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([sync.local(grad) for grad in grads], factor)
+        for place in {grad.device for grad in grads}:  # a scalar parameter may be on the host
+            there = [sync.local(grad) for grad in grads if grad.device == place]
+            torch._foreach_mul_(there, factor.to(place))
     return norm

@@ -188,10 +188,8 @@ def _mesh(copies: int, shards: int) -> Any:
 
 def configure(settings: Config, tf32: bool) -> None:
     _undo_settings_after_job()
-    for kind in (
-        "cpu",
-        "cuda",
-    ):  # a caller's autocast would keep using its copy of the first weights
+    # A caller's autocast would keep using its copy of the first weights.
+    for kind in ("cpu", "cuda"):
         after_job(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
         torch.set_autocast_enabled(kind, False)
     # Adam's averages decay into denormals, which a CPU computes many times slower.
@@ -199,6 +197,9 @@ def configure(settings: Config, tf32: bool) -> None:
     # These set `fp32_precision` too. Once that alone is set, reading them raises an error.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = not settings.train.deterministic
+    # cuDNN's attention builds a plan for each new length, in about a second, and is no faster.
+    after_job(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if settings.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -1,8 +1,8 @@
-"""The forward pass: precision, compilation, `train.remat`, and undoing what it writes."""
+"""The forward pass: precision, compilation and `train.remat`."""
 
 import logging
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainkeel.backends.blocks import find_blocks
-from trainkeel.backends.torch import sharding, sync
+from trainkeel.backends.torch import sharding
 from trainkeel.backends.torch.distributed import device, mesh_for
 from trainkeel.base.errors import RunError
 from trainkeel.base.tree import leaves
@@ -32,7 +32,7 @@ def prepare(model: nn.Module, setup: Setup) -> nn.Module:
     if setup.remat:
         _recompute_blocks(model)
     if (mesh := mesh_for(setup.sharding, setup.shard_size)) is not None:
-        sharding.shard(model, mesh)
+        sharding.shard(model, mesh, setup.precision == "bf16")
     else:
         model.to(device())
     if setup.compile:
@@ -175,56 +175,3 @@ class _BlockState:
 def _as_now(value: Any) -> Any:
     """The caller may add to a list afterwards, as DenseNet does."""
     return value.copy() if type(value) in (list, dict) else value
-
-
-class Layout:
-    """Which attributes, parameters and buffers each module has. No values are copied."""
-
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
-        modules = dict.fromkeys(module for root in roots for module in root.modules())
-        self._modes = {module: module.training for module in modules}
-        # named_buffers() and named_parameters() leave out a slot that holds None.
-        slots = [d for module in modules for d in (module._parameters, module._buffers)]
-        dicts: list[Any] = [*map(vars, modules), *slots]
-        self._dicts = [(d, dict(d.items())) for d in dicts]
-        found = {id(t): t for d in slots for t in d.values() if t is not None}
-        self.tensors = list(found.values())
-        self._trainable = [tensor.requires_grad for tensor in self.tensors]
-        self._versions = self._current_versions()
-
-    def values_changed(self) -> bool:
-        """Goes by torch's count of writes, which misses those that go through `.data`."""
-        return self._versions != self._current_versions()
-
-    def restore(self) -> None:
-        for current, saved in self._dicts:
-            for name in set(current.keys()) - saved.keys():
-                del current[name]
-            for name, value in saved.items():
-                if name not in current or current[name] is not value:
-                    current[name] = value
-        for module, training in self._modes.items():
-            if module.training != training:  # a scripted module keeps it elsewhere
-                module.training = training
-        for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
-            if tensor.requires_grad != trainable:
-                tensor.requires_grad = trainable
-
-    def _current_versions(self) -> list[int]:
-        return [t._version for t in self.tensors if not sync.is_sharded(t)]
-
-
-class Snapshot(Layout):
-    """Also holds the values, on the host, since a device may have no room for a second model."""
-
-    def __init__(self, roots: Iterable[nn.Module]) -> None:
-        super().__init__(roots)
-        # A forward pass sees only a gathered copy of a sharded parameter.
-        whole = [t for t in self.tensors if not sync.is_sharded(t) and t.layout == torch.strided]
-        self._values = [(t, t.data, sync.unexpanded(t.data).to("cpu", copy=True)) for t in whole]
-
-    def restore(self) -> None:
-        super().restore()
-        for tensor, data, values in self._values:
-            tensor.data = data
-            sync.unexpanded(data).copy_(values)

@@ -1,187 +1,178 @@
-"""Summing gradients over ranks, by all-reduces of buckets that overlap with the backward pass.
+"""Summing gradients over ranks: DistributedDataParallel, and an all-reduce of what it can't take.
 
-DistributedDataParallel does the same, but regroups its buckets after the first step. With three
-ranks or more that changes the rounding of the step after a resume. These buckets follow only from
-the parameters' order and sizes, and from which are trainable.
+DDP gets the parameters that the backward pass will reach on every rank, and is built again when
+those change. So its buckets follow from the step alone, and a resume rounds as the run would have.
+Each is also sent at the same point on all ranks, so they can share the default communicator with
+the model's own collectives, such as SyncBatchNorm's.
 """
 
-import functools
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainkeel.backends.torch import sync
-from trainkeel.backends.torch.distributed import COLLECTIVE_TIMEOUT, device
+from trainkeel.backends.torch.distributed import device
 from trainkeel.base.errors import RunError
+from trainkeel.stats import Stats
 
+SMALL_BYTES = 4 * 2**20  # up to here, DDP's overlap saves less than the round trip that it adds
 # Small buckets wait for the link's delay many times. A large one starts late.
-BUCKETS, LEAST_BYTES, MOST_BYTES = 8, 2**20, 25 * 2**20
+BUCKETS, LEAST_MIB, MOST_MIB = 8, 1.0, 25.0
 _NONE, _DENSE = 0, 255  # kinds of gradient. A sparse one's is its number of sparse axes
 
 
-class Buckets:
-    """The parameters whose gradients are expected to be dense and whole, last first."""
-
-    def __init__(self, params: list[torch.Tensor], model: nn.Module) -> None:
-        self.params, self.any_sharded = params, any(map(sync.is_sharded, params))
-        sparse, here = sync.sparse_weights(model), device()
-        whole = (p for p in reversed(params) if not sync.is_sharded(p) and p.device == here)
-        self.members = [p for p in whole if p.layout == torch.strided and p not in sparse]
-        self.are_small = sum(param.nbytes for param in self.members) <= LEAST_BYTES
-        self.of = functools.lru_cache(maxsize=1)(self._of)
-
-    def _of(self, chosen: tuple[bool, ...]) -> list[list[torch.Tensor]]:
-        params = [param for param, taken in zip(self.members, chosen, strict=True) if taken]
-        most = min(max(sum(param.nbytes for param in params) // BUCKETS, LEAST_BYTES), MOST_BYTES)
-        return sync.tensor_buckets(params, most)
-
-
 class GradientSum:
-    """All-reduces one step's gradients. Make it before the forward pass, to overlap with that."""
+    """All-reduces the gradients of `params`, and the loss's weight, which has `dtype`."""
 
-    def __init__(self, buckets: Buckets) -> None:
-        self._all = buckets
-        self._sent: list[tuple[torch.Tensor, Any]] = []  # each bucket's values, and its work
-        self._had_gradient: set[torch.Tensor] = set()
-        # Ranks must make the same buckets, even if they have frozen different parameters.
-        chosen = [buckets.are_small or param.requires_grad for param in buckets.members]
-        self._chosen = torch.tensor(chosen, dtype=torch.uint8, device="cpu")
-        self._choosing = None
-        if not buckets.are_small:
-            self._choosing = dist.all_reduce(self._chosen, dist.ReduceOp.MIN, async_op=True)
+    def __init__(self, params: list[torch.Tensor], dtype: torch.dtype) -> None:
+        self._params, self._dtype, size = params, dtype, sum(param.nbytes for param in params)
+        self._bucket_mib = min(max(size / BUCKETS / 2**20, LEAST_MIB), MOST_MIB)
+        self._uses_ddp = size > SMALL_BYTES and not any(map(sync.is_sharded, params))
+        self._ddp: Any = None
+        self._accumulators: list[Any] = []  # the autograd nodes that DDP has put its hooks on
+        self._sent_at: list[float] = []
 
-    def backward(self, total: torch.Tensor) -> None:
-        """For the last microbatch. A bucket is sent once it and all before it are complete."""
-        if not self._overlaps:
-            total.backward()
-            return
-        reached = _reached(total)
-        awaited = [
-            {p for p in bucket if p.requires_grad and (reached is None or p in reached)}
-            for bucket in self._buckets[:-1]  # the last is sent with the weight
-        ]
+    def forward(self, loss: Callable[[], Stats]) -> Stats:
+        """Runs `loss` inside DDP, where torch.compile splits a graph so that buckets overlap."""
+        if not self._uses_ddp:
+            return loss()
+        stats: Stats = {}
+        with (ddp := self._ddp or self._build_ddp([])).no_sync():
+            ddp(lambda: stats.update(loss()))
+        return stats
 
-        def arrived(waiting: set[torch.Tensor], param: torch.Tensor) -> None:
-            waiting.discard(param)
-            while len(self._sent) < len(awaited) and not awaited[len(self._sent)]:
-                self._send_next()
+    def backward(self, total: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Runs the last microbatch's backward pass, and returns the sum of `weight`.
 
-        with ExitStack() as hooks:
-            for waiting in awaited:
-                hook = functools.partial(arrived, waiting)
-                for param in waiting:
-                    hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
-            total.backward()
-
-    def finish(self, weight: torch.Tensor) -> torch.Tensor:
-        """Leaves the sum in each `grad`, or None if no rank has one, and returns that of `weight`.
-
-        FSDP has averaged its own gradients already.
+        Leaves the sum in each `grad`, or None if no rank has one. FSDP averages its own.
         """
-        buckets, began = self._buckets, time.monotonic()
-        has_weight = bool(buckets) and buckets[-1][0].dtype == weight.dtype
-        while len(self._sent) < len(buckets):
-            is_last = len(self._sent) == len(buckets) - 1
-            self._send_next(*[weight] if has_weight and is_last else [])
-        summing = None if has_weight else dist.all_reduce(weight, async_op=True)
-        in_buckets = self._sum_the_rest()
-        for bucket, (flat, work) in zip(buckets, self._sent, strict=True):
-            work.wait()
-            sizes = [param.numel() for param in bucket]
-            for param, part in zip(bucket, flat[: sum(sizes)].split(sizes), strict=True):
-                if param in in_buckets:
-                    _add_gradient(param, part.view(param.shape))
-        if summing:
-            summing.wait()
-        sync.Ranks.seconds_waiting += time.monotonic() - began
-        return self._sent[-1][0][-1].clone() if has_weight else weight
+        reached, rest = self._agree_on_reach(total) if self._uses_ddp else ([], self._params)
+        if not reached:
+            if total.requires_grad:  # these rows may have reached nothing that is trainable
+                total.backward()
+            _all_reduce_after_backward(rest, weight)
+            return weight
+        ddp = self._ddp if reached == self._accumulators else self._build_ddp(reached)
+        ddp.module.weight.grad = None
+        ddp.module.weight.backward(weight.reshape(()))
+        self._sent_at.clear()
+        ddp(lambda: total).backward()
+        sync.Ranks.seconds_waiting += time.monotonic() - self._sent_at[-1]
+        if rest:
+            _all_reduce_after_backward(rest)
+        return ddp.module.weight.grad.clone()
 
-    @functools.cached_property
-    def _buckets(self) -> list[list[torch.Tensor]]:
-        if self._choosing:
-            began = time.monotonic()
-            self._choosing.wait()
-            sync.Ranks.seconds_waiting += time.monotonic() - began
-        return self._all.of(tuple(self._chosen.tolist()))
+    def _agree_on_reach(self, total: torch.Tensor) -> tuple[list[Any], list[torch.Tensor]]:
+        """Returns the nodes for DDP, and the other parameters that may have a gradient."""
+        nodes, params = _dense_accumulators(total), self._params
+        reached = [param in nodes and param.requires_grad for param in params]
+        frozen = [param.grad is None and not param.requires_grad for param in params]
+        flags = torch.tensor([reached, frozen], dtype=torch.uint8, device="cpu")
+        with sync.Ranks.waiting():  # on the host, so that nothing waits for the device
+            dist.all_reduce(flags, dist.ReduceOp.MIN)
+        agreed = list(zip(params, *flags.tolist(), strict=True))
+        rest = [param for param, is_reached, is_frozen in agreed if not (is_reached or is_frozen)]
+        return [nodes[param] for param, is_reached, _ in agreed if is_reached], rest
 
-    @property
-    def _overlaps(self) -> bool:
-        return len(self._buckets) > 1 and not (self._all.are_small or self._all.any_sharded)
-
-    @torch.no_grad()
-    def _send_next(self, *more: torch.Tensor) -> None:
-        """It takes the gradients away, so that one which arrives later is seen and summed too."""
-        parts = []
-        for param in self._buckets[len(self._sent)]:
-            if param.grad is None or param.grad.is_sparse:
-                parts.append(param.new_zeros(param.numel()))
-            else:
-                parts.append(param.grad.reshape(-1))
-                self._had_gradient.add(param)
-                param.grad = None
-        flat = torch.cat([*parts, *(value.view(1) for value in more)])
-        group = _own_group() if self._overlaps else None
-        self._sent.append((flat, dist.all_reduce(flat, group=group, async_op=True)))
-
-    def _sum_the_rest(self) -> set[torch.Tensor]:
-        """Sums gradients that no bucket took. Returns the parameters that some rank's took."""
-        params = self._all.params
-        order, sync.Ranks.gather_order = sync.Ranks.gather_order, 0
-        # The host knows which gradients exist, so agreeing on that doesn't wait for a device.
-        taken = [param in self._had_gradient for param in params]
-        seen = torch.tensor([order, -order, *taken, *map(_kind, params)], device="cpu")
-        dist.all_reduce(seen, dist.ReduceOp.MAX)
-        highest, negated_lowest, *flags = seen.tolist()
-        if highest != -negated_lowest:
-            raise RunError(
-                "ranks ran different members of a ModuleList or ModuleDict, and FSDP gathers each "
-                "on all ranks at once. Run the same on all, or use cluster.sharding=replicated."
-            )
-        dense = []
-        for param, kind in zip(params, flags[len(params) :], strict=True):
-            if kind == _NONE:
-                param.grad = None
-            elif kind != _DENSE:
-                param.grad = _sparse_sum(param, kind)
-            elif not sync.is_sharded(param):
-                grad = param.grad
-                param.grad = torch.zeros_like(param) if grad is None else grad.to_dense()
-                dense.append(param.grad)
-        sync.in_buckets(dist.all_reduce, dense)
-        return {param for param, flag in zip(params, flags, strict=False) if flag}
+    def _build_ddp(self, accumulators: list[Any]) -> Any:
+        self._ddp, self._accumulators = None, accumulators  # frees the old buckets first
+        self._ddp = DistributedDataParallel(
+            _Parameters([node.variable for node in accumulators], self._dtype),
+            init_sync=False,
+            bucket_cap_mb=self._bucket_mib,
+            find_unused_parameters=True,  # without it, DDP regroups its buckets after one step
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.register_comm_hook(self._sent_at, _sum_bucket)
+        return self._ddp
 
 
-@functools.cache
-def _own_group() -> Any:
-    """A bucket may precede a collective of SyncBatchNorm on one rank, and follow it on another."""
-    return dist.new_group(timeout=COLLECTIVE_TIMEOUT)
+class _Parameters(nn.Module):
+    """What DDP wraps in place of the model, whose names so stay as they are."""
+
+    def __init__(self, params: list[torch.Tensor], dtype: torch.dtype) -> None:
+        super().__init__()
+        for number, param in enumerate(params):
+            self.register_parameter(str(number), param)
+        # Its gradient is the loss's weight, which so needs no all-reduce of its own.
+        self.weight = nn.Parameter(torch.zeros((), dtype=dtype, device=device()))
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
-def _reached(total: torch.Tensor) -> set[torch.Tensor] | None:
-    """Returns the parameters that will get a gradient, so that no bucket waits for another.
+def _sum_bucket(
+    sent_at: list[float], bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """DDP's own hook divides by the number of ranks."""
+    sent_at.append(time.monotonic())
+    summing = dist.all_reduce(bucket.buffer(), async_op=True)
+    return summing.get_future().then(lambda done: done.value()[0])
 
-    Returns None if the graph doesn't show them all, as with a reentrant checkpoint.
-    """
-    nodes: list[Any] = [total.grad_fn] if total.grad_fn else []
+
+def _dense_accumulators(total: torch.Tensor) -> dict[torch.Tensor, Any]:
+    """Returns the node of each parameter that gets one dense gradient, and that DDP can take."""
+    nodes, here = _graph([total.grad_fn]), device()
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+        return {}  # a reentrant checkpoint can give a parameter several
+    sparse = _graph(filter(_makes_sparse_gradient, nodes))
+    found = {n.variable: n for n in nodes - sparse if type(n).__name__ == "AccumulateGrad"}
+    return {
+        param: node
+        for param, node in found.items()
+        if isinstance(param, nn.Parameter) and param.is_floating_point()
+        if param.device == here and param.layout == torch.strided
+    }
+
+
+def _graph(outputs: Iterable[Any]) -> set[Any]:
+    """Returns these autograd nodes, and all that they pass gradients to."""
+    nodes = [node for node in outputs if node is not None]
     seen = set(nodes)
     for node in nodes:
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
-        return None
-    return {node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"}
+    return seen
 
 
-def _add_gradient(param: torch.Tensor, summed: torch.Tensor) -> None:
-    if not param.is_contiguous():  # fused optimizers take it to be laid out as the parameter is
-        summed = torch.empty_like(param).copy_(summed)
-    param.grad = summed if param.grad is None else summed.add_(param.grad)
+def _makes_sparse_gradient(node: Any) -> bool:
+    return getattr(node, "_saved_sparse", False) or getattr(node, "_saved_sparse_grad", False)
+
+
+def _all_reduce_after_backward(params: list[torch.Tensor], *more: torch.Tensor) -> None:
+    """Sums the gradients of whole parameters, whichever ranks have one, and `more` in place."""
+    order, sync.Ranks.gather_order = sync.Ranks.gather_order, 0
+    flags = torch.tensor([order, -order, *map(_kind, params)], device="cpu")
+    whole = [p for p in reversed(params) if not sync.is_sharded(p) and p.layout == torch.strided]
+    with sync.Ranks.waiting():
+        agreeing = dist.all_reduce(flags, dist.ReduceOp.MAX, async_op=True)
+        if sum(param.nbytes for param in whole) > SMALL_BYTES:  # else zeros cost less than a wait
+            agreeing.wait()
+            kinds = dict(zip(params, flags[2:].tolist(), strict=True))
+            whole = [param for param in whole if kinds[param] == _DENSE]
+        sums = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in whole}
+        sync.in_buckets(dist.all_reduce, [*sums.values(), *more])
+        agreeing.wait()
+    highest, negated_lowest, *agreed = flags.tolist()
+    if highest != -negated_lowest:
+        raise RunError(
+            "ranks ran different members of a ModuleList or ModuleDict, and FSDP gathers each "
+            "on all ranks at once. Run the same on all, or use cluster.sharding=replicated."
+        )
+    for param, kind in zip(params, agreed, strict=True):
+        if kind == _NONE:
+            param.grad = None
+        elif kind != _DENSE:
+            param.grad = _sparse_sum(param, kind)
+        elif param in sums:
+            param.grad = sums[param]
 
 
 def _kind(param: torch.Tensor) -> int:

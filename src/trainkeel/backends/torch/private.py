@@ -9,8 +9,20 @@ def shard_offsets(tensor: Any) -> list[int]:
     return list(chunk.offsets)
 
 
+def init_fsdp(module: Any) -> None:
+    """Does now what FSDP does as the first forward pass begins."""
+    module._get_fsdp_state()._lazy_init()
+
+
 def place_in_file(file: str, start: int, length: int) -> Any:
     """What DCP's metadata holds for each chunk."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, start, length)
+
+
+def new_stager(pinned: bool) -> Any:
+    """DefaultStager wraps it, but in torch 2.11 drops its buffers after every save."""
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    return StateDictStager(pin_memory=pinned)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainkeel.backends.torch import disk_offload, sync
+from trainkeel.backends.torch import disk_offload, private, sync
 from trainkeel.backends.torch.distributed import device
 from trainkeel.base.errors import RunError
 from trainkeel.base.tree import leaves, map_leaves
@@ -23,12 +23,18 @@ LARGE_SEQUENCE_BYTES = 16 * 2**20
 LARGE_UNIT_BYTES = 256 * 2**20
 
 
-def shard(model: nn.Module, mesh: Any) -> None:
-    """Each block is gathered on its own, and the rest of the model as one."""
-    from torch.distributed.fsdp import fully_shard  # slow to import
+def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
+    """Each block is gathered on its own, and the rest of the model as one.
 
+    With `in_bf16` they are gathered in that type, since autocast's own copies of the gathered
+    weights would stay until the backward pass: a whole model on each rank.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+
+    # Inputs are left to autocast, which doesn't round a time step or a table of angles.
+    bf16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     units, size = [*_separate_blocks(model), model], _bytes(model)
-    replicated: set[nn.Parameter] = set()
+    replicated = _vector_layers(model) if in_bf16 else set()
     with disk_offload.sharding(model):
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
@@ -37,27 +43,89 @@ def shard(model: nn.Module, mesh: Any) -> None:
             for param in own:  # FSDP takes no other layout
                 param.data = param.data.contiguous()
             sync.Ranks.broadcast(own)  # the runtime does this for all that stays whole
-            root: Any = fully_shard(
-                unit, mesh=mesh, reshard_after_forward=True, ignored_params=replicated
+            is_cast = in_bf16 and any(p.dtype in (torch.float32, torch.float16) for p in own)
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=True,
+                mp_policy=bf16 if is_cast else MixedPrecisionPolicy(),
+                ignored_params=replicated,
             )
             disk_offload.release(own)
         model.to(device())
-    root.set_reduce_scatter_unused_params(True)  # else ranks that take other branches disagree
-    watched: set[nn.Module] = set()
+    watchers: dict[nn.Module, _Watcher] = {}
     for number, unit in enumerate(units):
-        slots = [
-            (module, name, param)
-            for module in unit.modules()
-            for name, param in module.named_parameters(recurse=False)
-            if module not in watched and sync.is_sharded(param)
-        ]
-        watched.update(unit.modules())
-        hook = functools.partial(_track_use, number, slots, set())
-        unit.register_forward_hook(torch.compiler.disable(hook), prepend=True)
+        watchers[unit] = _Watcher(unit, number, watchers)
         if device().type == "cpu":  # where gathering the next unit early overlaps with nothing
             unit.set_modules_to_backward_prefetch([unit])
         if unit is not model:
             unit.register_forward_hook(torch.compiler.disable(_without_views), prepend=True)
+    if in_bf16:  # a hook may call the model outside autocast, with inputs in float32
+        model.forward = torch.autocast(device().type, torch.bfloat16)(model.forward)
+
+
+class _Watcher:
+    """The hooks that let a unit's parameters thaw, and go unused on some ranks or on all.
+
+    FSDP reduces the gradients that a rank has, so ranks that take other branches would disagree.
+    Each gathered parameter therefore holds zeros, which take no memory, until its gradient comes.
+    """
+
+    def __init__(self, unit: nn.Module, number: int, earlier: dict[nn.Module, "_Watcher"]) -> None:
+        self._number, self._has_run = number, False
+        self._inner = [earlier[module] for module in unit.modules() if module in earlier]
+        taken = {param for watcher in self._inner for param in watcher._slots}
+        self._slots = {
+            param: (module, name)
+            for module in unit.modules()
+            for name, param in module.named_parameters(recurse=False)
+            if sync.is_sharded(param) and param not in taken
+        }
+        self._zeros: dict[torch.Tensor, torch.Tensor] = {}  # by gathered parameter
+        disable = torch.compiler.disable
+        unit.register_forward_pre_hook(disable(self._init_fsdp), prepend=True)
+        unit.register_forward_hook(disable(self._after_forward), prepend=True)
+
+    def _init_fsdp(self, unit: nn.Module, _inputs: Any) -> None:
+        """FSDP takes the gradients' dtype from the parameters that are trainable at this time."""
+        if self._has_run:
+            return
+        self._has_run = True
+        params = [p for watcher in (self, *self._inner) for p in watcher._slots]
+        frozen = [p for p in params if p.is_floating_point() and not p.requires_grad]
+        for param in frozen:
+            param.requires_grad = True
+        private.init_fsdp(unit)
+        for param in frozen:
+            param.requires_grad = False
+
+    def _after_forward(self, _unit: nn.Module, _inputs: Any, output: Any) -> None:
+        """Runs while the unit's parameters are still the gathered copies."""
+        sync.Ranks.gather_order = (sync.Ranks.gather_order * 1_000_003 + self._number + 1) % 2**61
+        for sharded, (module, name) in self._slots.items():
+            if (gathered := getattr(module, name)) is sharded:  # a part that was prepared alone
+                continue
+            sharded.requires_grad = gathered.requires_grad  # the forward pass may have changed it
+            if gathered.requires_grad and gathered not in self._zeros:
+                self._zeros[gathered] = gathered.new_zeros(()).expand_as(gathered)
+                gathered.register_hook(functools.partial(self._note_gradient, sharded, gathered))
+                setattr(sharded, sync.GOT_GRADIENT, False)
+        for watcher in (self, *self._inner):  # an inner unit may have run in another microbatch
+            watcher._put_zeros()
+        for _, leaf in leaves(output):  # a unit that has run twice is reduced twice
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(self._put_zeros)
+
+    def _put_zeros(self, *_: Any) -> None:
+        for gathered, zeros in self._zeros.items():
+            if gathered.grad is None or gathered.grad is zeros:
+                gathered.grad = zeros if gathered.requires_grad else None
+
+    def _note_gradient(self, sharded: torch.Tensor, gathered: torch.Tensor, grad: Any) -> None:
+        if grad is not None:
+            setattr(sharded, sync.GOT_GRADIENT, True)
+            if gathered.grad is self._zeros[gathered]:
+                gathered.grad = None
 
 
 @contextmanager
@@ -113,28 +181,24 @@ def _warn_if_large(unit: nn.Module, size: int, of: int) -> None:
         )
 
 
-def _track_use(number: int, slots: list[Any], hooked: set[int], *_: Any) -> None:
-    """Runs at the end of a unit's forward pass, while its parameters are the gathered copies."""
-    sync.Ranks.gather_order = (sync.Ranks.gather_order * 1_000_003 + number + 1) % 2**61
-    for module, name, sharded in slots:
-        gathered = getattr(module, name)
-        sharded.requires_grad = gathered.requires_grad  # the forward pass may have changed it
-        if gathered.requires_grad and id(gathered) not in hooked:
-            hooked.add(id(gathered))
-            gathered.register_post_accumulate_grad_hook(functools.partial(_note_use, sharded))
-        if not hasattr(sharded, sync.GOT_GRADIENT):
-            setattr(sharded, sync.GOT_GRADIENT, False)
-
-
-def _note_use(sharded: nn.Parameter, _: Any) -> None:
-    setattr(sharded, sync.GOT_GRADIENT, True)
+def _vector_layers(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters of norms, and of other layers with no matrix. They stay in float32."""
+    found = set()
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if isinstance(module, nn.LayerNorm) or all(param.ndim < 2 for param in own):
+            found.update(param for param in own if not sync.is_sharded(param))
+    return found
 
 
 def _unshardable(unit: nn.Module, known: set[nn.Parameter]) -> set[nn.Parameter]:
     """FSDP takes no scalars, sparse gradients or complex numbers, and one dtype in a unit."""
     params = [p for p in unit.parameters() if not sync.is_sharded(p) and p not in known]
     odd: set[Any] = {p for p in params if p.ndim == 0 or p.is_complex()}
-    odd.update(sync.sparse_weights(unit))
+    tables = (m for m in unit.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    odd.update(table.weight for table in tables if table.sparse)
+    if torch.__version__ < "2.13":  # nor integers
+        odd.update(param for param in params if not param.is_floating_point())
     sizes: Counter[torch.dtype] = Counter()
     floats = [p for p in params if p not in odd and p.is_floating_point()]
     for param in floats:

@@ -2,13 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import xxhash
-from torch import nn
 
 from trainkeel.cluster.placement import AXES
 
@@ -24,12 +24,18 @@ class Ranks:
     gather_order = 0  # a hash of the order in which FSDP has gathered units since the last update
 
     @classmethod
+    @contextmanager
+    def waiting(cls) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        cls.seconds_waiting += time.monotonic() - began
+
+    @classmethod
     def broadcast(cls, tensors: Iterable[torch.Tensor]) -> None:
         """Gives all ranks the values of rank 0, in place. Sharded tensors are left as they are."""
-        began = time.monotonic()
         dense = [unexpanded(t) for t in tensors if not is_sharded(t) and t.layout == torch.strided]
-        in_buckets(lambda flat: dist.broadcast(flat.view(torch.uint8), src=0), dense)
-        cls.seconds_waiting += time.monotonic() - began
+        with cls.waiting():
+            in_buckets(lambda flat: dist.broadcast(flat.view(torch.uint8), src=0), dense)
 
 
 def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -78,12 +84,6 @@ def placed_like(value: torch.Tensor, like: Any) -> torch.Tensor:
     return value if is_sharded(value) else shard(value, like.device_mesh, like.placements)
 
 
-def sparse_weights(model: nn.Module) -> set[torch.Tensor]:
-    """Returns the weights whose gradients are known to be sparse."""
-    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    return {table.weight for table in tables if table.sparse}
-
-
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "to_local")
 
@@ -116,14 +116,11 @@ def buckets(items: Iterable[Any], size: int, kind: Callable, nbytes: Callable) -
     return [*full, *filling.values()]
 
 
-def tensor_buckets(tensors: Iterable[torch.Tensor], size: int) -> list[list[torch.Tensor]]:
-    return buckets(tensors, size, lambda t: (t.device, t.dtype), lambda t: t.nbytes)
-
-
 @torch.no_grad()
 def in_buckets(collective: Any, tensors: list[Any]) -> None:
     """Applies an in-place collective to all tensors, in few calls."""
-    for bucket in tensor_buckets((t for t in tensors if t.numel()), BUCKET_BYTES):
+    filled = (tensor for tensor in tensors if tensor.numel())
+    for bucket in buckets(filled, BUCKET_BYTES, lambda t: (t.device, t.dtype), lambda t: t.nbytes):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
