@@ -43,6 +43,7 @@ class MultiStepTrainer(Trainer):
             config.train.log_every,
             config.checkpointer.every,
             config.checkpointer.keep_every,
+            self.pause_at,
         ]
         periods += [config.evaluator.every if self.evaluation else None]
         periods += [getattr(hook.object, "every", 1) for hook in self._stepping]

@@ -47,6 +47,7 @@ STEPS_WATCHED = 3  # at the start, to tell a cache in an attribute from a counte
 class Trainer:
     replaying = False  # whether these steps have been made before, and so export nothing
     replays_best = False  # but for the best weights, which a branch may need again
+    pause_at: int | None = None  # a step at which to stop as on a signal, once it is evaluated
 
     def __init__(
         self, parts: "Parts", inputs: "Inputs", checkpoints: Checkpoints | None, progress: Progress
@@ -154,7 +155,11 @@ class Trainer:
 
     def take_steps(self, until: int | None = None) -> None:
         """A replay ends at the step `until` as a checkpoint has it: not yet evaluated."""
-        while not self.stop_reason() and (item := self.next_batch(until)):
+        while not self.stop_reason():
+            if self.progress.step == self.pause_at != self.last_step:
+                raise Stopped
+            if not (item := self.next_batch(until)):
+                break
             self.step(item)
             self.after_step(item)
             if self.progress.step != until:
