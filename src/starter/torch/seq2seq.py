@@ -66,6 +66,8 @@ class Seq2Seq(LossTask):
                 "task=seq2seq needs an encoder-decoder, such as model.name=google-t5/t5-small. "
                 "For a causal model, use experiment=lora."
             )
+        if self.setup.precision == "bf16":  # on CUDA, its own loss would take a softmax in bf16
+            model.get_output_embeddings().register_forward_hook(_in_float32)
         model = prepare_to_generate(model, self.setup)
         return {"model": model, "optimizer": Descent(model, self.setup)}
 
@@ -102,6 +104,10 @@ class Seq2Seq(LossTask):
 
     def on_finish(self, run: LiveRun) -> None:
         export_hf(run)
+
+
+def _in_float32(_head: Any, _inputs: Any, logits: torch.Tensor) -> torch.Tensor:
+    return logits.float()
 
 
 def _ngrams(text: str, n: int) -> Counter[str]:

@@ -10,15 +10,21 @@ from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.fields import map_arrays
 from trainkeel.data.source import Batch
 
+MOST_SHAPES_TUNED = 8
+
 
 class Sender:
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_cpu = device, device.type == "cpu"
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None
+        self._shapes: set[tuple[Any, ...]] = set()
 
     def __call__(self, batch: Batch) -> Batch:
         if self._on_cpu:
             return map_arrays(lambda _, array: from_numpy(array), batch)
+        if torch.backends.cudnn.benchmark:  # it times every convolution anew for each shape
+            self._shapes.add(tuple(array.shape for _, array in leaves(batch)))
+            torch.backends.cudnn.benchmark = len(self._shapes) <= MOST_SHAPES_TUNED
         if self._stream is None:
             return map_arrays(lambda _, array: from_numpy(array).to(self._device), batch)
 
