@@ -17,6 +17,8 @@ PYTEST = $(IN_VENV) all -m pytest
 ROUTINE = not services and not install and not exhaustive and not gpu and not rigs
 # A worker that runs out of tests takes some from another, so that all end together.
 SIDE_BY_SIDE = -n $(JOBS) --dist worksteal
+# For a GPU machine with no network, test-gpu takes VENV=none, and uses what $(PYTHON) has.
+ON_GPU = $(if $(filter none,$(VENV)),PYTHONPATH=src "$(PYTHON)",$(IN_VENV) all)
 
 .PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
 	test-rigs test-gpu lint format schema bench fork
@@ -51,9 +53,9 @@ test-exhaustive: ## run the rest of each table that make test samples
 test-rigs: ## test GPU code with no GPU
 	@$(PYTEST) $(SIDE_BY_SIDE) -m "rigs and not exhaustive"
 
-test-gpu: ## test on one NVIDIA GPU, and print the table of docs/gpu.md
-	@$(PYTEST) -n 6 -m gpu tests/gpu
-	@unset ARGS; $(IN_VENV) all -m benchmarks.run --pairs 1 held gpt2 save
+test-gpu: ## measure the speeds of docs/gpu.md on one NVIDIA GPU, and test there
+	@(unset ARGS; $(ON_GPU) -m benchmarks.run --pairs 1 held gpt2); measured=$$?; \
+	($(ON_GPU) -m pytest -n 8 -m gpu tests/gpu) && exit $$measured
 
 lint: ## check style, types and the rules on imports
 	@$(IN_VENV) all

@@ -45,10 +45,15 @@ def test_the_main_job_learns(backend, tmp_path):
     assert bool(run.curve("perf/peak_device_memory")) == (DEVICE == "gpu")
 
 
-def test_a_killed_gpt2_resumes_to_the_same_bits(backend, tmp_path):
+@pytest.fixture
+def gpt2(tmp_path):
     tokens = np.random.default_rng(0).zipf(1.3, 30_000) % 500
     np.save(tmp_path / "tokens.npy", tokens.astype(np.uint16))
-    job = *SMALL_GPT2, f"backend={backend}", f"data.path={tmp_path}/tokens.npy", EXACT
+    return *SMALL_GPT2, f"data.path={tmp_path}/tokens.npy"
+
+
+def test_a_killed_gpt2_resumes_to_the_same_bits(backend, gpt2, tmp_path):
+    job = *gpt2, f"backend={backend}", EXACT
     whole, cut = OnDevice(tmp_path / "whole", *job), OnDevice(tmp_path / "cut", *job)
     whole.train()
     cut.train(code=KILLED, fault=Fault("SIGKILL", "step", 27))
@@ -56,6 +61,24 @@ def test_a_killed_gpt2_resumes_to_the_same_bits(backend, tmp_path):
     assert cut.attempts[-1]["from_step"] > 0
     cut.assert_equals(whole)
     assert whole.curve("train/loss")[30] < whole.curve("train/loss")[10]
+
+
+class ForbidsWaiting:
+    """From the step after the first row to the one before the second, a wait for the GPU raises."""
+
+    def after_step(self, run):
+        import torch
+
+        torch.cuda.set_sync_debug_mode("error" if 10 < run.step < 19 else "default")
+
+
+@not_rehearsed
+@needs_backend("torch")
+def test_torch_never_waits_for_the_gpu_between_two_rows(gpt2, tmp_path):
+    hook = f"+hooks.strict._target_={__name__}.ForbidsWaiting"
+    run = OnDevice(tmp_path / "run", *gpt2, "backend=torch", "train.compile=false", hook)
+    run.train("checkpointer=none")
+    assert run.result["step"] == 30
 
 
 def test_joined_steps_train_as_single_ones_and_resume_exactly(backend, tmp_path):

@@ -17,7 +17,7 @@ from tests.harness import DEADLINE, ROOT, Run, needs
 from tests.samples import classifiers
 from tests.samples.chat import sums, write_lines
 from tests.samples.tables import houses
-from tests.updates.test_data_on_device import assert_close
+from tests.updates.test_data_on_device import GRAPH, assert_close
 
 pytestmark = [pytest.mark.rigs, needs("torch", "peft", "pyarrow")]
 
@@ -37,6 +37,8 @@ JOBS = {
     "evaluator.predictions=true train.clip_norm=1 train.microbatches=2",
     "held": "experiment=fashion_mlp data=digits train.data_on_device=true optimizer=sgd "
     "schedule=wsd evaluator=standard metric_writer=plain stats=local data_readiness=none",
+    "graph": f"{' '.join(GRAPH)} model.dropout=0",  # its stand-in can't replay the device's draws
+    "rng": "task._target_=tests.gpu.test_one_gpu.drawing",
     "skip": "train.on_non_finite=skip",
     "cnn": f"experiment=fashion_cnn data=digits model.channels=[4] {BF16}",
     "regress": "task=regress data=table data.path={0}/houses.csv data.label=price "

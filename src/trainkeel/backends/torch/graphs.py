@@ -156,7 +156,7 @@ class GraphedSteps:
             stats = descent.gradients(loss, self._data.batch(self._rows), with_norm=True)
         with _overriding(descent.optimizer, "lr", self._rates):
             descent.update()
-        on_host = {"python", "numpy"} | ({"torch"} if self._rows.is_cuda else set())
+        on_host = {"python", "numpy"} | (set() if self._rows.is_cpu else {"torch"})
         if on_host.intersection(drawn_since(before)):
             raise RunError(
                 "the loss draws random numbers on the CPU, which backend.cuda_graph would draw "
