@@ -22,13 +22,13 @@ def take(inputs: Any, labels: Any, rows: Any) -> tuple[Any, Any]:
     return inputs[rows], labels[rows]
 
 
-def main(name: str, data: str, weights: str, send: Callable[..., Any] = take) -> None:
-    work, (inputs, labels, order) = WORKLOADS[name], load(data)
+def build(name: str) -> tuple[list[str], optax.GradientTransformation, Any]:
+    """Returns the names of the parameters, the optimizer and the jitted step."""
+    work = WORKLOADS[name]
     make = partial({"mlp": MLP, "transformer": Transformer}[name], **work.model_arguments)
     graph, state, rest = nnx.split(nnx.jit(lambda: make(rngs=nnx.Rngs(0)))(), nnx.Param, ...)
     # A plain list of arrays is quicker to pass to jit than NNX's own state.
-    saved, tree = load_file(weights), jax.tree.structure(state)
-    params = [jax.device_put(saved[".".join(map(str, k))]) for k, _ in nnx.to_flat_state(state)]
+    tree = jax.tree.structure(state)
     optimizer = optax.adamw(LR, weight_decay=WEIGHT_DECAY)
 
     def loss(params: list[jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
@@ -42,6 +42,13 @@ def main(name: str, data: str, weights: str, send: Callable[..., Any] = take) ->
         updates, moments = optimizer.update(grads, moments, params)
         return optax.apply_updates(params, updates), moments, total + value
 
+    return [".".join(map(str, path)) for path, _ in nnx.to_flat_state(state)], optimizer, update
+
+
+def main(name: str, data: str, weights: str, send: Callable[..., Any] = take) -> None:
+    work, (inputs, labels, order) = WORKLOADS[name], load(data)
+    saved, (names, optimizer, update) = load_file(weights), build(name)
+    params = [jax.device_put(saved[key]) for key in names]
     moments, total = jax.jit(optimizer.init)(params), jnp.zeros(())
     for step, rows in enumerate(itertools.cycle(order), 1):
         params, moments, total = update(params, moments, total, *send(inputs, labels, rows))

@@ -39,10 +39,9 @@ def logits(params: Params, tokens: jax.Array, depth: int, heads: int) -> jax.Arr
     return norm("norm", x) @ half["tokens.embedding"].T
 
 
-def main(name: str, data: str, weights: str) -> None:
-    work, (inputs, targets, order) = WORKLOADS[name], load(data)
-    params = jax.device_put(load_file(weights))
-    adamw = optax.adamw(LR, weight_decay=WEIGHT_DECAY)
+def build(name: str) -> tuple[optax.GradientTransformation, Any]:
+    """Returns the optimizer and the jitted step."""
+    work, adamw = WORKLOADS[name], optax.adamw(LR, weight_decay=WEIGHT_DECAY)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
     def loss(params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -54,6 +53,12 @@ def main(name: str, data: str, weights: str) -> None:
         updates, moments = optimizer.update(grads, moments, params)
         return optax.apply_updates(params, updates), moments, total + value
 
+    return optimizer, update
+
+
+def main(name: str, data: str, weights: str) -> None:
+    work, (inputs, targets, order) = WORKLOADS[name], load(data)
+    params, (optimizer, update) = jax.device_put(load_file(weights)), build(name)
     moments, total = jax.jit(optimizer.init)(params), jnp.zeros(())
     for step, rows in enumerate(itertools.cycle(order), 1):
         params, moments, total = update(params, moments, total, inputs[rows], targets[rows])

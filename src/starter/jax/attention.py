@@ -1,7 +1,7 @@
 """Causal attention, by cuDNN's fused kernel wherever that can run."""
 
 import os
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,18 @@ import jax.numpy as jnp
 def causal_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None
 ) -> jax.Array:
-    """Each is (batch, tokens, heads, features). XLA's own keeps every score for the gradient."""
-    fits = mask is None and cudnn_fits(jax.local_devices()[0], q.dtype, q.shape[-1])
-    kernel: Any = "cudnn" if fits else "xla"
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation=kernel)
+    """Each is (batch, tokens, heads, features)."""
+    device, attend = jax.local_devices()[0], partial(jax.nn.dot_product_attention, is_causal=True)
+    if mask is not None or not cudnn_fits(device, q.dtype, q.shape[-1]):
+        # XLA's attention keeps every score for the gradient, unless it computes them again.
+        return (attend if device.platform == "cpu" else jax.checkpoint(attend))(q, k, v, mask=mask)
+    attend, mesh = partial(attend, implementation="cudnn"), jax.typeof(q).sharding.mesh
+    if mesh.size > 1 and mesh.are_all_axes_auto:
+        # JAX's own partitioning of the kernel puts a pointer into the program, and so every
+        # restart would miss the compilation cache.
+        rows = jax.P(mesh.axis_names if len(q) % mesh.size == 0 else None)
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    return attend(q, k, v)
 
 
 def cudnn_fits(device: jax.Device, dtype: jnp.dtype, features: int) -> bool:

@@ -57,11 +57,11 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Where `positions` is 0, a document starts that sees no earlier one."""
         if positions is None:
-            positions, mask = jnp.arange(tokens.shape[1]), None
+            placed, mask = self.positions.embedding[...][: tokens.shape[1]], None
         else:
-            documents = jnp.cumsum(positions == 0, axis=1)
+            placed, documents = self.positions(positions), jnp.cumsum(positions == 0, axis=1)
             mask = documents[:, None, :, None] == documents[:, None, None, :]
-        x = self.tokens(tokens.astype(jnp.int32)) + self.positions(positions)
+        x = self.tokens(tokens.astype(jnp.int32)) + placed
         for block in self.blocks:
             x = block(x, mask)
         x = self.norm(x)

@@ -13,7 +13,7 @@ from flax import nnx
 from trainkeel.backends.jax.arrays import is_inexact
 from trainkeel.backends.jax.network import Network, Weights
 from trainkeel.backends.jax.optimizers import Grouped, Rates, by_run_step, times
-from trainkeel.backends.jax.shardings import sharded_step
+from trainkeel.backends.jax.shardings import Shardings, sharded_step, step_shardings
 from trainkeel.backends.jax.tracing import refusing_lost_updates
 from trainkeel.backends.jax.transforms import (
     compute_in_bf16,
@@ -54,11 +54,12 @@ class Descent:
     def bind(self, weights: Weights, rng: jax.Array | None = None) -> Any:
         """As `Network.bind`, with `train.precision`, `train.remat` and FSDP applied."""
         model = self.network.bind(weights, rng)
+        deferring = self._deferring_all_reduce() if rng is not None else None
         if self.setup.precision == "bf16":
-            compute_in_bf16(model)
+            compute_in_bf16(model, wide_tables=bool(deferring))
         if self.setup.remat and rng is not None:
             rematerialise_blocks(model, self._warn)
-        if shardings := sharded_step():
+        if shardings := sharded_step() or deferring:
             gather_on_use(model, shardings, again=rng is not None and not self.setup.remat)
         return model
 
@@ -119,12 +120,15 @@ class Descent:
     ) -> tuple[jax.Array, Weights, Weights, Stats]:
         """Returns the mean loss, its gradient, the weights after the forward pass, and stats."""
 
+        of_total = bool(self._deferring_all_reduce())
+
         def one(weights: Weights, batch: Batch, rng: jax.Array) -> tuple[Any, ...]:
-            def mean(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
-                return self.mean_loss(loss, weights | params, batch, rng)
+            def objective(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
+                mean, (written, stats) = self.mean_loss(loss, weights | params, batch, rng)
+                return stats["loss"].total if of_total else mean, (written, stats)
 
             params = self.trained(weights) if differentiate else {}
-            (value, (written, stats)), grads = jax.value_and_grad(mean, has_aux=True)(params)
+            (value, (written, stats)), grads = jax.value_and_grad(objective, has_aux=True)(params)
             if shardings := sharded_step():
                 grads = cut_into_shards(grads, shardings)
             return value, grads, weights | written, stats
@@ -134,9 +138,10 @@ class Descent:
 
         def accumulate(carry: tuple, part: tuple) -> tuple[tuple, Stats]:
             _, grads, weights, stats = one(carry[1], *part)
-            # Each counts by its weight: a mean of means is wrong when the masks differ.
-            weight = _divisor(stats["loss"].weight)
-            sums = {k: sum + (weight * grads[k]).astype(sum.dtype) for k, sum in carry[0].items()}
+            if not of_total:  # a mean of means is wrong when the masks differ
+                weight = _divisor(stats["loss"].weight)
+                grads = {name: weight * grad for name, grad in grads.items()}
+            sums = {k: sum + grads[k].astype(sum.dtype) for k, sum in carry[0].items()}
             return (sums, weights), stats
 
         # A microbatch takes every count-th row, so that each device keeps its own rows.
@@ -174,6 +179,16 @@ class Descent:
             elif new is not before[name]:
                 written[name] = self._stored(name, new, before[name], weights[name])
         return stats["loss"].total / _divisor(stats["loss"].weight), (written, stats)
+
+    def _deferring_all_reduce(self) -> Shardings | None:
+        """Returns the shardings if XLA can all-reduce the gradients once, after the microbatches.
+
+        It does so only if the loop does nothing but add them. So the loop then differentiates each
+        total, and not a mean that it must multiply again. The compiler for CPUs has no such pass.
+        """
+        on = step_shardings()
+        replicated = on and on.platform != "cpu" and on.mesh.size > on.shard_size == 1
+        return on if replicated and self.setup.microbatches > 1 else None
 
     def _stored(self, name: str, new: jax.Array, given: jax.Array, old: jax.Array) -> jax.Array:
         """Returns what the model wrote, in the state's dtype. It got `old` cast, as `given`."""

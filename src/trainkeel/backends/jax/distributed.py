@@ -53,9 +53,7 @@ def join(placement: Placement, cluster: Cluster, tpu_pod: bool) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     if cluster.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if not os.environ.keys() & {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}:
-        # Or JAX takes three quarters of each GPU at once, and starves the jobs beside it.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    allocate_on_demand()
     limits = {
         "initialization_timeout": int(cluster.startup_timeout),
         # Later than our own watchdog, because JAX's only aborts.
@@ -81,6 +79,14 @@ def join(placement: Placement, cluster: Cluster, tpu_pod: bool) -> None:
         )
         _choose_devices(placement, cluster)
     _start_backends()
+
+
+def allocate_on_demand() -> None:
+    """JAX would take three quarters of each GPU at once, starving other jobs, and never more."""
+    if os.environ.keys() & {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}:
+        return
+    if os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false") in ("false", "False", "0"):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"  # CUDA and NCCL need the rest
 
 
 def _choose_devices(placement: Placement, cluster: Cluster) -> None:
@@ -176,9 +182,12 @@ def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
-def compiler_options(remat: bool, sharded: bool) -> dict[str, Any]:
-    """Returns options for jit. XLA's defaults for a CPU would undo what these two settings save."""
-    if jax.default_backend() != "cpu" or not (remat or sharded):
+def compiler_options(platform: str, remat: bool, sharded: bool) -> dict[str, Any]:
+    """Returns options for jit. XLA's defaults would undo what these two settings save."""
+    combine = "xla_gpu_reduce_scatter_combine_threshold_bytes"
+    if platform == "gpu" and sharded and combine not in os.environ.get("XLA_FLAGS", ""):
+        return {combine: 2**20}  # or the gradients wait, whole, for the end of the backward pass
+    if platform != "cpu" or not (remat or sharded):
         return {}
     # This pass drops the barriers that hold a recomputation back until it is needed.
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"}

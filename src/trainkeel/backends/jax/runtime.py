@@ -185,7 +185,8 @@ class JaxRuntime(Runtime):
         self._eval_step = self._jit(watched) if self.compiles else eval_step
 
     def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
-        options = compiler_options(self._train.remat, self.shardings.shard_size > 1)
+        on = self.shardings
+        options = compiler_options(on.platform, self._train.remat, on.shard_size > 1)
         return jax.jit(step, compiler_options=options or None, **keys)
 
     def _retrace_if_stale(self, state: State) -> State:
@@ -324,7 +325,7 @@ class JaxRuntime(Runtime):
             return self._from_rank_zero(partial(whole, start))  # the model has its own generator
         # It runs once, and so compiles in half the time.
         quick = {"xla_backend_optimization_level": 1} if self.device_kind == "cpu" else {}
-        low_memory = compiler_options(remat=False, sharded=on.shard_size > 1)
+        low_memory = compiler_options(on.platform, remat=False, sharded=on.shard_size > 1)
         return program.compile(quick | low_memory or None)(start)
 
     def _from_rank_zero(self, init: Callable[[], State]) -> State:

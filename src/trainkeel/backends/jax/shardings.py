@@ -23,15 +23,21 @@ log = logging.getLogger(__name__)
 _in_step: ContextVar["Shardings | None"] = ContextVar("shardings", default=None)
 
 
-def sharded_step() -> "Shardings | None":
-    """Returns the shardings of the step that is being traced, or None if nothing is sharded."""
+def step_shardings() -> "Shardings | None":
+    """Returns the shardings of the step that is being traced."""
     return _in_step.get()
+
+
+def sharded_step() -> "Shardings | None":
+    """As `step_shardings`, but None if every device holds the whole state."""
+    return on if (on := _in_step.get()) and on.shard_size > 1 else None
 
 
 class Shardings:
     def __init__(self, devices: list[jax.Device], cluster: Cluster, on_one_machine: int) -> None:
         shape = mesh_shape(cluster.sharding, cluster.shard_size, len(devices), on_one_machine)
         self.mesh, self.shard_size = Mesh(np.array(devices).reshape(shape), AXES), shape[1]
+        self.platform = devices[0].platform
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_row = NamedSharding(self.mesh, PartitionSpec(AXES))
 
@@ -46,7 +52,7 @@ class Shardings:
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        token = _in_step.set(self if self.shard_size > 1 else None)
+        token = _in_step.set(self)
         try:
             yield
         finally:

@@ -44,12 +44,19 @@ NARROWED = jnp.float32, jnp.float16
 PRODUCTS = nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.ConvTranspose, nnx.LoRA
 
 
-def compute_in_bf16(model: nnx.Module) -> None:
+def compute_in_bf16(model: nnx.Module, wide_tables: bool) -> None:
     """Casting the parameters isn't enough. A Flax layer computes in the widest type that it gets,
     so one float32 array, such as a table of positions, would widen every layer after it.
+
+    With `wide_tables`, an embedding is cast where it is read. Its lookup's gradient then stays in
+    float32, and XLA can add it to a tied head's before one all-reduce of both.
     """
-    for _, node in list(nnx.iter_graph(model)):
-        if isinstance(node, nnx.Param):
+    nodes = [node for _, node in nnx.iter_graph(model)]
+    tables = [getattr(node, "embedding", None) for node in nodes if isinstance(node, nnx.Embed)]
+    for node in nodes:
+        if wide_tables and type(node) is nnx.Param and any(node is table for table in tables):
+            change_class(node, lambda _: _WideTable)
+        elif isinstance(node, nnx.Param):
             node.set_raw_value(jax.tree.map(_narrowed, node.get_raw_value()))
         elif isinstance(node, PRODUCTS) and node.dtype is None:
             node.promote_dtype = partial(_promote_then_narrow, node.promote_dtype)
@@ -67,12 +74,19 @@ def _promote_then_narrow(promote: Any, arrays: tuple[Any, ...], **keys: Any) -> 
     return tuple(map(_narrowed, promote(arrays, **keys)))
 
 
+class _WideTable(nnx.Param):
+    def get_value(self, **keys: Any) -> Any:
+        return _narrowed(super().get_value(**keys))
+
+
 class _WideLookup(nnx.Embed):
     """Gathers in float32. The gradient is a scatter, which in bf16 is slow and inexact."""
 
     def __call__(self, *args: Any, **keys: Any) -> jax.Array:
         wide = copy.copy(self)
         wide.dtype = jnp.float32
+        if isinstance(self.embedding, _WideTable):
+            wide.embedding = nnx.Param(nnx.Param.get_value(self.embedding))
         return nnx.Embed.__call__(wide, *args, **keys).astype(self.dtype)
 
 
@@ -123,16 +137,23 @@ def _rematerialised(call: Callable[..., Any], /, *args: Any, **keys: Any) -> Any
 
 
 def gather_on_use(model: nnx.Module, on: Shardings, again: bool) -> None:
-    """With `again`, Flax's layers don't keep their gathered weights for the backward pass."""
-    whole = partial(_gathered, on.replicated)
+    """With `again`, Flax's layers don't keep their gathered weights for the backward pass.
+
+    With nothing to gather, the constraint still keeps XLA from scattering an embedding's gradient
+    into the microbatches' sum, which would hold its all-reduce inside their loop.
+    """
+    whole, late = partial(_gathered, on.replicated), partial(_gathering_late, on)
     for _, node in list(nnx.iter_graph(model)):
         if isinstance(node, nnx.Param):
             # This follows any cast, so that both the weights and their gradients travel in bf16.
             node.set_raw_value(on.place_state(node.get_raw_value()))
             own = node.get_metadata().get("on_get_value", ())
             node.set_metadata(on_get_value=(whole, *(own if isinstance(own, tuple) else [own])))
-        elif again and type(node) in PRODUCTS and not isinstance(node, nnx.LoRA):  # it calls others
-            wrap_calls(node, _gathering_again)
+        elif on.shard_size > 1 and type(node) in set(PRODUCTS) - {nnx.LoRA}:  # it calls others
+            if again:
+                wrap_calls(node, _gathering_again)
+            if on.platform != "cpu":  # whose scheduler is told to save memory
+                wrap_calls(node, late)
 
 
 def cut_into_shards(grads: dict[str, jax.Array], on: Shardings) -> dict[str, jax.Array]:
@@ -147,6 +168,22 @@ def _gathered(replicated: jax.NamedSharding, _: nnx.Param, value: Any) -> Any:
 def _gathering_again(call: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
     # The gradient needs only the product's operands, so no product is repeated.
     return jax.checkpoint(lambda: call(*args, **keys))()
+
+
+def _gathering_late(on: Shardings, call: Any, layer: Any, /, *args: Any, **keys: Any) -> Any:
+    """Makes the gather wait for the layer's input, or XLA gathers the whole model at the start."""
+    graph, shards = nnx.split(layer)
+    shards, inputs = _barrier((shards, args[:1]))
+    return call(nnx.merge(graph, on.place_state(shards)), *inputs, *args[1:], **keys)
+
+
+@jax.custom_jvp
+def _barrier(arrays: Any) -> Any:
+    """Has no barrier in its gradient, where one would keep the reduce-scatters from overlapping."""
+    return jax.lax.optimization_barrier(arrays)
+
+
+_barrier.defjvp(lambda primals, tangents: (_barrier(*primals), *tangents))
 
 
 def watch_layers(model: nnx.Module, probe: Probe) -> None:
