@@ -278,7 +278,7 @@ class Checkpoints:
             own = own if isinstance(own, dict) else manifest.describe_files(own)
             if peers.rank == 0:
                 check_guards(folder)
-                own |= manifest.write_file(folder / PROGRESS, progress)
+                own |= manifest.write_files({folder / PROGRESS: [progress]})
                 records = filter(Path.exists, (folder / frozen.NAME, folder / KEPT))
                 own |= manifest.describe_files(records)
             faults.trip("save", step)

@@ -78,10 +78,10 @@ class Finder:
         return self.held
 
 
-def _corners(shards: Shards, cut: Callable) -> dict[str, list[str]]:
+def _corners(shards: Shards, cut: Callable) -> dict[str, list[int]]:
     """All are cut before any is read, so that a device needn't wait for the host."""
-    corners = {k: {at: cut(part) for at, part in parts.items()} for k, (_, parts) in shards.items()}
-    return {name: _digests(parts) for name, parts in corners.items()}
+    corners = {name: list(map(cut, parts.values())) for name, (_, parts) in shards.items()}
+    return {k: [hash(to_numpy(c).tobytes()) for c in parts] for k, parts in corners.items()}
 
 
 def _digests(parts: dict[str, Any]) -> list[str]:

@@ -1,7 +1,8 @@
 """A checkpoint's files: written beside training, listed with their checksums, and verified.
 
 Orbax and DCP have no checksums of their own. The manifest is written last, so it needs no rename to
-commit. Data goes out in large blocks, each checksummed and written with the GIL released.
+commit. Each time that a writing thread takes the GIL, the loop waits. So a store hands over whole
+buffers, which are checksummed and written in large blocks with the GIL released.
 """
 
 import json
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
-from typing import Any, Self, TypeVar
+from typing import IO, Any, TypeVar
 
 import xxhash
 
@@ -30,7 +31,7 @@ R = TypeVar("R")
 BUFFER_BYTES = 2**16
 BLOCK_BYTES = 32 * 2**20
 # With gigabytes still to be flushed, the loop's own small writes would wait for the disk.
-MOST_BYTES_UNSYNCED = 256 * 2**20
+MOST_BYTES_UNSYNCED = 64 * 2**20
 # A larger share of a sharded state on CPUs is written in place, while the loop waits. There, a
 # copy would double the memory that sharding is meant to save.
 LARGEST_SHARE_COPIED_ON_CPU = 256 * 2**20
@@ -42,48 +43,38 @@ class Damaged(Exception):
     pass
 
 
-class NewFile:
-    """A file that is checksummed as it is written, so that it needn't be read back."""
+def write_files(files: dict[Path, Iterable[Any]]) -> Written:
+    """Writes each file from flat buffers of bytes, and checksums it on the way.
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("wb", buffering=BUFFER_BYTES)
-        self._digest = xxhash.xxh3_128()
-        self.size = self._synced = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._file.close()
-
-    def write(self, data: Any) -> None:
-        """`data` is a flat buffer of bytes."""
-        view = memoryview(data)
-        for start in range(0, len(view), BLOCK_BYTES):
-            block = view[start : start + BLOCK_BYTES]
-            with _cores if len(block) > BUFFER_BYTES else nullcontext():
-                self._digest.update(block)
-                self.size += self._file.write(block)
-            if self.size - self._synced >= MOST_BYTES_UNSYNCED:
-                self._sync()
-
-    def flush(self) -> None:
-        """torch.save calls it after each tensor. `finish` is soon enough."""
-
-    def finish(self) -> dict[str, Any]:
-        self._sync()
-        return {"size": self.size, "xxh3_128": self._digest.hexdigest()}
-
-    def _sync(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._synced = self.size
+    It empties `files`, so that a copy's memory is free as soon as it is written.
+    """
+    paths = list(files)
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+    return dict(zip(paths, in_threads(lambda p: _write(p, files.pop(p)), paths), strict=True))
 
 
-def write_file(path: Path, data: Any) -> Written:
-    with NewFile(path) as file:
-        file.write(data)
-        return {path: file.finish()}
+def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
+    digest, size, synced = xxhash.xxh3_128(), 0, 0
+    with path.open("wb", buffering=BUFFER_BYTES) as file:
+        for piece in map(memoryview, pieces):
+            for start in range(0, len(piece), BLOCK_BYTES):
+                block = piece[start : start + BLOCK_BYTES]
+                with _cores if len(block) > BUFFER_BYTES else nullcontext():
+                    digest.update(block)
+                    size += file.write(block)
+                if size - synced >= MOST_BYTES_UNSYNCED:
+                    _flush(file)
+                    synced = size
+        _flush(file)
+    return {"size": size, "xxh3_128": digest.hexdigest()}
+
+
+def _flush(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    if hasattr(os, "posix_fadvise"):  # later blocks reuse its pages, and the data stays cached
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def describe_files(paths: Iterable[Path]) -> Written:

@@ -8,6 +8,7 @@ jax = pytest.importorskip("jax")
 import jax.numpy as jnp  # noqa: E402
 import orbax.checkpoint as ocp  # noqa: E402
 
+from tests.backends.counting import calls_in_all_threads  # noqa: E402
 from tests.harness import python  # noqa: E402
 from trainkeel.backends.jax.orbax import OrbaxStore  # noqa: E402
 from trainkeel.run import frozen, manifest  # noqa: E402
@@ -39,6 +40,21 @@ def test_each_save_holds_the_values_of_its_own_moment(pinned, tmp_path):
         assert old.is_deleted()  # so the save keeps no second state on the device
         finish()
         assert (store.restore({"a": jnp.ones(5000)}, tmp_path / str(number))["a"] == number).all()
+
+
+def test_our_save_leaves_more_of_the_gil_to_the_loop_than_orbaxs(tmp_path):
+    state = {f"w{number}": jax.device_put(np.zeros(5, "f")) for number in range(50)}
+    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)
+    with ocp.AsyncCheckpointer(handler) as orbax:
+
+        def save_with_orbax(name):
+            orbax.save(tmp_path / name, state)
+            orbax.wait_until_finished()
+
+        save_with_orbax("first")  # which imports more
+        theirs = calls_in_all_threads(lambda: save_with_orbax("second"))
+    ours = calls_in_all_threads(lambda: OrbaxStore().save(state, tmp_path / "ours")())
+    assert 3 * ours < theirs
 
 
 def test_a_large_state_is_read_in_parts(monkeypatch, tmp_path):

@@ -78,9 +78,13 @@ def check_layouts(root):
     (failed := root / "failed").joinpath("__2_0.distcp").mkdir(parents=True, exist_ok=True)
     finish = DcpStore().save(placed(*hybrid), failed)
     with pytest.raises(IsADirectoryError) if rank == 2 else nullcontext():
-        finish()
+        finish()  # the others don't wait for it
     dist.barrier()
-    assert not (failed / ".metadata").exists()
+
+    # DCP can save with no pickled messages, but then doesn't restore onto another layout.
+    dcp.save(placed(*hybrid), checkpoint_id=root / "by_rank", use_collectives=False)
+    dcp.load(state := placed(line, [Shard(1)], torch.zeros_like), checkpoint_id=root / "by_rank")
+    assert not torch.equal(sync.whole(state["a"]), SHARDED["a"])
 
 
 def check_hybrid(runtime, root):

@@ -1,5 +1,6 @@
 import os
 import pickle
+import weakref
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from tests.backends.counting import calls_in_all_threads  # noqa: E402
 from tests.harness import ranks  # noqa: E402
-from trainkeel.backends.torch.dcp import DcpStore, _join_chunks, _overlapping  # noqa: E402
+from trainkeel.backends.torch.dcp import DcpStore, _join, _overlapping  # noqa: E402
+from trainkeel.backends.torch.private import new_stager  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 from trainkeel.run import manifest  # noqa: E402
 
@@ -81,6 +84,10 @@ def odd_tensors():
         "view": table[1:3, ::2],
         "transposed": table.t(),
         "expanded": torch.ones(1).expand(5),
+        "as_long_as_its_base": torch.arange(5.0)[:1].expand(5),
+        "with_an_offset": torch.arange(5.0)[2:3].expand(5),
+        "channels_last": table.reshape(1, 2, 3, 4).contiguous(memory_format=torch.channels_last),
+        "negative": torch.tensor([1 + 2j]).conj().imag,
         "scalar": torch.tensor(3),
         "empty": torch.zeros(0, 2),
         "half": table.bfloat16(),
@@ -120,6 +127,39 @@ def test_each_save_holds_the_values_of_its_own_moment(tmp_path):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_host_buffers_are_reused_until_their_tensors_are_frozen_or_resized():
+    store, state = DcpStore(), {"a": torch.ones(3), "b": torch.ones(4)}
+
+    def buffers(*names):
+        copies = store._stage({name: state[name].detach() for name in names})
+        torch.testing.assert_close(copies, {name: state[name] for name in names}, rtol=0, atol=0)
+        return {name: weakref.ref(copy.untyped_storage()) for name, copy in copies.items()}
+
+    first = buffers("a", "b")
+    state["a"].fill_(2)
+    assert all(now() is first[name]() is not None for name, now in buffers("a", "b").items())
+    second = buffers("a")
+    assert first["b"]() is None
+    state["a"].resize_(50).fill_(3)
+    assert buffers("a")["a"]().nbytes() == 200 and second["a"]() is None
+
+
+def test_the_stager_is_not_given_what_it_would_copy_wrongly_or_wastefully():
+    given = {"conjugate": torch.tensor([1 + 2j]).conj(), "view": torch.zeros(1000)[:1]}
+    theirs, ours = new_stager(False).stage(given), DcpStore()._stage(given)
+    assert (theirs["conjugate"].item(), theirs["view"].untyped_storage().nbytes()) == (1 + 2j, 4000)
+    assert (ours["conjugate"].item(), ours["view"].untyped_storage().nbytes()) == (1 - 2j, 4)
+
+
+def test_our_writer_leaves_more_of_the_gil_to_the_loop_than_dcps(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    state = {f"w{number}": torch.zeros(5) for number in range(100)}
+    ours = calls_in_all_threads(DcpStore().save(state, tmp_path / "ours"))
+    theirs = calls_in_all_threads(lambda: dcp.save(state, checkpoint_id=tmp_path, no_dist=True))
+    assert 8 * ours < theirs
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_named(tmp_path):
     (tmp_path / "__0_0.distcp").symlink_to("/dev/full")
@@ -143,7 +183,7 @@ def test_a_rank_is_told_of_just_the_chunks_that_it_overlaps():
 def test_a_tensor_that_no_rank_wrote_in_full_is_refused():
     half = {"w": [([0], [2], "__0_0.distcp", 0, 9)]}
     with pytest.raises(RunError, match="the whole of w"):
-        _join_chunks({"w": ["float32", [4]]}, [half, half])
+        _join({"w": ["float32", [4]]}, [half, half])
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """`checkpointer=orbax`: a Zarr 3 folder for each array, with one file of raw bytes for each shard.
 
-Orbax reads it, onto any devices. We write it ourselves, since Orbax's writer takes about 3 ms of
-CPU time an array, much of it under the GIL, and its ranks need a shared disk.
+Orbax reads it, onto any devices. We copy from a device with the calls that Orbax uses, and write
+the files ourselves. Orbax's own save takes about twice the training time and twice the memory, its
+files must be read back for checksums, and its ranks wait for each other on a shared disk.
 """
 
 import functools
@@ -9,11 +10,9 @@ import itertools
 import json
 import logging
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ from trainkeel.backends.jax.arrays import (
 from trainkeel.base.errors import UsageError, listed
 from trainkeel.run import frozen
 from trainkeel.run.checkpoints import Fetch
-from trainkeel.run.manifest import LARGEST_SHARE_COPIED_ON_CPU, Written, in_threads, write_file
+from trainkeel.run.manifest import LARGEST_SHARE_COPIED_ON_CPU, Written, in_threads, write_files
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +100,7 @@ class OrbaxStore:
             return jax.device_get(shards)
         # On a CPU that would give views, and the next step then couldn't reuse their memory.
         self._buffers = {name: self._buffer(name, shard.nbytes) for name, shard in shards.items()}
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            list(pool.map(np.copyto, self._buffers.values(), map(_as_bytes, shards.values())))
+        in_threads(lambda name: np.copyto(self._buffers[name], _as_bytes(shards[name])), shards)
         return dict(self._buffers)
 
     def _buffer(self, name: str, size: int) -> np.ndarray:
@@ -186,17 +184,10 @@ class OrbaxStore:
 
 def _write(folder: Path, shards: dict[str, Any], layouts: dict[str, Layout]) -> Written:
     """Empties `shards`, so that each copy's memory is free as soon as it is written."""
-    records = _metadata(layouts) if jax.process_index() == 0 else {}
-
-    def write(name: str) -> Written:
-        content = records[name].encode() if name in records else _as_bytes(shards.pop(name))
-        return write_file(folder / name, content)
-
-    names = [*shards, *records]
-    folder.mkdir(parents=True, exist_ok=True)
-    for array in {name.rpartition("/")[0] for name in names if "/" in name}:
-        (folder / array).mkdir(exist_ok=True)
-    return {path: entry for one in in_threads(write, names) for path, entry in one.items()}
+    files: Any = {folder / name: map(_as_bytes, [shards.pop(name)]) for name in list(shards)}
+    if jax.process_index() == 0:
+        files |= {folder / name: [text.encode()] for name, text in _metadata(layouts).items()}
+    return write_files(files)
 
 
 def _metadata(layouts: dict[str, Layout]) -> dict[str, str]:

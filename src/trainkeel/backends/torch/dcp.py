@@ -1,23 +1,27 @@
 """`checkpointer=dcp`: the format of torch.distributed.checkpoint, holding tensors only.
 
-DCP reads the files, but we write them: its own save pickles the messages between ranks, copies
-every replica to the host, and takes no checksum. DCP is slow to import, so functions import it.
+DCP's stager copies the state, and DCP reads the files. We write them: DCP's own save pickles the
+messages between ranks, and its writer takes the GIL from the loop many times for each tensor.
+DCP is slow to import, so functions import it.
 """
 
+import io
 import math
 import pickle
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property, partial
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import connect, world_size
-from trainkeel.backends.torch.private import place_in_file, shard_offsets
+from trainkeel.backends.torch.private import new_stager, place_in_file, shard_offsets
 from trainkeel.backends.torch.state import owners, put_together, take_apart
 from trainkeel.base import wire
 from trainkeel.base.errors import RunError, UsageError
@@ -25,13 +29,7 @@ from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import Peers
 from trainkeel.run.checkpoints import Fetch
 from trainkeel.run.frozen import Shards
-from trainkeel.run.manifest import (
-    LARGEST_SHARE_COPIED_ON_CPU,
-    NewFile,
-    Written,
-    in_threads,
-    write_file,
-)
+from trainkeel.run.manifest import LARGEST_SHARE_COPIED_ON_CPU, Written, write_files
 from trainkeel.task import State
 
 SKELETON, METADATA = "skeleton.msgpack", ".metadata"
@@ -43,21 +41,13 @@ Types = dict[str, tuple[str, list[int]]]  # a dtype and a shape
 Chunks = dict[str, list[tuple[list[int], list[int], str, int, int]]]  # see `_metadata`
 
 
-class Part(NamedTuple):
-    """The part of a tensor that this rank holds."""
-
-    name: str
-    sharded: bool
-    offsets: list[int]
-    values: torch.Tensor
-
-
 class DcpStore:
     """All ranks must call `save` and `restore`."""
 
     def __init__(self, pinned_host_transfer: bool = False) -> None:
-        self._pinned = pinned_host_transfer
-        self._buffers: dict[str, torch.Tensor] = {}  # kept, since new memory is slow to touch
+        self._pinned = pinned_host_transfer and torch.cuda.is_available()
+        self._stager: Any = None  # it keeps a host buffer for each tensor named in `_staged`
+        self._staged: set[str] = set()
         # DCP warns of this whenever it loads with no collectives.
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
@@ -83,23 +73,19 @@ class DcpStore:
             raise RunError(f"the state can't be saved: {error}. Give it a state_dict.") from None
         types = {name: _type(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
         channel = self._channel
-        parts = _parts_to_write(tensors, channel)
-        on_cpu = sum(part.values.nbytes for part in parts if part.sharded and part.values.is_cpu)
-        is_large = on_cpu > LARGEST_SHARE_COPIED_ON_CPU
-        done = _write(parts, folder, channel.rank) if is_large else None
-        copies = [] if is_large else self._copy_to_host(parts)
+        own = _share_to_write(tensors, channel)
+        on_cpu = sum(t.nbytes for k, t in own.items() if sync.is_sharded(tensors[k]) and t.is_cpu)
+        in_place = on_cpu > LARGEST_SHARE_COPIED_ON_CPU
+        own = own if in_place else self._stage(own)
+        files, chunks = _lay_out(own, tensors, folder, channel.rank)
+        written = write_files(files) if in_place else {}
 
         def finish() -> Written:
-            chunks: Any = None
-            try:
-                written, chunks = done or _write(copies, folder, channel.rank)
-            finally:  # a rank that fails reports it, and mustn't leave the others waiting
-                of_ranks = channel.collect("listing the saved tensors", chunks)
-            if channel.rank == 0 and None not in of_ranks:
-                metadata = _metadata(types, _join_chunks(types, of_ranks))
-                written |= write_file(folder / METADATA, pickle.dumps(metadata))
-                written |= write_file(folder / SKELETON, content)
-            return written
+            of_ranks = channel.collect("listing the saved tensors", chunks)
+            if channel.rank == 0:
+                files[folder / METADATA] = [pickle.dumps(_metadata(types, _join(types, of_ranks)))]
+                files[folder / SKELETON] = [content]
+            return written | write_files(files)
 
         return finish
 
@@ -144,34 +130,35 @@ class DcpStore:
         """A save finishes in a thread beside training, so it needs a channel of its own."""
         return _peers().fork()
 
-    def _copy_to_host(self, parts: list[Part]) -> list[Part]:
-        """On the step's own stream: the next step writes in place, so it must wait in any case."""
-        self._buffers = {p.name: self._buffers[p.name] for p in parts if p.name in self._buffers}
-        copies = [part._replace(values=self._copy(part.name, part.values)) for part in parts]
-        for device in {part.values.device for part in parts if part.values.is_cuda}:
+    def _stage(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Copies them to the host on the step's stream, since the next step writes in place."""
+        # The stager would copy all that a view is part of, and lose a conjugate's sign.
+        plain = {name: tensor for name, tensor in tensors.items() if _is_its_storage(tensor)}
+        copies = None
+        if self._stager and self._staged <= plain.keys():  # or it keeps frozen weights' buffers
+            with suppress(AssertionError):  # it refuses a tensor that was resized in place
+                copies = self._stager.stage(plain, self._pinned)
+        if copies is None:
+            if self._stager:
+                self._stager.close()
+            self._stager = new_stager(self._pinned)
+            copies = self._stager.stage(plain, self._pinned)
+        self._staged = set(plain)
+        for device in {tensor.device for tensor in plain.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
-        return copies
-
-    def _copy(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        if not _is_plain(values) or values.is_quantized:
-            return values.to("cpu", copy=True)
-        pinned, buffer = self._pinned and values.is_cuda, self._buffers.get(name)
-        if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
-            buffer = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=pinned)
-            self._buffers[name] = buffer
-        return buffer.copy_(values, non_blocking=pinned)
+        return copies | {k: t.to("cpu", copy=True) for k, t in tensors.items() if k not in plain}
 
 
-def _parts_to_write(tensors: dict[str, torch.Tensor], peers: Peers) -> list[Part]:
+def _share_to_write(tensors: dict[str, torch.Tensor], peers: Peers) -> dict[str, torch.Tensor]:
     """The ranks that hold the same values take turns, from the largest tensor down."""
-    sizes, parts = {name: _nbytes(tensor) for name, tensor in tensors.items()}, []
+    sizes, own = {name: _nbytes(tensor) for name, tensor in tensors.items()}, {}
     for turn, name in enumerate(sorted(tensors, key=lambda name: (-sizes[name], name))):
-        tensor, sharded = tensors[name], sync.is_sharded(tensors[name])
-        replica, replicas = _replica(tensor) if sharded else (peers.rank, peers.size)
-        writer = turn % replicas if sizes[name] >= SMALL_BYTES else 0
+        tensor = tensors[name]
+        replica, count = _replica(tensor) if sync.is_sharded(tensor) else (peers.rank, peers.size)
+        writer = turn % count if sizes[name] >= SMALL_BYTES else 0
         if replica == writer and (values := sync.local(tensor)).numel():
-            parts.append(Part(name, sharded, _offsets(tensor), values))
-    return parts
+            own[name] = values
+    return own
 
 
 def _replica(tensor: Any) -> tuple[int, int]:
@@ -184,35 +171,53 @@ def _replica(tensor: Any) -> tuple[int, int]:
     return replica, replicas
 
 
-def _write(parts: list[Part], folder: Path, rank: int) -> tuple[Written, Chunks]:
-    written: Written = {}
+def _lay_out(
+    own: dict[str, torch.Tensor], whole: dict[str, torch.Tensor], folder: Path, rank: int
+) -> tuple[dict[Path, Any], Chunks]:
+    """Returns the pieces of each of this rank's files, and where each tensor is among them."""
+    files: dict[Path, Any] = {}
     chunks: Chunks = {}
-
-    def write_one(number: int) -> None:
-        with NewFile(path := folder / f"__{rank}_{number}.distcp") as file:
-            for name, _, offsets, values in files[number]:
-                start = file.size
-                _save_tensor(values, file)
-                chunks[name] = [(offsets, [*values.shape], path.name, start, file.size - start)]
-            written[path] = file.finish()
-
     # Shards don't share a file with whole tensors, which every rank reads.
-    files = sync.buckets(parts, FILE_BYTES, lambda p: p.sharded, lambda p: _nbytes(p.values))
-    folder.mkdir(parents=True, exist_ok=True)
-    in_threads(write_one, range(len(files)))
-    return written, chunks
+    groups = sync.buckets(
+        own, FILE_BYTES, lambda name: sync.is_sharded(whole[name]), lambda name: _nbytes(own[name])
+    )
+    for number, names in enumerate(groups):
+        path, start = folder / f"__{rank}_{number}.distcp", 0
+        for name in names:
+            pieces = _serialize(own[name])
+            files.setdefault(path, []).extend(pieces)
+            length = sum(map(len, pieces))
+            chunks[name] = [(_offsets(whole[name]), [*own[name].shape], path.name, start, length)]
+            start += length
+    return files, chunks
 
 
-def _save_tensor(values: torch.Tensor, file: Any) -> None:
-    is_view = _is_plain(values) and values.untyped_storage().nbytes() != values.nbytes
-    values = values.to("cpu", copy=is_view)  # torch.save writes all that a view is part of
-    try:
-        torch.save(values, file)
-    except RuntimeError as error:  # it hides a full disk behind a failure to close its archive
-        raise error.__context__ or error from None
+def _serialize(tensor: torch.Tensor) -> list[Any]:
+    """Returns the pieces of torch.save's archive. A plain CPU tensor's values aren't copied."""
+    if not (tensor.is_cpu and _is_its_storage(tensor)):
+        tensor = tensor.to("cpu", copy=True)
+    if not _is_its_storage(tensor):
+        torch.save(tensor, file := io.BytesIO())
+        return [file.getbuffer()]
+    head, tail = _archive_around(tensor.dtype, tensor.shape, tensor.stride())
+    return [head, tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy(), tail]
 
 
-def _join_chunks(types: Types, of_ranks: list[Chunks]) -> Chunks:
+@lru_cache(1024)
+def _archive_around(dtype: torch.dtype, shape: torch.Size, stride: Any) -> list[bytearray]:
+    """Returns what torch.save writes before and after the values of such a tensor."""
+    parts = [bytearray()]
+    file: Any = SimpleNamespace(
+        write=lambda data: parts[-1].extend(data),
+        seek=lambda *_: parts.append(bytearray()),
+        flush=lambda: None,
+    )
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu").as_strided(shape, stride), file)
+    return parts
+
+
+def _join(types: Types, of_ranks: list[Chunks]) -> Chunks:
     joined: Chunks = {}
     for name, (_, shape) in types.items():
         by_offsets = {tuple(chunk[0]): chunk for own in of_ranks for chunk in own.get(name, ())}
@@ -350,5 +355,10 @@ def _nbytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.itemsize  # a sparse tensor has no `nbytes`
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided
+def _is_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether its storage has its values as they are, and nothing else."""
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        return False
+    if tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.storage_offset():
+        return False
+    return tensor.untyped_storage().nbytes() == tensor.nbytes

@@ -104,8 +104,8 @@ class TorchArrays(StateArrays):
         tensors = {name: sync.local(t) for name, t in take_apart(state)[0].items()}
         floats = {k: t for k, t in tensors.items() if t.is_floating_point() or t.is_complex()}
         # A sum reads the tensor once and allocates nothing. It can overflow, hence the second look.
-        flags = [_computable(t).sum().isfinite().to(self._device) for t in floats.values()]
-        finite = torch.stack(flags).tolist() if flags else []  # one wait for the device
+        sums = [_computable(t).sum().to(self._device) for t in floats.values()]
+        finite = torch.stack(sums).isfinite().tolist() if sums else []  # one wait for the device
 
         def is_bad(name: str) -> bool:
             values = _computable(floats[name])
