@@ -64,5 +64,12 @@ cluster:
   restarts: 0 # how often a failed local job starts again from its last checkpoint
   peak_flops: null # of one device, a second, for perf/mfu; known for common GPUs and TPUs
 
+sweep: # only with -m
+  zip: [] # swept keys that move together, in place of all combinations
+  prune_at: [] # steps at which all jobs pause, and only the best by train.monitor go on
+  keep: 0.5 # the share that goes on each time
+  methods: null # keys within whose values jobs are ranked; by default, the swept groups
+  gpus_per_job: null # under joblib, by default one for each process; 0 shares them all
+
 # Values of your own, to use elsewhere as ${vars.name}.
 vars: {}

@@ -42,6 +42,7 @@ EXAMPLES = {
   {run} run.dir=runs/first                           start or continue this run
   {run} cluster.processes=2                          train in two processes
   {run} -m optimizer.lr=0.001,0.003 seed=0,1         sweep
+  {run} -m optimizer.lr=.1,.01 sweep.prune_at=[200]  go on with the better half
   {run} -m hydra/launcher=slurm                      submit to Slurm
   {run} model=cnn --cfg job                          show every key, and stop""",
     "eval": """Evaluates a checkpoint, with the run's own config plus any overrides.
@@ -132,12 +133,12 @@ def _run_or_sweep(kind: str, args: list[str], program: list[str], conf: Path) ->
         run_hydra(conf, CONFIG_NAMES[kind], arguments(kind, args, conf), task)
         return exit_code
     except SweepAsked as asked:
-        config = asked.config
+        config, loader = asked.config, asked.loader
     if kind in ("predict", "batch"):
         raise UsageError(f"{kind} doesn't sweep. Leave -m out, and run it for each input.")
     from trainkeel.sweep.command import run_sweep
 
-    return run_sweep(kind, args, program, conf, config)
+    return run_sweep(kind, args, program, conf, config, loader)
 
 
 def _help_text(kind: str, program: list[str], conf: Path) -> str:

@@ -65,7 +65,7 @@ def test_the_lowest_versions_that_pyproject_allows(checkout, elsewhere):
     extras = {name: extras[name] for name in extras.keys() - {"bench", "cuda", "cuda12", "tpu"}}
     required = "\n".join(sum(extras.values(), project["dependencies"]))
     bounds = re.findall(r"([\w-]+)>=([\d.]+)", required)
-    assert {"fsspec", "hydra-optuna-sweeper", "torch"} <= dict(bounds).keys()
+    assert {"fsspec", "optuna", "torch"} <= dict(bounds).keys()
     elsewhere.write("lowest.txt", "".join(f"{name}=={version}\n" for name, version in bounds))
     what = f"{checkout.path}[{','.join(extras)}]"
     elsewhere.run("env/bin/pip", "install", "-c", "lowest.txt", "-e", what, deadline=1500)

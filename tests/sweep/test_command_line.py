@@ -24,6 +24,7 @@ def test_help_explains_the_keys_and_lists_the_groups(script, expected):
         (["seed=0,1"], "Add -m to sweep"),
         (["hydra/launcher=slurm"], "only with -m"),
         (["seed=0,1", "-m", "optimizer.rl=1,2"], "Did you mean optimizer.lr?"),
+        (["sweep.prune_at=[10]"], "Add -m, or leave it out"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(tmp_path, args, message):

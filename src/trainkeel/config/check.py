@@ -6,15 +6,16 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 
 from trainkeel.base.errors import UsageError, did_you_mean
 from trainkeel.base.tree import children, dotted, leaves
 from trainkeel.config.keys import DIRECTIVES, flatten, has_role, is_under, lookup, nodes
-from trainkeel.config.schema import TRAINING, Config
+from trainkeel.config.schema import TRAINING, Closed, Config
 from trainkeel.config.secrets import holds_secret
 
 C = TypeVar("C", bound=Config)
+M = TypeVar("M", bound=BaseModel)
 
 # A password may hold slashes, as AWS's keys do. Digits before the first one are a port.
 _CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")
@@ -23,12 +24,7 @@ _CREDENTIAL = re.compile(r"://[^/:,$]*:(?!\d+[/,]).*@|\?")
 def check(config: dict[str, Any], schema: type[C]) -> C:
     """Where a count is written as 1e4, it also becomes an integer in `config`."""
     _check_spelling(config)
-    try:
-        checked = schema.model_validate(config)
-    except ValidationError as error:
-        if _convert_to_int(error, config):
-            return check(config, schema)
-        raise UsageError(_explain(error, config, schema)) from None
+    checked = _validate(config, schema)
     for key, node in nodes(config):
         _check_node(key, node, checked.backend.framework)
     refuse_credentials(checked.run.remote)
@@ -46,6 +42,21 @@ def check(config: dict[str, Any], schema: type[C]) -> C:
     if train.patience and not (checked.evaluator.target and checked.evaluator.every):
         raise UsageError("train.patience counts evaluations: set an evaluator and evaluator.every.")
     return checked
+
+
+def check_part(key: str, node: Any, schema: type[M]) -> M:
+    """Checks the node under `key` on its own."""
+    fields: Any = {key: (schema, ...)}
+    return getattr(_validate({key: node}, create_model("Part", __base__=Closed, **fields)), key)
+
+
+def _validate(config: dict[str, Any], schema: type[M]) -> M:
+    try:
+        return schema.model_validate(config)
+    except ValidationError as error:
+        if _convert_to_int(error, config):
+            return _validate(config, schema)
+        raise UsageError(_explain(error, config, schema)) from None
 
 
 def refuse_credentials(url: str | None) -> None:

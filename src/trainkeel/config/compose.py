@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,12 @@ PLUGIN_EXTRAS = {
     "hydra/launcher/joblib": "joblib",
     "hydra/launcher/submitit_local": "slurm",
     "hydra/launcher/submitit_slurm": "slurm",
-    "hydra/sweeper/optuna": "optuna",
 }
 
 
 class SweepAsked(BaseException):  # Hydra would turn a callback's Exception into a warning
+    loader: Any  # Hydra's, which composes the jobs' configs
+
     def __init__(self, config: DictConfig) -> None:
         self.config = config
 
@@ -53,7 +54,7 @@ class _Refused(BaseException):
 
 
 class DetectSweep(Callback):
-    """Leaves Hydra before a sweep has written anything, so that `trainkeel.sweep` can set it up."""
+    """Leaves Hydra before a sweep has written anything, so that `trainkeel.sweep` can run it."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         raise SweepAsked(config)
@@ -86,14 +87,24 @@ def run_hydra(conf: Path, name: str, args: list[str], task: Callable[[DictConfig
     for shipped in conf_folders(conf)[1:]:
         search.prepend("trainkeel", f"file://{shipped}", anchor)
     try:
-        app = Hydra.create_main_hydra2(name, search)
-        _follow_flags(app, flags.config_name or name, flags, carrying_errors)
+        with short_errors(conf):
+            app = Hydra.create_main_hydra2(name, search)
+            _follow_flags(app, flags.config_name or name, flags, carrying_errors)
     except _Refused as refused:
         raise refused.args[0] from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UsageError(_explain(error, conf)) from None
+    except SweepAsked as asked:
+        asked.loader = app.config_loader
+        raise
     finally:
         GlobalHydra.instance().clear()
+
+
+@contextmanager
+def short_errors(conf: Path) -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UsageError(_explain(error, conf)) from None
 
 
 def _follow_flags(app: Hydra, name: str, flags: Any, task: Callable[[DictConfig], Any]) -> None:
@@ -213,6 +224,8 @@ def _explain(error: Exception, conf: Path) -> str:
         )
     if extra := PLUGIN_EXTRAS.get(getattr(error, "missing_cfg_file", "")):
         return f"This needs a Hydra plugin that isn't installed. Run: pip install -e '.[{extra}]'"
+    if re.match(r"'hydra/sweeper/.* against ConfigStore", text):
+        return "trainkeel drives Optuna itself. Run: pip uninstall hydra-optuna-sweeper"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         hint = did_you_mean(f"{group}={option}", (f"{group}={o}" for o in error.options))

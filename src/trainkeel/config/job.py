@@ -26,6 +26,7 @@ class Job:
     named_dir: bool = True  # false when run.dir is a default, and rank 0's then holds for all
     microbatches: int | None = None  # under `auto`, once memory has run out
     request: dict[str, Any] = field(default_factory=dict)  # a replay's: see replay.py
+    pause_at: int | None = None  # a step at which to save, note train.monitor and exit 0
     created: float = field(default_factory=time.time)  # train.time_limit counts from here
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
     scratch: str | None = None  # where workers leave notes for their launcher

@@ -54,6 +54,11 @@ def is_under(key: str, names: Iterable[str]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
+def is_seed(key: str) -> bool:
+    """A fold of a cross-validation is averaged over as a seed is."""
+    return key == "data.fold" or key.replace("_", ".").rpartition(".")[2] == "seed"
+
+
 def has_role(key: str, role: Role) -> bool:
     declared = [m for _, field in _fields(key) for m in field.metadata if isinstance(m, Role)]
     return bool(declared and declared[-1] & role)

@@ -159,6 +159,14 @@ class Cluster(Closed):
     peak_flops: Annotated[Positive | None, FREE | UNNAMED | TRAINING] = None
 
 
+class Sweep(Closed):
+    zip: list[str] = []
+    prune_at: list[Count] | Count | None = None
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.5
+    methods: list[str] | str | None = None
+    gpus_per_job: Whole | None = None
+
+
 class Config(Closed):
     seed: Annotated[int, Field(ge=0, lt=2**32), SCORED]
     backend: Backend
@@ -177,6 +185,7 @@ class Config(Closed):
     run: Run
     train: Train
     cluster: Annotated[Cluster, FREE]
+    sweep: Annotated[Sweep, FREE | UNNAMED] = Sweep()  # no job's own config has it
     vars: Annotated[dict[str, Any], FREE] = {}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from trainkeel.base.errors import NotFinite, RunError, Stopped
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.data.inspection import sample_contents
+from trainkeel.engine.hook_state import restore_for_evaluation
 from trainkeel.engine.parts import Inputs, Parts
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import Records, summary
@@ -25,13 +26,14 @@ from trainkeel.rewind.branch import branch
 from trainkeel.rewind.diagnosis import raise_with_cause
 from trainkeel.run import changes
 from trainkeel.run.attempts import Attempt
-from trainkeel.run.folder import RunFolder, setup_to_continue
+from trainkeel.run.folder import RunFolder, has_reached, setup_to_continue
+from trainkeel.safety.resumable_pass import one_evaluation
 
 log = logging.getLogger(__name__)
 
 
 def train(session: Session, parts: Parts | None = None) -> str:
-    """Returns "finished" or "preempted"."""
+    """Returns "finished", "preempted" or "paused"."""
     return TrainJob(parts or Parts(session)).run()
 
 
@@ -61,11 +63,14 @@ class TrainJob:
         # The number of steps in train.epochs depends on the batch sizes that the run has had.
         if self.has_finished(parts.steps(inputs.data, start.progress)):
             return "finished"
-        step = start.progress.step
+        step, pause_at = start.progress.step, session.job.pause_at
+        if pause_at and (step > pause_at or has_reached(self.result, pause_at)):
+            return "paused"
         start.best_since = step if other_scores else min(step, self.result.get("best_since", 0))
         start.progress.forget_best_before(start.best_since)
 
         trainer = parts.trainer(inputs, checkpoints, copy.deepcopy(start.progress))
+        trainer.pause_at = pause_at
         if not getattr(trainer.task, "coupled_rows", False):
             session.activity.microbatches = inputs.microbatches
         session.on_failure.callback(trainer.exporter.discard_drafts)
@@ -75,8 +80,9 @@ class TrainJob:
                 status = trainer.train(lambda: self.begin(trainer, inputs, start))
             except NotFinite as error:
                 raise_with_cause(parts, trainer, error)
+        paused = status == "preempted" and self.note_pause(trainer)
         _close(trainer, status)
-        return status
+        return "paused" if paused else status
 
     def claim_folder(self) -> None:
         """Locks the folder, and fills it from the remote or from a branch's parent."""
@@ -169,6 +175,36 @@ class TrainJob:
         session.on_failure.callback(_salvage, trainer)
         self.announce(progress.step, count, inexact)
         return records
+
+    def note_pause(self, trainer: Trainer) -> bool:
+        """Records the best score up to `pause_at`. Returns False if a signal came before that.
+
+        A step that the run doesn't evaluate is scored here, and no curve or best step gets that.
+        """
+        progress, checkpoints = copy.copy(trainer.progress), trainer.checkpoints
+        is_cut_short = progress.evaluation_owed or trainer.lr_scale_before_hooks is not None
+        if (step := progress.step) != trainer.pause_at or is_cut_short:
+            return False
+        assert checkpoints and trainer.evaluation
+        checkpoints.wait()
+        if progress.metrics_step != step:
+            state = checkpoints.restore(step, trainer.state)  # the witness has made another step
+            trainer.attributes.reset_scalars()
+            restore_for_evaluation(
+                trainer.attributes, self.config, trainer.runtime, state, checkpoints, step
+            )
+            try:
+                with one_evaluation():
+                    scores = trainer.evaluation.run(state, step)
+            except Stopped:
+                return False
+            if (monitor := self.config.train.monitor) not in scores.metrics:
+                raise RunError(f"only a hook gives {monitor}. Prune at a step that is evaluated.")
+            mode = trainer.evaluation.monitor_mode(scores.better)
+            progress.note_monitored(monitor, mode, scores.metrics[monitor])
+        pauses = self.result.get("pauses", {}) | {str(step): progress.best}
+        trainer.records.note_progress(trainer.progress, pauses=pauses)
+        return True
 
     def announce(self, step: int, parameters: int, inexact: bool) -> None:
         session, groups = self.session, self.parts.groups

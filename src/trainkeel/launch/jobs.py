@@ -62,6 +62,9 @@ def check_single(hydra: Any) -> None:
     for arg in as_typed(hydra.overrides.hydra):
         if arg.startswith("hydra/launcher=") and arg != "hydra/launcher=basic":
             raise UsageError(f"Hydra uses {arg} only with -m. Add -m, even for one job.")
+    for key in by_key(as_typed(hydra.overrides.task)):
+        if key.startswith("sweep."):
+            raise UsageError(f"{key} is for a sweep. Add -m, or leave it out for a single run.")
 
 
 def train_arguments(args: list[str]) -> list[str]:
@@ -69,7 +72,7 @@ def train_arguments(args: list[str]) -> list[str]:
 
 
 def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
-    """An evaluation lets any key through Hydra, since its keys are those of the run's config."""
+    """Lets keys through Hydra that conf/ may lack: an evaluation's, and in a fork, a sweep's."""
 
     def let_through(arg: str) -> str:
         match = OVERRIDE.fullmatch(arg)
@@ -78,8 +81,8 @@ def arguments(kind: str, args: list[str], conf: Path) -> list[str]:
             return arg
         return arg if "~" in match["prefix"] else f"++{arg.lstrip('+')}"
 
-    is_training = CONFIG_NAMES[kind] == "train"
-    return [arg if is_training else let_through(arg) for arg in train_arguments(args)]
+    start = "sweep." if CONFIG_NAMES[kind] == "train" else ""
+    return [let_through(arg) if arg.startswith(start) else arg for arg in train_arguments(args)]
 
 
 def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
@@ -87,6 +90,7 @@ def train_job(composed: DictConfig, hydra: Any, program: list[str]) -> Job:
     given = resolve(composed)
     refuse_secret_folder(hydra.run, "hydra.run.dir")
     check(given, Config)
+    given.pop("sweep", None)
     named = given["run"]["dir"] or (hydra.run.dir if hydra.run.dir != "." else None)
     overrides = without_key(resolved_overrides(hydra.overrides.task, composed), "run.dir")
     given["run"]["dir"] = local_path(named or f"runs/{default_name(overrides)}")
@@ -123,6 +127,7 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     given["run"]["dir"] = str(folder)
     if check(given, BY_KIND[kind]).evaluator.target is None:
         raise UsageError("evaluator=none evaluates nothing. Choose standard or checkpointed.")
+    given.pop("sweep", None)
     starts = [os.getcwd(), *filter(None, [trained["run"].get("paths_from")])]
     config, _ = paths.make_absolute(given, lambda key, _: starts if lookup(new, key) else [])
     refuse_training_keys(config, trained, by_key(as_typed(hydra.overrides.task)))
@@ -197,9 +202,8 @@ def _command_overrides(hydra: Any, given: dict[str, Any], config: dict[str, Any]
             return override
         return f"{match['prefix']}{match['key']}={write_value(value)}"
 
-    return [
-        restate(override) for override in without_key(as_typed(hydra.overrides.task), "run.dir")
-    ]
+    own = without_key(as_typed(hydra.overrides.task), "run.dir")
+    return [restate(override) for override in own if not re.match(r"\+*sweep[.=]", override)]
 
 
 def _run_to_evaluate(named: object, url: str | None) -> Path:

@@ -80,7 +80,7 @@ class Worker:
             if in_debugger():
                 raise
             self._fail(error)
-        code = FINISHED if status == "finished" else PREEMPTED
+        code = PREEMPTED if status == "preempted" else FINISHED
         if session.peers.size > 1:
             exit_now(code)  # frameworks' own exit handlers can wait for ranks that have left
         exit_despite_leftovers(code, before)

@@ -98,8 +98,11 @@ class WandbLogger(Logger):
     def close(self, status: str) -> None:
         if self._run is None:
             return
+        result = read_result(self._info.folder)
+        if status == "preempted" and str(result.get("step")) in result.get("pauses", {}):
+            status = "finished"  # it may be pruned, and then no attempt follows
         # The step at which a run stopped may get its evaluation in the next attempt.
-        more = status != "finished" and self._step >= read_result(self._info.folder).get("step", 0)
+        more = status != "finished" and self._step >= result.get("step", 0)
         if self._run.offline or not more:
             self._send()
         if status == "preempted":

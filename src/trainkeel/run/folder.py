@@ -162,6 +162,14 @@ def parse_result(content: bytes, folder: Path | str) -> dict[str, Any]:
     return migrate.result(result) if "status" in result else {}
 
 
+def has_reached(result: dict[str, Any], step: int) -> bool:
+    """Whether the run has paused at that step, or has been saved after it."""
+    waits = result.get("status") in ("preempted", "pruned")
+    return (result.get("checkpoint") or 0) > step or (
+        waits and str(step) in result.get("pauses", {})
+    )
+
+
 def read_setup(folder: Path) -> tuple[Any, Any] | None:
     """Returns the config and the data record of the last attempt, unless either is missing."""
     if not all((folder / name).exists() for name in SETUP):

@@ -1,6 +1,6 @@
-"""The process that runs a sweep: it plans it, hands the jobs to Hydra, and tells how they ended."""
+"""The command that runs a sweep: it checks it, has its jobs run, and tells how they ended."""
 
-import json
+import itertools
 import os
 import shlex
 import shutil
@@ -9,12 +9,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeperConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainkeel.base.errors import (
@@ -25,17 +27,19 @@ from trainkeel.base.errors import (
     PREEMPTED,
     UsageError,
     describe,
+    did_you_mean,
+    listed,
 )
 from trainkeel.base.secrecy import printable
 from trainkeel.cluster.placement import find_placement
 from trainkeel.cluster.signals import STOP_SIGNALS
-from trainkeel.config.check import refuse_credentials
-from trainkeel.config.compose import quote, run_hydra, store_typed_secrets
+from trainkeel.config import schema
+from trainkeel.config.check import check_part, refuse_credentials
+from trainkeel.config.compose import quote, short_errors, store_typed_secrets
 from trainkeel.config.job import python_path
 from trainkeel.config.keys import lookup
 from trainkeel.config.paths import START
 from trainkeel.launch.jobs import (
-    arguments,
     as_typed,
     by_key,
     default_name,
@@ -47,47 +51,67 @@ from trainkeel.launch.jobs import (
 )
 from trainkeel.launch.launcher import handling_signals
 from trainkeel.loggers.console import aligned, number
+from trainkeel.run import user_code
+from trainkeel.run.attempts import read_attempts, recorded_code
+from trainkeel.run.changes import as_list
 from trainkeel.run.folder import read_result
-from trainkeel.sweep.job import Halted, Record, Sweep, run_job
+from trainkeel.sweep.gpus import Gpus
+from trainkeel.sweep.job import Record, Sweep
 from trainkeel.sweep.launchers import joblib_override
+from trainkeel.sweep.pruning import Pruner
+from trainkeel.sweep.runner import Runner
+from trainkeel.sweep.search import Search
 
 DEFAULT_FOLDER = "sweeps"  # as hydra.sweep.dir, it stands for a new folder inside it
+OWN_FILES = ("multirun.yaml", "sweep.json", "optuna.journal")
 WIDEST_CELL = 40
 FOLD = "data.fold"
 
 
 def run_sweep(
-    kind: str, args: list[str], program: list[str], conf: Path, config: DictConfig
+    kind: str, args: list[str], program: list[str], conf: Path, config: DictConfig, loader: Any
 ) -> int:
-    """`config` is what Hydra composed from `args`, without the keys that vary."""
-    sweep = _plan(kind, program, config)
+    """`config` is what Hydra's `loader` composed from `args`, without the keys that vary."""
+    with short_errors(conf):
+        overrides = _overrides(config, loader)
+        keys = _sweep_keys(config, overrides)
+        varied = frozenset(o.key_or_group for o in overrides if o.is_sweep_override())
+        gpus = Gpus.under(config.hydra.launcher, keys.gpus_per_job)
+        sweep = Sweep(kind, program, _folder(kind, config), varied, gpus)
+        overrides += _earlier_start(sweep, config)
+        runner = Runner(sweep, config := _launch_config(sweep, config, loader), loader)
+        pruner, search = Pruner(runner, keys), None
+        if config.hydra.sweeper._target_ == BasicSweeperConf._target_:
+            jobs = runner.plan(_grid(overrides, keys.zip))
+            pruner.check(jobs)
+        else:
+            search = Search(pruner, overrides, keys)
+
     created = _create_folder(sweep)
     os.environ["PYTHONPATH"] = python_path()  # for submitit's tasks
-    hydra_args = [*arguments(kind, args, conf), *_hydra_overrides(sweep, config)]
     problem: BaseException | None = None
+    is_complete = False
     try:
-        with _stopping_on_signals(sweep), suppress(Halted):
-            run_hydra(conf, kind, hydra_args, partial(run_job, sweep))
+        with _stopping_on_signals(sweep), short_errors(conf), runner.launching():
+            is_complete = search.run() if search else pruner.run(jobs)
     except (Exception, KeyboardInterrupt) as error:
         problem = error
-    paths = sorted(sweep.mailbox.glob("*.json"), key=lambda path: int(path.stem))
-    records, stopped = [Record(**json.loads(p.read_bytes())) for p in paths], sweep.is_stopping()
+    records = runner.records()
     if problem is None or isinstance(problem, UsageError):  # otherwise jobs may still be queued
         shutil.rmtree(sweep.mailbox, ignore_errors=True)
-    if isinstance(problem, UsageError) and not records:
-        _remove_folder(sweep, created)
-        raise problem
-
     if records:
         print(printable(_summary(sweep, records)), flush=True)
-    code = _overall_exit_code(records)
+        _warn_of_changed_code(records)
+    if isinstance(problem, UsageError):
+        _remove_folder(sweep, [] if records else created)
+        raise problem
+
+    code = _overall_exit_code(records) or (FINISHED if is_complete else PREEMPTED)
     if isinstance(problem, KeyboardInterrupt):
         code = INTERRUPTED
     elif problem:
-        print(f"Hydra ended the sweep with {describe(problem)}", file=sys.stderr)
+        print(f"The sweep ended with {describe(problem)}", file=sys.stderr)
         code = FAILED
-    elif stopped and sweep.direction:
-        code = code or PREEMPTED  # the search has trials left
     if code != FINISHED:
         folder = f"hydra.sweep.dir={quote(str(sweep.folder))}"
         again = [*store_typed_secrets(without_key(args, "hydra.sweep.dir")), folder]
@@ -95,7 +119,8 @@ def run_sweep(
     return code
 
 
-def _plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
+def _overrides(config: DictConfig, loader: Any) -> list[Override]:
+    """Returns the last override of each key, from hydra.sweeper.params and the command line."""
     if find_placement().size > 1:
         raise UsageError(
             "A sweep starts its own processes, so run -m without torchrun, srun or mpirun. "
@@ -104,28 +129,73 @@ def _plan(kind: str, program: list[str], config: DictConfig) -> Sweep:
     sweeper: Any = OmegaConf.to_container(config.hydra.sweeper)
     params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
     overrides = [*params, *as_typed(config.hydra.overrides.task)]
-    # Each job checks this too, but by then Hydra has saved a URL's query in multirun.yaml.
+    # Each job checks this too, but by then a URL's query is saved in multirun.yaml.
     unresolved: Any = OmegaConf.to_container(config)
     for url in (by_key(overrides).get("run.remote"), unresolved.get("run", {}).get("remote")):
         refuse_credentials(str(url))
-    last = {o.key_or_group: o for o in OverridesParser.create().parse_overrides(overrides)}
-    varied = frozenset(key for key, override in last.items() if override.is_sweep_override())
-    return Sweep(kind, program, _folder(kind, config), varied, _direction(config))
+    parsed = OverridesParser.create(loader).parse_overrides(overrides)
+    return list({override.get_key_element(): override for override in parsed}.values())
 
 
-def _hydra_overrides(sweep: Sweep, config: DictConfig) -> list[str]:
-    """The overrides that make Hydra carry out the plan."""
+def _sweep_keys(config: DictConfig, overrides: list[Override]) -> schema.Sweep:
+    node = OmegaConf.to_container(config.sweep, resolve=True) if config.get("sweep") else {}
+    keys = check_part("sweep", node, schema.Sweep)
+    given = {override.key_or_group: override for override in overrides}
+    for key, override in given.items():
+        if key.startswith("sweep.") and override.is_sweep_override():
+            raise UsageError(f"{key} holds for the whole sweep. Write a list as '{key}=[a,b]'.")
+    if "sweep.keep" in given and not keys.prune_at:
+        raise UsageError("sweep.keep needs steps to prune at. Add 'sweep.prune_at=[STEP]'.")
+    keys.zip = [key.lstrip("+") for key in keys.zip]
+    for name, named in (("zip", keys.zip), ("methods", as_list(keys.methods or []))):
+        for key in (key for key in named if key not in given):
+            hint = did_you_mean(key, given)
+            raise UsageError(f"sweep.{name} has {key}, which this sweep doesn't set. {hint}")
+    return keys
+
+
+def _earlier_start(sweep: Sweep, config: DictConfig) -> list[Override]:
+    """So that a job which is yet to begin reads relative paths as the earlier ones did."""
+    earlier = next(sweep.folder.glob("*/config.yaml"), None) if sweep.kind == "train" else None
+    start = earlier and lookup(saved_config(earlier.parent), START)
+    if not start or START in by_key(as_typed(config.hydra.overrides.task)):
+        return []
+    return OverridesParser.create().parse_overrides([f"++{START}={quote(start)}"])
+
+
+def _grid(overrides: list[Override], zipped: list[str]) -> list[list[str]]:
+    """Returns each job's overrides, in Hydra's order. The `zipped` keys make one axis."""
+    columns: dict[str, list[str]] = {}
+    axes: dict[str, list[str]] = defaultdict(list)
+    for override in overrides:
+        key = override.get_key_element()
+        if not override.is_sweep_override():
+            columns[key] = [override.get_value_element_as_str()]
+        elif override.is_discrete_sweep():
+            columns[key] = list(override.sweep_string_iterator())
+        else:
+            raise UsageError(
+                f"{key} has an interval. List its values, or add hparams_search=optuna."
+            )
+        axes["sweep.zip" if override.key_or_group in zipped else key].append(key)
+    if len({len(columns[key]) for key in axes.get("sweep.zip", ())}) > 1:
+        counts = ", ".join(f"{key} has {len(columns[key])}" for key in axes["sweep.zip"])
+        raise UsageError(f"The keys in sweep.zip need the same number of values, but {counts}.")
+    jobs = []
+    for places in itertools.product(*(range(len(columns[keys[0]])) for keys in axes.values())):
+        place = {key: at for keys, at in zip(axes.values(), places, strict=True) for key in keys}
+        jobs.append([f"{key}={values[place[key]]}" for key, values in columns.items()])
+    return jobs
+
+
+def _launch_config(sweep: Sweep, config: DictConfig, loader: Any) -> DictConfig:
+    """Composes the config again, with what the launcher must know of the sweep."""
+    given = [*as_typed(config.hydra.overrides.hydra), *as_typed(config.hydra.overrides.task)]
     overrides = ["~hydra.callbacks.detect_sweep", f"hydra.sweep.dir={quote(str(sweep.folder))}"]
-    if sweep.direction:
-        overrides.append(f"hydra.sweeper.direction={sweep.direction}")
     if "joblib" in config.hydra.launcher._target_:
         overrides.append(joblib_override())
-    if sweep.kind == "train" and START not in by_key(as_typed(config.hydra.overrides.task)):
-        # So that a job which is yet to begin reads relative paths as the earlier ones did.
-        earlier = next(sweep.folder.glob("*/config.yaml"), None)
-        if earlier and (start := lookup(saved_config(earlier.parent), START)):
-            overrides.append(f"++{START}={quote(start)}")
-    return overrides
+    name = config.hydra.job.config_name
+    return loader.load_configuration(name, [*given, *overrides], RunMode.MULTIRUN)
 
 
 def _folder(kind: str, config: DictConfig) -> Path:
@@ -144,19 +214,6 @@ def _folder(kind: str, config: DictConfig) -> Path:
     return folder
 
 
-def _direction(config: DictConfig) -> str | None:
-    """`auto` is a guess: a metric declares its direction only in a job, which checks this one."""
-    direction = config.hydra.sweeper.get("direction")
-    if direction == "auto":
-        train = config.get("train", {})
-        mode = train.get("monitor_mode") or ("max" if "acc" in train.get("monitor", "") else "min")
-        return f"{mode}imize"
-    name = getattr(direction, "name", direction)
-    if name not in (None, "minimize", "maximize"):
-        raise UsageError(f"hydra.sweeper.direction={name}: expected auto, minimize or maximize.")
-    return name
-
-
 def _create_folder(sweep: Sweep) -> list[Path]:
     """Returns the folders that it had to create, innermost first."""
     created = [path for path in (sweep.folder, *sweep.folder.parents) if not os.path.exists(path)]
@@ -169,8 +226,8 @@ def _create_folder(sweep: Sweep) -> list[Path]:
 
 
 def _remove_folder(sweep: Sweep, created: list[Path]) -> None:
-    if created:
-        (sweep.folder / "multirun.yaml").unlink(missing_ok=True)
+    for name in OWN_FILES if created else ():
+        (sweep.folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         for path in created:
             path.rmdir()
@@ -214,13 +271,25 @@ def _summary(sweep: Sweep, records: list[Record]) -> str:
     return "\n".join(["", aligned(rows), *folds, *causes, "", f"Sweep folder: {sweep.folder}"])
 
 
+def _warn_of_changed_code(records: list[Record]) -> None:
+    """A job that trains gives this warning itself."""
+    idle = [Path(record.folder) for record in records if record.status in ("skipped", "pruned")]
+    versions = {frozenset(recorded_code(read_attempts(folder)).items()) for folder in idle}
+    if changed := {name for code in versions for name in user_code.changed_since(dict(code))}:
+        print(
+            f"Warning: some results are from before a change to {listed(sorted(changed))}. "
+            "To train all jobs on the new code, use a new hydra.sweep.dir.",
+            file=sys.stderr,
+        )
+
+
 def _across_folds(sweep: Sweep, records: list[Record]) -> Iterator[str]:
     """Averages the last evaluation, since the best one was chosen by the fold that it scores."""
     groups = defaultdict(list)
     for record in records if FOLD in sweep.varied and sweep.kind == "train" else ():
         rest = [o for o in record.overrides if o.partition("=")[0] in {*sweep.varied} - {FOLD}]
         if record.status in ("finished", "skipped"):
-            groups[" ".join(rest)].append(read_result(sweep.folder / record.name)["metrics"])
+            groups[" ".join(rest)].append(read_result(Path(record.folder))["metrics"])
     for name, results in groups.items():
         yield f"\nMean ± standard deviation of {len(results)} folds, at the end: {name}".rstrip()
         for key in (key for key in results[0] if not key.endswith("/examples")):

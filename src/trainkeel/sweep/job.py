@@ -11,13 +11,15 @@ import secrets
 import signal
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from trainkeel.base.errors import (
     BAD_INPUT,
@@ -28,7 +30,7 @@ from trainkeel.base.errors import (
     describe,
 )
 from trainkeel.base.files import write_json
-from trainkeel.base.secrecy import filter_output, scrub
+from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.placement import find_placement
 from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
@@ -46,6 +48,7 @@ from trainkeel.run import migrate
 from trainkeel.run.attempts import read_attempts
 from trainkeel.run.folder import read_result
 from trainkeel.sweep import launchers
+from trainkeel.sweep.gpus import Gpus
 
 POLL_SECONDS = 0.25
 POLL_SECONDS_ON_SLURM = 2.0  # where many ranks share one file server
@@ -61,7 +64,7 @@ class Sweep:
     program: list[str]
     folder: Path
     varied: frozenset[str]  # the keys that have several values
-    direction: str | None  # in which the sweeper optimises, if it does
+    gpus: Gpus
     token: str = field(default_factory=lambda: secrets.token_hex(4))
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
 
@@ -87,11 +90,16 @@ class Record:
     number: int
     name: str
     overrides: list[str]
-    status: str = "unfinished"  # or finished, skipped, failed, stopped, not started
+    folder: str
+    status: str = "unfinished"  # or finished, skipped, paused, pruned, failed, stopped, not started
     exit_code: int = FAILED
     error: str | None = None
     metric: str | None = None
     value: float | None = None
+
+    def note_best(self, result: dict[str, Any]) -> None:
+        if best := result.get("best"):
+            self.metric, self.value = best["metric"], best["value"]
 
     def write(self, sweep: Sweep) -> None:
         lasting = sweep.folder / ".jobs" / f"{self.name}.json"
@@ -102,34 +110,36 @@ class Record:
         write_json(sweep.mailbox / f"{self.number}.json", asdict(self))
 
 
-class Halted(BaseException):
-    """Optuna's sweeper would go on after any Exception."""
+def describe_job(sweep: Sweep, composed: DictConfig, number: int, subdir: str) -> Record:
+    hydra = HydraConfig.get()
+    with read_write(hydra):  # type: ignore[arg-type]
+        hydra.job.num = number  # a launcher counts only the jobs that it is given
+    values = identity(resolved_overrides(hydra.overrides.task, composed), sweep.varied, sweep.kind)
+    name, folder = _name_and_folder(sweep, composed, subdir, values)
+    return Record(number, name, [f"{k}={v}" for k, v in values.items()], str(folder))
 
 
-class Halt:
-    """A result that ends a search as the sweeper reads it, once the other jobs have saved."""
+def run_job(
+    sweep: Sweep, places: dict[int, tuple[int, str]], pause_at: int | None, composed: DictConfig
+) -> Record:
+    """Never raises, since that would end the sweep.
 
-    def __float__(self) -> float:
-        raise Halted
-
-
-def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
-    """Returns the monitored metric to Hydra. Never raises, since that would end the sweep."""
+    `places` maps the launcher's number for a job to the sweep's, and to its hydra.sweep.subdir.
+    """
     filter_output()  # the launcher may have started a process for it
     if submitted := launchers.under_submitit():
         launchers.set_task_placement()
         sys.path[:] = sweep.import_path
-    hydra, rank = HydraConfig.get(), find_placement().rank
-    values = identity(resolved_overrides(hydra.overrides.task, composed), sweep.varied, sweep.kind)
-    subdir = scrub(str(hydra.sweep.subdir), "message")
-    name, folder = _name_and_folder(sweep, composed, subdir, values)
-    record = Record(hydra.job.num, name, [f"{k}={v}" for k, v in values.items()])
+    record = describe_job(sweep, composed, *places[HydraConfig.get().job.num])
+    rank = find_placement().rank
 
     received: list[int] = []
     with handling_signals(launchers.submitit_signals() if submitted else (), received.append):
         try:
-            job = make_job(sweep.kind, composed, hydra, sweep.program)
-            _run(sweep, _in_folder(job, sweep, name, folder, composed), record, rank, received)
+            job = job_in_folder(sweep, record, composed)
+            with sweep.gpus.reserved(job.config, sweep.mailbox, sweep.is_stopping):
+                job = replace(job, pause_at=pause_at, created=time.time())
+                _run(sweep, job, record, rank, received)
         except Exception as error:
             record.status, record.error = "failed", describe(error)
             record.exit_code = BAD_INPUT if isinstance(error, UsageError) else FAILED
@@ -142,13 +152,10 @@ def run_job(sweep: Sweep, composed: DictConfig) -> float | Halt | None:
             record.write(sweep)
     if submitted:
         launchers.requeue_or_exit(record.exit_code, [] if sweep.is_stopping() else received, rank)
-    if sweep.is_stopping():
-        return Halt()
-    return record.value if record.exit_code == FINISHED else None
+    return record
 
 
 def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int]) -> None:
-    """A finished job starts too: only by opening its data can it tell that nothing has changed."""
     if sweep.is_stopping():
         record.status, record.exit_code = "not started", PREEMPTED
         return
@@ -157,10 +164,16 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
         record.write(sweep)
     record.exit_code, record.error = _launch(sweep, job, record.number, received)
     record.status = {FINISHED: "finished", PREEMPTED: "stopped"}.get(record.exit_code, "failed")
-    if record.exit_code == FINISHED and before and before == _attempts_if_finished(job):
-        record.status = "skipped"
-    if rank == 0 and record.exit_code in (FINISHED, PREEMPTED):
-        _record_metric(sweep, job, record)
+    if rank != 0 or record.status == "failed":
+        return
+    if job.kind == "train":
+        record.note_best(read_result(Path(record.folder)))
+        if record.status == "finished" and (after := _attempts_if_finished(job)) in (None, before):
+            record.status = "paused" if after is None else "skipped"
+    elif record.status == "finished":
+        output = json.loads(Path(job.config["output"]).expanduser().read_bytes())
+        record.metric = job.config["train"]["monitor"]
+        record.value = output["metrics"].get(record.metric)
 
 
 def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
@@ -201,22 +214,6 @@ def _attempts_if_finished(job: Job) -> int | None:
     return len(read_attempts(folder)) if finished else None
 
 
-def _record_metric(sweep: Sweep, job: Job, record: Record) -> None:
-    metric = job.config["train"]["monitor"]
-    if job.kind == "eval":
-        if record.exit_code == FINISHED:
-            output = json.loads(Path(job.config["output"]).expanduser().read_bytes())
-            record.metric, record.value = metric, output["metrics"].get(metric)
-    elif best := read_result(Path(job.config["run"]["dir"])).get("best"):
-        record.metric, record.value = best["metric"], best["value"]
-        if sweep.direction and not sweep.direction.startswith(best["mode"]):
-            sweep.stop()
-            raise UsageError(
-                f"The search would {sweep.direction} {metric}, whose best is its {best['mode']}. "
-                f"Set hydra.sweeper.direction={best['mode']}imize."
-            )
-
-
 def _name_and_folder(
     sweep: Sweep, composed: DictConfig, subdir: str, values: dict[str, str]
 ) -> tuple[str, Path]:
@@ -231,8 +228,10 @@ def _name_and_folder(
     return name, parent if sweep.kind == "train" and "run.dir" in sweep.varied else parent / name
 
 
-def _in_folder(job: Job, sweep: Sweep, name: str, folder: Path, composed: DictConfig) -> Job:
+def job_in_folder(sweep: Sweep, record: Record, composed: DictConfig) -> Job:
     """Returns the job as it runs here, with the command that would continue it alone."""
+    job = make_job(sweep.kind, composed, HydraConfig.get(), sweep.program)
+    name, folder = record.name, Path(record.folder)
     config, command, own = job.config, [*job.command, "hydra.mode=RUN"], {}
     if job.kind == "eval":
         output = config["output"]
