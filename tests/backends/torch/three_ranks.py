@@ -20,7 +20,6 @@ from trainkeel.stats import Loss
 from trainkeel.task import Setup
 
 RANKS, SGD = 3, partial(torch.optim.SGD, lr=0.1)
-NORMS = nn.LayerNorm | nn.BatchNorm1d
 
 
 def setup(optimizer=SGD, **settings):
@@ -135,6 +134,31 @@ def check_that_waiting_for_a_slow_backward_pass_is_counted():
     assert delay or sync.Ranks.seconds_waiting - before > 0.1
 
 
+class SummedGradient(torch.autograd.Function):
+    """A collective in the backward pass, as SyncBatchNorm has on a GPU."""
+
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        dist.all_reduce(grad := grad.clone())
+        return grad
+
+
+def check_a_collective_between_buckets():
+    """Rank 0 leaves out `c`, so a plain DDP would send that bucket early, on that rank alone."""
+    descent, rank = Descent(net := Net(None), setup()), dist.get_rank()
+
+    def loss(batch):
+        x = SummedGradient.apply(net.b(net.c(batch["x"]) if rank else batch["x"]))
+        return {"loss": Loss(x.sum() + net.a(batch["x"]).sum(), 4)}
+
+    descent.gradients(loss, {"x": rows(rank)})
+    assert net.b.bias.grad.tolist() == [RANKS] * 6 and net.a.bias.grad.tolist() == [1] * 6
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -178,17 +202,19 @@ class Normed(nn.Module):
 def check_bf16_against_a_plain_fsdp_loop():
     settings, by_hand = setup(sharding="fsdp", precision="bf16"), Normed()
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-    norms = {p for m in by_hand.modules() if isinstance(m, NORMS) for p in m.parameters()}
+    norms = {param for block in by_hand.blocks for param in block[1].parameters()}
+    by_hand.first.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
     for unit in (*by_hand.blocks, by_hand):
         fully_shard(unit, mesh=mesh_for("fsdp", None), mp_policy=policy, ignored_params=norms)
-    descent, whole = Descent(model := prepare(Normed(), settings), settings), Normed()
+    descent = Descent(model := prepare(Normed(), settings), settings)
     x = rows(dist.get_rank())
     model.blocks[0].requires_grad_(False)  # FSDP chooses its dtypes in the first forward pass
     with torch.no_grad():
         outside = model.eval()(x)
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(outside, whole.eval()(x))
-        total = by_hand(x).float().square().sum()
+        with torch.no_grad():
+            assert torch.equal(outside, by_hand.eval()(x))
+        total = by_hand.train()(x).float().square().sum()
     total.backward()
     model.train().requires_grad_(True)
     descent.gradients(lambda b: {"loss": Loss(model(b["x"]).float().square().sum(), 1)}, {"x": x})
@@ -211,6 +237,7 @@ def main():
             for microbatches in (1, 2):
                 check_against_one_process(name, partial(Net, run), microbatches=microbatches)
         check_two_descents_and_a_closure()
+    check_a_collective_between_buckets()
     check_that_waiting_for_a_slow_backward_pass_is_counted()
     runtime.peers.barrier("done")
 

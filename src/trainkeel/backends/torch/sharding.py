@@ -34,7 +34,7 @@ def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
     # Inputs are left to autocast, which doesn't round a time step or a table of angles.
     bf16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     units, size = [*_separate_blocks(model), model], _bytes(model)
-    replicated = _vector_layers(model) if in_bf16 else set()
+    replicated = _batch_norm_parameters(model) if in_bf16 else set()
     with disk_offload.sharding(model):
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
@@ -60,8 +60,8 @@ def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
             unit.set_modules_to_backward_prefetch([unit])
         if unit is not model:
             unit.register_forward_hook(torch.compiler.disable(_without_views), prepend=True)
-    if in_bf16:  # a hook may call the model outside autocast, with inputs in float32
-        model.forward = torch.autocast(device().type, torch.bfloat16)(model.forward)
+    if in_bf16:
+        _cast_inputs(model)
 
 
 class _Watcher:
@@ -181,14 +181,24 @@ def _warn_if_large(unit: nn.Module, size: int, of: int) -> None:
         )
 
 
-def _vector_layers(model: nn.Module) -> set[nn.Parameter]:
-    """Returns the parameters of norms, and of other layers with no matrix. They stay in float32."""
-    found = set()
+def _batch_norm_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """These must have the type of the running statistics, which bf16 is too coarse for."""
+    norms = (module for module in model.modules() if hasattr(module, "running_mean"))
+    return {param for norm in norms for param in norm.parameters(recurse=False)}
+
+
+def _cast_inputs(model: nn.Module) -> None:
+    """Lets weights that are gathered in bf16 meet inputs in float32."""
+
+    def like_weight(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        is_bf16 = getattr(getattr(norm, "weight", None), "dtype", None) == torch.bfloat16
+        return (inputs[0].bfloat16(), *inputs[1:]) if is_bf16 and inputs else None
+
+    # A hook may call the model outside autocast.
+    model.forward = torch.autocast(device().type, torch.bfloat16)(model.forward)
     for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        if isinstance(module, nn.LayerNorm) or all(param.ndim < 2 for param in own):
-            found.update(param for param in own if not sync.is_sharded(param))
-    return found
+        if device().type == "cpu" and "Norm" in type(module).__name__:  # CUDA's autocast casts them
+            module.register_forward_pre_hook(like_weight)
 
 
 def _unshardable(unit: nn.Module, known: set[nn.Parameter]) -> set[nn.Parameter]:
