@@ -10,9 +10,12 @@ defaults:
   - data: null
   - evaluator: null
   - data_readiness: null
+  - logger: null
 
 run:
   dir: null # the run to evaluate; with run.remote=URL, it may be left out
 
 checkpoint: last # or best, a step, or the name of an export, such as ema
 output: null # a JSON file for the step and the metrics; for predict, a .csv or .jsonl file
+follow: false # score each checkpoint of a running job, and end when that job does
+follow_timeout: null # seconds to wait for a job that shows no life: 60, or 3600 for it to begin

@@ -139,6 +139,7 @@ ELSEWHERE = {
     "run/test_resume.py": "train.time_limit train.patience train.monitor checkpoint "
     "checkpointer.every_seconds evaluator.save_every checkpointer.store",
     "run/test_final_sets.py": "evaluator.final_sets",
+    "run/test_follow.py": "follow follow_timeout",
     "run/test_frozen.py": "checkpointer.keep_every",
     "safety/test_harm.py": "data_readiness.warn_after metric_writer.close_timeout",
     "starter/data/test_chat.py": "data.template_path data.too_long data.pack",

@@ -101,7 +101,7 @@ def test_a_sweep_is_grouped_by_what_varies(tmp_path, capsys, mode):
         assert float(row["best_mean"]) == pytest.approx(np.mean(values))
         expected = pytest.approx(np.std(values, ddof=1)) if len(values) > 1 else ""
         assert (row["best_std"] and float(row["best_std"])) == expected
-    ranked = [line[1:5] for line in page.tables[0][1:]]
+    ranked = [line[1:5] for line in page.tables[1][1:]]
     assert ranked[:: 1 if mode == "min" else -1] == [
         ["jax", "0.001", "3 of 3", "0.3 ± 0.26"],
         ["torch", "0.001", "2 of 4", "0.45 ± 0.071"],

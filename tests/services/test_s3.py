@@ -84,6 +84,18 @@ def test_a_run_killed_mid_upload_continues_on_an_empty_disk(backend, server, sha
     assert found == {"step": 40, "metrics": run.result["metrics"]}
 
 
+def test_a_follower_that_may_only_read(server, tmp_path):
+    from tests.run.test_follow import following, scores
+
+    remote = "run.remote=s3://runs/followed"
+    run, copy = Run(tmp_path / "run", *PLAIN, remote, "checkpointer.keep=4"), Run(tmp_path / "copy")
+    with following(copy, remote, env=server.env | {"AWS_ACCESS_KEY_ID": "reader"}) as follower:
+        run.train(env=server.env)
+        follower.wait()
+    assert list(scores(copy)) == [10, 20, 30, 40]
+    assert scores(copy)[40] == run.result["metrics"]
+
+
 @pytest.mark.parametrize("backend", backends())
 def test_two_ranks_with_separate_folders(backend, server, shared_run, tmp_path):
     job = (

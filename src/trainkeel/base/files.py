@@ -117,6 +117,20 @@ def try_lock(path: Path) -> IO[str] | None:
     return file
 
 
+def is_locked(path: Path) -> bool | None:
+    """Whether another process has it, or None if unknown. Taking the lock could turn a job away."""
+    try:
+        file = path.open("rb")
+    except OSError:
+        return None
+    with file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    return False
+
+
 def _for_json(_: KeyPath, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         finite = value.dtype.kind in "biuf" and np.isfinite(value).all()  # no need to walk it

@@ -192,6 +192,8 @@ class Config(Closed):
 class EvalConfig(Config):
     checkpoint: str | Whole
     output: Annotated[str | None, PATH]
+    follow: bool = False
+    follow_timeout: Positive | None = None
 
 
 class PredictConfig(EvalConfig):

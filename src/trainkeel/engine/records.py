@@ -46,6 +46,7 @@ class Records:
 
     def note_checkpoint(self, step: int) -> None:
         if self._attempt:
+            self._attempt.checkpoints.append(step)
             self._folder.update(checkpoint=step, step=max(step, self._folder.result["step"]))
 
     def note_progress(self, progress: Progress, **fields: Any) -> None:

@@ -476,7 +476,7 @@ class Trainer:
                 )
             scores = self.evaluation.final.run(state, step)
             put_back()
-        progress.final = {"step": step, "metrics": scores.metrics}
+        progress.final = {"step": step, "metrics": scores.metrics, "better": scores.better}
         self.log(scores.metrics | scores.summaries | {"final/step": step})
         self.records.note_progress(progress)
 

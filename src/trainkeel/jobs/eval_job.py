@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from trainkeel.data.inspection import data_record, inspect_data, spec_from
 from trainkeel.data.reading import read
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
+from trainkeel.engine.evaluation import Evaluation, Scores
 from trainkeel.engine.hook_state import restore_for_evaluation
 from trainkeel.engine.hooks import Hook
 from trainkeel.engine.parts import Parts
 from trainkeel.engine.resume import check_shapes
 from trainkeel.engine.saved_attributes import SavedAttributes
 from trainkeel.engine.session import Session
+from trainkeel.jobs.follow_job import Follower
 from trainkeel.loggers.console import table
 from trainkeel.remote.location import Location
 from trainkeel.remote.mirror import fetching
@@ -62,6 +65,8 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
         log.warning("The data's contents have changed since this run was trained.")
 
     evaluation = parts.evaluation(data, spec.num_classes)
+    if config.follow:
+        return Follower(parts, saved, sets).follow(_scorer(parts, spec, evaluation))
     state, step = load_model(parts, spec, config.checkpoint)
     try:
         with one_evaluation():
@@ -98,12 +103,7 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
     """Returns a state with the weights that checkpoint=`wanted` names, and their step."""
     runtime, peers = parts.runtime, parts.peers
     run, url = parts.session.path, parts.config.run.remote
-    task = parts.task(parts.setup(spec, steps=1))
-    seed_for_building(parts.config.seed, "init")
-    state = runtime.init(task, model_only=True)
-    attributes = SavedAttributes(
-        [Hook("task", task, parts.config.task, frozenset())], lambda: state
-    )
+    state, attributes = _build_model(parts, spec)
     if (checkpoints := parts.checkpoints(run)) and url:
         checkpoints = _with_remote(checkpoints, url)
     result = rank_zero_call(peers, "reading the run", lambda: read_result(run))
@@ -115,25 +115,52 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
         is_whole = checkpoints.has_whole(best["step"])
         wanted = best["step"] if is_whole or "best" not in recorded else wanted
     if checkpoints and (wanted == "last" or isinstance(wanted, int)):
-        state, step = _restore(parts, checkpoints, wanted, state, attributes)
+        step = _choose_and_restore(parts, checkpoints, wanted, state, attributes)
     else:
         name = "model" if wanted in ("last", result.get("step")) else str(wanted)
         file = rank_zero_call(peers, "the export", lambda: _find_export(run, recorded, name, url))
         arrays, step = runtime.arrays.parameters(state), recorded[name]["step"]
         weights = matching_weights(run / file, arrays, runtime.arrays.weight_aliases(state))
         check_shapes({k: v.shape for k, v in weights.items() if k in arrays}, runtime, state)
-        state = runtime.arrays.load_weights(state, weights)
+        state |= runtime.arrays.load_weights(state, weights)
         if checkpoints and checkpoints.has_whole(step):
             restore_for_evaluation(attributes, parts.config, runtime, state, checkpoints, step)
         else:
             log.info(f"Step {step} has no checkpoint, so plain attributes stay as they are built.")
     parts.session.activity.step = step
-    if peers.rank == 0 and (changed := user_code.changed_since(recorded_code(read_attempts(run)))):
+    return state, step
+
+
+def _scorer(
+    parts: Parts, spec: DataSpec, evaluation: Evaluation
+) -> Callable[[Checkpoints, int], Scores]:
+    """Returns a function that scores any number of checkpoints, each as if it were the first."""
+    state, attributes = _build_model(parts, spec)
+
+    def score(checkpoints: Checkpoints, step: int) -> Scores:
+        put_back = attributes.snapshot()
+        _restore(parts, checkpoints, step, state, attributes)
+        with one_evaluation():
+            scores = evaluation.run(state, step)
+        put_back()
+        return scores
+
+    return score
+
+
+def _build_model(parts: Parts, spec: DataSpec) -> tuple[State, SavedAttributes]:
+    """The attributes are those of this very dict, so weights are loaded into it in place."""
+    run, task = parts.session.path, parts.task(parts.setup(spec, steps=1))
+    seed_for_building(parts.config.seed, "init")
+    state = parts.runtime.init(task, model_only=True)
+    changed = parts.peers.rank == 0 and user_code.changed_since(recorded_code(read_attempts(run)))
+    if changed:
         log.warning(
             f"The code has changed since this run was trained: {', '.join(changed)}. The new code "
             f"is used. The run's is in {run}/attempts/*.code.txt."
         )
-    return state, step
+    hooks = [Hook("task", task, parts.config.task, frozenset())]
+    return state, SavedAttributes(hooks, lambda: state)
 
 
 def check_examples(trained: DataSpec, found: DataSpec, data: Data) -> None:
@@ -178,23 +205,29 @@ def _with_remote(local: Checkpoints, url: str) -> Checkpoints:
 
 
 def _restore(
+    parts: Parts, checkpoints: Checkpoints, step: int, state: State, attributes: SavedAttributes
+) -> None:
+    check_shapes(checkpoints.read_progress(step)["shapes"], parts.runtime, state)
+    state |= checkpoints.restore(step, state)
+    restore_for_evaluation(attributes, parts.config, parts.runtime, state, checkpoints, step)
+
+
+def _choose_and_restore(
     parts: Parts,
     checkpoints: Checkpoints,
     wanted: str | int,
     state: State,
     attributes: SavedAttributes,
     tries: int = TRIES,
-) -> tuple[State, int]:
-    step, runtime = _choose(checkpoints, wanted), parts.runtime
+) -> int:
+    step = _choose(checkpoints, wanted)
     try:
-        check_shapes(checkpoints.read_progress(step)["shapes"], runtime, state)
-        state = checkpoints.restore(step, state)
-        restore_for_evaluation(attributes, parts.config, runtime, state, checkpoints, step)
-        return state, step
+        _restore(parts, checkpoints, step, state, attributes)
+        return step
     except Exception:
-        if checkpoints.path(step).exists() or tries == 1 or runtime.peers.size > 1:
+        if checkpoints.path(step).exists() or tries == 1 or parts.peers.size > 1:
             raise
-    return _restore(parts, checkpoints, wanted, state, attributes, tries - 1)
+    return _choose_and_restore(parts, checkpoints, wanted, state, attributes, tries - 1)
 
 
 def _choose(checkpoints: Checkpoints, wanted: str | int) -> int:

@@ -35,7 +35,7 @@ from trainkeel.config.compose import (
     write_value,
 )
 from trainkeel.config.job import Job
-from trainkeel.config.keys import flatten, lookup
+from trainkeel.config.keys import flatten, is_under, lookup
 from trainkeel.config.schema import BY_KIND, Config
 from trainkeel.config.secrets import holds_secret, names_a_secret
 
@@ -104,7 +104,10 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     """The run's saved config, with any group chosen anew replaced whole and other keys merged."""
     if kind == "predict" and not (composed.get("input") and composed.output):
         raise UsageError("Say what to predict and where to write it: input=PATH output=FILE")
-    folder = _run_to_evaluate(composed.run.dir, composed.run.get("remote"))
+    follow = composed.get("follow") is True
+    if follow and (kind, composed.checkpoint) != ("eval", "last"):
+        raise UsageError("follow=true is for eval.py, and scores every checkpoint. Name none.")
+    folder = _run_to_evaluate(composed, follow)
     if not (folder / "config.yaml").is_file():
         raise UsageError(f"{folder} isn't a run folder: it has no config.yaml. Check run.dir.")
     trained = saved_config(folder)
@@ -118,6 +121,10 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     if saved.cluster.get("device") == "gpu":
         saved.cluster.device = "auto"
     saved.train.time_limit = None
+    typed = by_key(as_typed(hydra.overrides.task))
+    if follow:  # it reads the remote only if given one, and has trackers of its own
+        saved.run.remote = None
+        typed = {key: value for key, value in typed.items() if not is_under(key, ["logger"])}
     if saved.get("evaluator") and saved.evaluator._target_ is None:
         saved.evaluator._target_ = "trainkeel.safety.Evaluator"
     if saved.get("evaluator") and kind == "predict":  # every row, and with its progress saved
@@ -130,7 +137,7 @@ def eval_job(kind: Any, composed: DictConfig, hydra: Any, program: list[str]) ->
     given.pop("sweep", None)
     starts = [os.getcwd(), *filter(None, [trained["run"].get("paths_from")])]
     config, _ = paths.make_absolute(given, lambda key, _: starts if lookup(new, key) else [])
-    refuse_training_keys(config, trained, by_key(as_typed(hydra.overrides.task)))
+    refuse_training_keys(config, trained, typed)
     command = [*program, *_config_flags(hydra, "eval"), *_command_overrides(hydra, given, config)]
     return Job(kind, config, command, _choices(hydra))
 
@@ -206,20 +213,24 @@ def _command_overrides(hydra: Any, given: dict[str, Any], config: dict[str, Any]
     return [restate(override) for override in own if not re.match(r"\+*sweep[.=]", override)]
 
 
-def _run_to_evaluate(named: object, url: str | None) -> Path:
+def _run_to_evaluate(composed: DictConfig, follow: bool) -> Path:
     """With run.remote, a folder that has no run yet gets the remote run's records."""
-    if not url:
-        if not named:
-            raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
-        return Path(local_path(str(named)))
-    from trainkeel.data.cache import cache_dir
+    from trainkeel.data.cache import cache_dir  # these load NumPy
     from trainkeel.remote.mirror import fetch_records
 
-    refuse_credentials(url)
-    url = paths.from_here({"run": {"remote": url}})["run"]["remote"]
-    cached = cache_dir() / "remote" / short_hash(url.rstrip("/"))
-    folder = Path(local_path(str(named or cached)))
-    if not named or not any(folder.glob("[!.]*")):
+    named, url = composed.run.dir, composed.run.get("remote")
+    if not (named or url):
+        raise UsageError("Say which run to evaluate: run.dir=DIR, or run.remote=URL")
+    if url:
+        refuse_credentials(url)
+        url = paths.from_here({"run": {"remote": url}})["run"]["remote"]
+    folder = Path(local_path(str(named or cache_dir() / "remote" / short_hash(url.rstrip("/")))))
+    if follow:
+        from trainkeel.jobs.follow_job import await_run
+
+        timeout = composed.get("follow_timeout")  # the schema checks it, once there is a config
+        await_run(folder, url, timeout if isinstance(timeout, int | float) else None)
+    if url and not (named and any(folder.glob("[!.]*"))):
         fetch_records(url, folder)
     return folder
 

@@ -29,6 +29,7 @@ SLOWEST_BYTES_PER_SECOND = 2**20  # a transfer gets the time that this takes, be
 DELETED_AT_ONCE = 1000  # the most that S3 takes in one request
 DRAFT = ".draft-"
 OWNER = "owner.json"
+HEARTBEAT = ".heartbeat"
 
 
 def is_refusal(error: Exception) -> bool:
@@ -197,6 +198,10 @@ class Location:
     def claim(self, before: bytes, attempt_id: str) -> None:
         """From now on, a write fails if a third job has become the owner. All ranks call it."""
         self._before, self._writer = before, attempt_id
+
+    def send_heartbeat(self) -> None:
+        """Any change of the file counts, so it needs no draft."""
+        self._call("pipe_file", self._path(HEARTBEAT), secrets.token_hex(8).encode())
 
     def take_over(self) -> None:
         owner = {"host": platform.node(), "dir": str(self._folder), "attempt_id": self._writer}

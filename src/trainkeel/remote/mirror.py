@@ -26,7 +26,14 @@ from trainkeel.remote.uploader import FILES, FOLDERS, RecordSync, Uploader
 from trainkeel.run import exports, frozen, manifest
 from trainkeel.run.attempts import parse_attempt, read_attempts
 from trainkeel.run.checkpoints import Checkpoints, committed_steps
-from trainkeel.run.folder import SETUP, RunFolder, holds_run, mark_home, read_result
+from trainkeel.run.folder import (
+    SETUP,
+    RunFolder,
+    holds_run,
+    mark_home,
+    read_result,
+    send_heartbeats,
+)
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +70,7 @@ class Mirror:
                     return ours
                 ours = ours | {"status": "uploading"}
             remote.check_writable()
+            send_heartbeats(remote.send_heartbeat)
             return ours
 
         return rank_zero_call(self._peers, "reading the remote", pull_records)

@@ -9,14 +9,15 @@ from pathlib import Path
 from trainkeel.base.errors import FINISHED, UsageError
 from trainkeel.base.files import write_atomically
 from trainkeel.loggers.csv import csv_line
-from trainkeel.report import tables
-from trainkeel.report.runs import is_run, read_run, read_sweep
+from trainkeel.report import latex, tables
+from trainkeel.report.runs import is_run, read_method_keys, read_run, read_sweep
 
 
 def main(args: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "trainkeel report",
-        description="Prints a table for a run or a sweep, and writes report.html and report.csv.",
+        description="Prints a table for a run or a sweep, and writes report.html and report.csv. "
+        "A sweep also gets table.tex, and its curves as PDF files.",
     )
     parser.add_argument("dir", metavar="DIR", help="a run folder, or a folder of them")
     parser.add_argument("-o", "--output", metavar="FOLDER", help="where to write; by default DIR")
@@ -35,7 +36,7 @@ def report(folder: Path, output: Path) -> None:
 
     if is_run(folder):
         (run,) = sweep.runs
-        content = page.run_page(run)
+        content, files = page.run_page(run), {}
         facts = [{"run": key, folder.name: value} for key, value in tables.facts(run).items()]
         shown = {"": facts, "Where the time went, in seconds:\n": tables.time_table(run)}
     else:
@@ -43,12 +44,16 @@ def report(folder: Path, output: Path) -> None:
         shown = {"": tables.runs_table(sweep)}
         if len(sweep.groups) < len(sweep.runs):
             shown["Mean ± standard deviation across seeds and folds:\n"] = tables.seeds_table(sweep)
+        shown[f"{tables.methods_caption(sweep)}\n"] = tables.methods_table(sweep)
+        files = {f"curves/{name}": pdf for name, pdf in page.sweep_figures(sweep).items()}
+        files["table.tex"] = latex.table(sweep).encode()
 
     rows = tables.csv_table(sweep)
+    files["report.csv"] = b"".join([csv_line(rows[0]), *(csv_line(row.values()) for row in rows)])
+    files["report.html"] = content.encode(errors="backslashreplace")
     try:
-        write_atomically(output / "report.html", content.encode(errors="backslashreplace"))
-        lines = [csv_line(rows[0]), *(csv_line(row.values()) for row in rows)]
-        write_atomically(output / "report.csv", b"".join(lines))
+        for name, data in files.items():
+            write_atomically(output / name, data)
     except OSError as error:
         raise UsageError(
             f"Can't write in {output}: {error.strerror}. Name another folder with --output."
@@ -57,7 +62,8 @@ def report(folder: Path, output: Path) -> None:
         print(f"{title}{tables.as_text(table)}\n")
     for problem in sweep.problems:
         print(f"Warning: {problem}", file=sys.stderr)
-    print(f"Wrote {output / 'report.html'} and report.csv")
+    others = " and report.csv" if is_run(folder) else ", report.csv, table.tex and curves/"
+    print(f"Wrote {output / 'report.html'}{others}")
 
 
 def _read(folder: Path) -> tables.Sweep:
@@ -72,7 +78,7 @@ def _read(folder: Path) -> tables.Sweep:
         )
         fix = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
         raise UsageError(f"{folder} isn't a run, and holds none. {fix}")
-    return tables.Sweep(runs)
+    return tables.Sweep(runs, read_method_keys(folder))
 
 
 def _absolute(path: str) -> Path:

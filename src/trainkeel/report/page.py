@@ -1,28 +1,38 @@
-"""The report as one HTML file, with no scripts and nothing to fetch.
+"""The report as one HTML file, with no scripts and nothing to fetch, and a sweep's curves as PDF.
 
-Charts are PNG, whose size doesn't grow with the data. Users' text stays outside them, in the HTML.
+The page's charts are PNG, whose size doesn't grow with the data. Users' text stays outside them.
 """
 
 import base64
 import html
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from trainkeel.loggers.console import number
 from trainkeel.report import tables
-from trainkeel.report.runs import POINTS_IN_A_SWEEP, Curve, Run, confusions, parent_curves
-from trainkeel.report.tables import Sweep
+from trainkeel.report.runs import (
+    POINTS_IN_A_SWEEP,
+    Curve,
+    Run,
+    confusions,
+    mean_curve,
+    parent_curves,
+)
+from trainkeel.report.tables import Group, Sweep
 
 MOST_CHARTS = 24
 MOST_CLASSES_IN_A_TABLE = 30
@@ -42,7 +52,16 @@ _STYLE: Any = {
     "grid.color": "#eceef2",
     "agg.path.chunksize": 10_000,
 }
+_PAPER_STYLE = {"pdf.fonttype": 42, "savefig.bbox": "tight", "legend.frameon": False}
 _TIME_COLORS = ("#8a93a3", "#7a4fd6", "#e8710a", "#1a9e6c", "#2a6fdb", "#12a5c2", RED, GREY)
+
+
+@dataclass(frozen=True)
+class Line:
+    curve: Curve
+    color: str
+    style: str = "solid"
+    spread: np.ndarray | None = None  # of a band, on either side
 
 
 class Html(str):
@@ -55,12 +74,13 @@ def tag(name: str, /, *children: Any, **attributes: str) -> Html:
     return Html(f"<{name}{pairs}>" + ("" if name == "img" else f"{inner}</{name}>"))
 
 
+@rc_context(_STYLE)
 def run_page(run: Run) -> str:
     restarts = [a["from_step"] for a in run.attempts[1:] if a.get("from_step") is not None]
     shown, rest = _charted(run.curves)
     drawn = [(parent_curves(run), GREY), (run.curves, COLORS[0])]
     plots = [
-        (key, _chart(key, [(c[key], color) for c, color in drawn if key in c], restarts))
+        (key, _png(_chart(key, [Line(c[key], color) for c, color in drawn if key in c], restarts)))
         for key in shown
     ]
     marked = "By step. A dashed line marks where an attempt resumed." if restarts else "By step."
@@ -77,33 +97,90 @@ def run_page(run: Run) -> str:
     )
 
 
+@rc_context(_STYLE)
 def sweep_page(name: str, sweep: Sweep) -> str:
-    colors = chain(COLORS, repeat(GREY))
-    colored = list(zip(sweep.groups, colors, strict=False))
-    runs = [(run, color) for group, color in colored for run in group.runs]
-    keys = dict.fromkeys(key for run in sweep.runs for key in run.curves)
-    shown, rest = _charted(k for k in keys if not k.startswith("perf/") or "per_second" in k)
-    plots = [
-        (key, _chart(key, [(run.curves[key], c) for run, c in runs if key in run.curves]))
-        for key in shown
-    ]
-    seeds = zip(colored, tables.seeds_table(sweep), strict=True)
+    colored = list(zip(_chosen_first(sweep), chain(COLORS, repeat(GREY)), strict=False))
+    shown, rest = _charted_in_a_sweep(sweep)
+    plots = []
+    for key in shown:
+        lines = [line for group, color in colored if (line := _mean_line(group, key, color))]
+        for group, color in colored:
+            others = (run for run in group.runs if run.status != "finished" and key in run.curves)
+            lines += [Line(run.curves[key], color, "dotted") for run in others]
+        plots.append((key, _png(_chart(key, lines))))
+    swatches = {id(group): _swatch(color) for group, color in colored}
+    seeds = zip(sweep.groups, tables.seeds_table(sweep), strict=True)
+    featured = [group for group, _ in colored[: len(COLORS)]]
+    legend = zip(featured, _labels(featured), strict=True)
     return _page(
         name,
-        _facts({"runs": len(runs), **Counter(run.status for run in sweep.runs)}),
+        _facts({"runs": len(sweep.runs), **Counter(run.status for run in sweep.runs)}),
         *_problems(sweep.problems),
+        tag("h2", "Methods"),
+        _note(tables.methods_caption(sweep)),
+        _table(tables.methods_table(sweep)),
         tag("h2", "Across seeds"),
         _note("Mean ± sample standard deviation of the finished runs, the best first."),
-        _table([{"": _swatch(color)} | row for (_, color), row in seeds]),
+        _table([{"": swatches[id(group)]} | row for group, row in seeds]),
         *_curves(
             plots,
-            "By step, one line a run, in the colors above. "
-            f"A long curve is averaged down to {POINTS_IN_A_SWEEP} points.",
+            "By step: the mean of a setting's finished runs, in a band of one standard deviation. "
+            f"Other runs are dotted. A long curve is averaged down to {POINTS_IN_A_SWEEP} points.",
             rest,
+            *(tag("span", swatches[id(group)], f" {label}") for group, label in legend if label),
         ),
         tag("h2", "Runs"),
         _table(tables.runs_table(sweep)),
     )
+
+
+@rc_context(_STYLE | _PAPER_STYLE)
+def sweep_figures(sweep: Sweep) -> dict[str, bytes]:
+    """A PDF of each chart, by file name, with the finished runs of the best settings."""
+    groups = [group for group in _chosen_first(sweep) if group.finished]
+    groups = groups[: max(len(COLORS), len(sweep.methods))]
+    looks = cycle((color, style) for style in ("solid", "dashed", "dashdot") for color in COLORS)
+    entries = list(zip(groups, _labels(groups), looks, strict=False))
+    figures: dict[str, bytes] = {}
+    for key in _charted_in_a_sweep(sweep)[0]:
+        found = [(_mean_line(group, key, *look), label) for group, label, look in entries]
+        if not (drawn := [(line, _in_font(label)) for line, label in found if line]):
+            continue
+        axes, content = _chart(key, [line for line, _ in drawn]), io.BytesIO()
+        axes.set(xlabel="step", ylabel=_in_font(key))
+        if keyed := [Line2D([], [], c=ln.color, ls=ln.style, label=s) for ln, s in drawn if s]:
+            axes.legend(handles=keyed, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        axes.figure.savefig(content, format="pdf", metadata={"CreationDate": None})  # type: ignore[union-attr]
+        stem = re.sub(r"\W+", "-", key, flags=re.ASCII)[:100]
+        stem += f"-{len(figures)}" * (f"{stem}.pdf" in figures)
+        figures[f"{stem}.pdf"] = content.getvalue()
+    return figures
+
+
+def _chosen_first(sweep: Sweep) -> list[Group]:
+    chosen = {id(method.chosen) for method in sweep.methods}
+    return sorted(sweep.groups, key=lambda group: id(group) not in chosen)
+
+
+def _labels(groups: list[Group]) -> list[str]:
+    """Each names only what differs among these groups."""
+    known = groups[0].settings if groups else {}
+    keys = [key for key in known if len({group.settings[key] for group in groups}) > 1]
+    return [tables.describe({key: group.settings[key] for key in keys}) for group in groups]
+
+
+def _mean_line(group: Group, key: str, color: str, style: str = "solid") -> Line | None:
+    if not (curves := [run.curves[key] for run in group.finished if key in run.curves]):
+        return None
+    mean, deviation = mean_curve(curves)
+    return Line(mean, color, style, deviation)
+
+
+def _in_font(text: str) -> str:
+    """Shows a character that the font lacks by its code. A dollar sign would start a formula."""
+    font = get_font(findfont(FontProperties()))
+    known = (c if font.get_char_index(ord(c)) else f"[U+{ord(c):04X}]" for c in text)
+    return "".join(known).replace("$", r"\$")
 
 
 def _page(title: str, *parts: Html) -> str:
@@ -137,17 +214,25 @@ def _time(run: Run) -> list[Html]:
 
 def _charted(keys: Iterable[str]) -> tuple[list[str], list[str]]:
     """The keys that get a chart, losses first and perf/ last, and the keys that don't fit."""
-    wanted = [key for key in keys if not key.endswith("/examples")]
+    wanted = tables.scored(keys)
     wanted.sort(key=lambda k: (k.startswith("perf/"), "loss" not in k, not k.startswith("eval/")))
     return wanted[:MOST_CHARTS], wanted[MOST_CHARTS:]
 
 
-def _curves(plots: list[tuple[str, bytes]], note: str, rest: list[str]) -> list[Html]:
+def _charted_in_a_sweep(sweep: Sweep) -> tuple[list[str], list[str]]:
+    keys = dict.fromkeys(key for run in sweep.runs for key in run.curves)
+    return _charted(key for key in keys if not key.startswith("perf/") or "per_second" in key)
+
+
+def _curves(
+    plots: list[tuple[str, bytes]], note: str, rest: list[str], *legend: Html
+) -> list[Html]:
     note += f" There was no room for {', '.join(rest)}." if rest else ""
     figures = (tag("figure", tag("figcaption", name), _image(png, name)) for name, png in plots)
     return [
         tag("h2", "Curves"),
         _note(note if plots else "Nothing has been logged yet."),
+        tag("p", *legend, class_="legend"),
         tag("div", *figures, class_="charts"),
     ]
 
@@ -227,35 +312,32 @@ def _note(text: str) -> Html:
     return tag("p", text, class_="note")
 
 
-def _chart(name: str, curves: Sequence[tuple[Curve, str]], restarts: Sequence[int] = ()) -> bytes:
-    """Each curve in its color, the first on top, and a dashed line at each restart."""
-    with rc_context(_STYLE):
-        axes = _axes(3.8, 2.3)
-        curves = curves[::-1]
-        points = [np.column_stack([curve.steps, curve.values]) for curve, _ in curves]
-        axes.add_collection(LineCollection(points, colors=[c for _, c in curves], linewidths=1.1))
-        for curve, color in curves:
-            if len(curve.steps) <= DOTS_UP_TO:
-                axes.plot(curve.steps, curve.values, "o", color=color, ms=2)
-        for step in restarts:
-            axes.axvline(step, color=RED, lw=0.8, ls="--")
-        values = np.concatenate([curve.values for curve, _ in curves])
-        if "loss" in name and 0 < values.min() < values.max() / LOG_SCALE_FROM:
-            axes.set_yscale("log")
-        elif np.abs(values).max() >= 10_000:
-            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.autoscale()
-        axes.grid()
-        return _png(axes)
+def _chart(name: str, lines: list[Line], restarts: Sequence[int] = ()) -> Axes:
+    """The first line is on top, and each restart has a dashed one."""
+    axes = _axes(3.8, 2.3)
+    for line in reversed(lines):
+        steps, values, color = line.curve.steps, line.curve.values, line.color
+        marker = "o" if len(steps) <= DOTS_UP_TO else ""
+        axes.plot(steps, values, c=color, ls=line.style, lw=1.1, marker=marker, ms=2)
+        if (spread := line.spread) is not None:
+            axes.fill_between(steps, values - spread, values + spread, fc=color, alpha=0.2)
+    for step in restarts:
+        axes.axvline(step, color=RED, lw=0.8, ls="--")
+    values = np.concatenate([line.curve.values for line in lines])
+    if "loss" in name and 0 < values.min() < values.max() / LOG_SCALE_FROM:
+        axes.set_yscale("log")
+    elif np.abs(values).max() >= 10_000:
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid()
+    return axes
 
 
 def _heatmap(shares: np.ndarray) -> bytes:
-    with rc_context(_STYLE):
-        axes = _axes(3.8, 3.6)
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        return _png(axes)
+    axes = _axes(3.8, 3.6)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    return _png(axes)
 
 
 def _axes(width: float, height: float) -> Axes:

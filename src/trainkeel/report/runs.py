@@ -1,6 +1,5 @@
 """Reading run folders, which may be live, killed or damaged, without disturbing them."""
 
-import errno
 import json
 import math
 import os
@@ -17,11 +16,13 @@ import yaml
 from pydantic_core import from_json  # several times as fast as json, for millions of rows
 
 from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
+from trainkeel.base.files import is_locked
 from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import OVERRIDE
 from trainkeel.config.keys import flatten
 from trainkeel.run import migrate
-from trainkeel.run.folder import read_result
+from trainkeel.run.attempts import last_lasting_step
+from trainkeel.run.folder import FOLLOW_RECORD, read_result
 
 CHUNK_BYTES = 2**17  # small enough that its rows stay in the cache
 POINTS_IN_A_SWEEP = 300  # a curve
@@ -41,6 +42,17 @@ class Curve:
         starts = np.arange(0, len(self.steps), math.ceil(len(self.steps) / points))
         counts = np.diff(starts, append=len(self.steps))
         return Curve(*(np.add.reduceat(a, starts) / counts for a in (self.steps, self.values)))
+
+
+def mean_curve(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
+    """The mean and the sample standard deviation of the curves that reach each step.
+
+    Where only one does, the deviation is NaN.
+    """
+    steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    rows = [np.interp(steps, curve.steps, curve.values, np.nan, np.nan) for curve in curves]
+    values = np.ma.masked_invalid(rows)
+    return Curve(steps, values.mean(0).filled(np.nan)), values.std(0, ddof=1).filled(np.nan)
 
 
 @dataclass
@@ -90,10 +102,10 @@ def is_run(path: Path) -> bool:
 
 def read_run(path: Path) -> Run:
     run = Run(path)
-    locked = _is_locked(path / ".lock")  # first, or a run that ends meanwhile would look killed
+    locked = is_locked(path / ".lock")  # first, or a run that ends meanwhile would look killed
     run.result = read_result(path)
     run.status = run.result.get("status", "damaged")
-    if run.status == "running" and locked is False and _is_locked(path / ".lock") is False:
+    if run.status == "running" and locked is False and is_locked(path / ".lock") is False:
         run.status = "killed"
     config = run.read(path / "config.yaml", lambda content: yaml.load(content, _YAML))
     run.config = flatten(migrate.config(config))
@@ -116,6 +128,7 @@ def read_run(path: Path) -> Run:
     if damaged:
         run.problems.append(f"{damaged} of the lines in {path / 'metrics.jsonl'} can't be read.")
     run.step = max([run.result.get("step", 0), *(int(c.steps[-1]) for c in run.curves.values())])
+    run.curves |= _followers_curves(run)
     return run
 
 
@@ -134,6 +147,11 @@ def read_sweep(path: Path) -> list[Run]:
             _add_job(run, migrate.sweep_job(run.read(jobs[name])))
         runs.append(run)
     return runs
+
+
+def read_method_keys(path: Path) -> list[str] | None:
+    """The keys that name a method, where the sweep has recorded them."""
+    return Run(path).read(path / "sweep.json").get("methods")
 
 
 def parent_curves(run: Run) -> dict[str, Curve]:
@@ -167,30 +185,29 @@ def _confusions_at(
                 break
 
 
+def _followers_curves(run: Run) -> dict[str, Curve]:
+    """What eval.py follow=true has scored, but for steps that the run has since gone back on."""
+    records, curves = sorted(run.path.glob(f"follow-*/{FOLLOW_RECORD}")), {}
+    for record in records:
+        last = last_lasting_step(run.attempts, run.read(record).get("attempt", 0))
+        name = record.parent.name if len(records) > 1 else "follow"
+        for key, curve in read_curves(record.with_name("metrics.jsonl"))[0].items():
+            if (kept := curve.steps <= last).any():
+                curves[f"{name}/{key}"] = Curve(curve.steps[kept], curve.values[kept])
+    return curves
+
+
 def _add_job(run: Run, job: dict[str, Any]) -> None:
     run.overrides |= _overrides(job.get("overrides", []))
     if run.status == "not started" and job.get("exit_code") not in (None, PREEMPTED):
-        run.status = "finished" if job["exit_code"] == FINISHED else "failed"
+        ended_as = job["status"] if job.get("status") in ("pruned", "paused") else "finished"
+        run.status = ended_as if job["exit_code"] == FINISHED else "failed"
     if job.get("error") and not run.error and run.status not in ("finished", "running"):
         run.error = scrub(job["error"])
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
     return {m["key"]: m["value"] for m in map(OVERRIDE.fullmatch, arguments) if m}
-
-
-def _is_locked(path: Path) -> bool | None:
-    """Whether a job holds it, or None if unknown. Taking the lock could turn a job away."""
-    try:
-        file = path.open("rb")
-    except OSError:
-        return None
-    with file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return True if error.errno in (errno.EACCES, errno.EAGAIN) else None
-    return False
 
 
 def read_curves(path: Path) -> tuple[dict[str, Curve], int]:

@@ -5,6 +5,7 @@ import math
 import re
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from trainkeel.base.secrecy import printable
-from trainkeel.config.keys import has_role, is_under
+from trainkeel.config.keys import has_role, is_seed, is_under
 from trainkeel.config.schema import UNNAMED
 from trainkeel.loggers.console import aligned, number
 from trainkeel.report.runs import Run
@@ -30,6 +31,27 @@ Seconds = dict[str, float]  # by kind
 IGNORED = ("run.dir", "hydra")
 
 
+@dataclass(frozen=True)
+class Score:
+    """One metric across seeds."""
+
+    mean: float | None
+    std: float | None  # the sample's
+    note: str  # says so if some of the seeds have no value
+
+    @classmethod
+    def of(cls, values: list[float | None]) -> "Score":
+        known = [value for value in values if value is not None]
+        mean = statistics.fmean(known) if known else None
+        std = statistics.stdev(known) if len(known) > 1 else None
+        return cls(mean, std, f" ({len(known)} of {len(values)})" * (len(known) < len(values)))
+
+    def shown(self) -> Any:
+        if self.mean is None or (self.std is None and not self.note):
+            return self.mean
+        return number(self.mean) + ("" if self.std is None else f" ± {self.std:.2g}") + self.note
+
+
 @dataclass
 class Group:
     """Runs that differ only in their seed."""
@@ -42,9 +64,33 @@ class Group:
         """Only these count in a mean, since the others haven't had their chance."""
         return [run for run in self.runs if run.status == "finished"]
 
+    def best(self, monitor: str | None) -> Score:
+        return Score.of([best_value(run, monitor) for run in self.finished])
+
+    def last(self, key: str) -> Score:
+        return Score.of([run.result.get("metrics", {}).get(key) for run in self.finished])
+
+    def final(self, key: str) -> Score:
+        return Score.of([run.final["metrics"].get(key) for run in self.finished])
+
+
+@dataclass
+class Method:
+    """The settings that compete for one row of a paper's table."""
+
+    name: dict[str, Any]
+    runs: list[Run]  # of all its settings
+    chosen: Group  # by the eval set alone; it has no runs if none has finished
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        settings = self.chosen.settings.items()
+        return {key: value for key, value in settings if key not in self.name and value is not None}
+
 
 class Sweep:
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], method_keys: list[str] | None = None) -> None:
+        """By default, a method is named by the config groups that vary."""
         self.problems = [problem for run in runs for problem in run.problems]
         if versions := _data_versions(runs):
             self.problems.append(
@@ -56,40 +102,71 @@ class Sweep:
         self.keys = _varied_keys(runs)
         if versions and "data.contents" not in self.keys:
             self.keys.append("data.contents")
-        monitors = Counter((r.best["metric"], r.best["mode"]) for r in runs if r.best)
-        self.monitor: str | None  # the one that most runs have
-        self.monitor, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
+        self.monitor, sign = _usual_monitor(runs)
+        self.monitors = list(dict.fromkeys(run.best["metric"] for run in runs if run.best))
         self.metrics = list(dict.fromkeys(k for r in runs for k in r.result.get("metrics", {})))
         self.final_metrics = list(dict.fromkeys(k for r in runs for k in r.final["metrics"]))
+        self.directions = _directions(runs)
 
-        def rank(value: float | None) -> float:
-            return math.inf if value is None else value if mode == "min" else -value
-
-        self.runs = sorted(runs, key=lambda run: rank(self.best(run)))
+        self.runs = sorted(runs, key=lambda run: _rank(best_value(run, self.monitor), sign))
         groups: dict[str, Group] = {}
         for run in self.runs:
             settings = {key: setting(run, key) for key in self.keys if not is_seed(key)}
             groups.setdefault(repr(settings), Group(settings)).runs.append(run)
-        self.groups = sorted(groups.values(), key=lambda group: rank(self.best_of(group)[0]))
+        self.groups = sorted(groups.values(), key=lambda g: _rank(g.best(self.monitor).mean, sign))
 
-    def best(self, run: Run) -> float | None:
-        """The run's best value, unless it monitors another metric than most do."""
-        return run.best["value"] if run.best and run.best["metric"] == self.monitor else None
+        if method_keys is None:
+            method_keys = [key for key in self.keys if any(key in run.choices for run in runs)]
+        named = {*method_keys, "data.contents"}
+        self.method_keys = [key for key in self.keys if key in named and not is_seed(key)]
+        by_name = defaultdict(list)
+        for group in self.groups:
+            by_name[tuple(group.settings[key] for key in self.method_keys)].append(group)
+        self.methods = [self._method(rivals) for rivals in by_name.values()]
 
-    def best_of(self, group: Group) -> tuple[float | None, float | None]:
-        return mean_and_std([self.best(run) for run in group.finished])
+    def _method(self, rivals: list[Group]) -> Method:
+        """A method may monitor another metric than the others do, such as eval/ema/loss."""
+        monitor, sign = _usual_monitor([run for group in rivals for run in group.finished])
+        finished = [group for group in rivals if group.finished] or [Group({})]
+        chosen = min(finished, key=lambda group: _rank(group.best(monitor).mean, sign))
+        name = {key: rivals[0].settings[key] for key in self.method_keys}
+        return Method(name, [run for group in rivals for run in group.runs], chosen)
 
 
-def mean_and_std(values: list[float | None]) -> tuple[float | None, float | None]:
-    """The mean and the sample standard deviation, where there are enough values."""
-    known = [value for value in values if value is not None]
-    mean = statistics.fmean(known) if known else None
-    return mean, statistics.stdev(known) if len(known) > 1 else None
+def best_value(run: Run, monitor: str | None) -> float | None:
+    return run.best["value"] if run.best and run.best["metric"] == monitor else None
 
 
-def is_seed(key: str) -> bool:
-    """A fold of a cross-validation is averaged over as a seed is."""
-    return key == "data.fold" or key.replace("_", ".").rpartition(".")[2] == "seed"
+def _usual_monitor(runs: list[Run]) -> tuple[str | None, int]:
+    """The metric that most of them monitor, and the sign that makes its best value the least."""
+    monitors = Counter((run.best["metric"], run.best["mode"]) for run in runs if run.best)
+    metric, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
+    return metric, 1 if mode == "min" else -1
+
+
+def _rank(value: float | None, sign: int) -> float:
+    return math.inf if value is None else sign * value
+
+
+def _directions(runs: list[Run]) -> dict[str, str]:
+    """As each metric declares it, or else as a metric of its name is monitored on another set."""
+    directions = {run.best["metric"]: run.best["mode"] for run in runs if run.best}
+    by_name = {"loss": "min"} | {key.split("/")[-1]: mode for key, mode in directions.items()}
+    for run in runs:
+        for key in run.final["metrics"]:
+            if mode := run.final.get("better", {}).get(key) or by_name.get(key.split("/")[-1]):
+                directions[key] = mode
+    return directions
+
+
+def describe(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
+
+
+def left_out(runs: list[Run]) -> str | None:
+    """Counts the runs that are in no mean, as in "6 pruned, 1 failed"."""
+    statuses = Counter(run.status for run in runs if run.status != "finished")
+    return ", ".join(f"{count} {status}" for status, count in statuses.most_common()) or None
 
 
 def setting(run: Run, key: str) -> Any:
@@ -143,8 +220,8 @@ def runs_table(sweep: Sweep) -> list[Row]:
             **{key: setting(run, key) for key in sweep.keys},
             "status": run.status,
             "step": run.step,
-            f"best {sweep.monitor}": sweep.best(run),
-            "best step": None if sweep.best(run) is None else run.best["step"],
+            f"best {sweep.monitor}": best_value(run, sweep.monitor),
+            "best step": None if best_value(run, sweep.monitor) is None else run.best["step"],
             "run": run.path.name,
             "error": run.error,
         }
@@ -153,21 +230,45 @@ def runs_table(sweep: Sweep) -> list[Row]:
 
 
 def seeds_table(sweep: Sweep) -> list[Row]:
-    def shown(mean: float | None, deviation: float | None) -> Any:
-        return mean if deviation is None else f"{number(mean)} ± {deviation:.2g}"
+    finals = scored(sweep.final_metrics)
+    return [
+        {
+            **group.settings,
+            "finished": f"{len(group.finished)} of {len(group.runs)}",
+            f"best {sweep.monitor}": group.best(sweep.monitor).shown(),
+            **{f"last {key}": group.last(key).shown() for key in scored(sweep.metrics)},
+            **{f"{key} at the best step": group.final(key).shown() for key in finals},
+        }
+        for group in sweep.groups
+    ]
 
-    rows = []
-    for group in sweep.groups:
-        row = group.settings | {"finished": f"{len(group.finished)} of {len(group.runs)}"}
-        row[f"best {sweep.monitor}"] = shown(*sweep.best_of(group))
-        for key in (key for key in sweep.metrics if not key.endswith("/examples")):
-            values = [run.result.get("metrics", {}).get(key) for run in group.finished]
-            row[f"last {key}"] = shown(*mean_and_std(values))
-        for key in (key for key in sweep.final_metrics if not key.endswith("/examples")):
-            values = [run.final["metrics"].get(key) for run in group.finished]
-            row[f"{key} at the best step"] = shown(*mean_and_std(values))
-        rows.append(row)
-    return rows
+
+def methods_table(sweep: Sweep) -> list[Row]:
+    return [
+        {
+            **method.name,
+            "setting": describe(method.setting) or None,
+            "seeds": len(method.chosen.finished),
+            **{f"best {key}": method.chosen.best(key).shown() for key in sweep.monitors},
+            **{key: method.chosen.final(key).shown() for key in scored(sweep.final_metrics)},
+            "left out": left_out(method.runs),
+        }
+        for method in sweep.methods
+    ]
+
+
+def methods_caption(sweep: Sweep) -> str:
+    text = "Each method's best setting on the eval set, as mean ± standard deviation over seeds."
+    if not sweep.final_metrics:
+        text += " No run has scored evaluator.final_sets, so the scores are those that chose it."
+    if others := left_out(sweep.runs):
+        text += f" Of {len(sweep.runs)} jobs, these are in no mean: {others}."
+    return text
+
+
+def scored(keys: Iterable[str]) -> list[str]:
+    """Leaves out the counts of examples."""
+    return [key for key in keys if not key.endswith("/examples")]
 
 
 def facts(run: Run) -> Row:
@@ -207,7 +308,8 @@ def csv_table(sweep: Sweep) -> list[Row]:
     """One row a run, at full precision."""
     rows = []
     for group in sweep.groups:
-        mean, deviation = sweep.best_of(group)
+        best = group.best(sweep.monitor)
+        is_chosen = any(method.chosen is group for method in sweep.methods)
         for run in group.runs:
             seconds = total_seconds(run)
             rows.append(
@@ -215,12 +317,12 @@ def csv_table(sweep: Sweep) -> list[Row]:
                 | {key: setting(run, key) for key in sweep.keys}
                 | {"status": run.status, "step": run.step, "monitor": run.best.get("metric")}
                 | {"best": run.best.get("value"), "best_step": run.best.get("step")}
-                | {"best_mean": mean, "best_std": deviation, "seeds": len(group.finished)}
+                | {"best_mean": best.mean, "best_std": best.std, "seeds": len(group.finished)}
                 | {key: run.result.get("metrics", {}).get(key) for key in sweep.metrics}
                 | {f"best_step/{key}": run.final["metrics"].get(key) for key in sweep.final_metrics}
                 | {"attempts": len(run.attempts), "goodput": goodput(seconds)}
                 | {f"seconds/{kind}": spent for kind, spent in seconds.items()}
-                | {"error": run.error}
+                | {"error": run.error, "chosen": is_chosen and run.status == "finished"}
             )
     return rows
 

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 SETUP = ("config.yaml", "data.json")
 HOME = ".home"  # records where the run last ran
+FOLLOW_RECORD = "follow.json"  # in follow-<key>/: when the attempt began that the scores there fit
+SECONDS_BETWEEN_HEARTBEATS = 10.0
 
 
 class RunFolder:
@@ -57,6 +60,7 @@ class RunFolder:
                 "Stop that job, or choose another run.dir."
             )
         after_job(self._lock.close)
+        send_heartbeats(lambda: os.utime(lock))  # for machines that can't see this one's locks
         guard(self.path, self._check_owned)
         self.result = self._read()
         self.original = _find_original(self.path, self.result.get("id"))
@@ -143,6 +147,20 @@ class RunFolder:
                 "folder. Choose a new or empty run.dir."
             )
         return result
+
+
+def send_heartbeats(beat: Callable[[], object]) -> None:
+    """Calls `beat` in a thread until the job ends, so that a follower can tell that it is alive."""
+    ended = threading.Event()
+
+    def serve() -> None:
+        while not ended.wait(SECONDS_BETWEEN_HEARTBEATS):
+            with suppress(Exception):  # the job's own writes report what is wrong
+                beat()
+
+    (thread := threading.Thread(target=serve, name="alive", daemon=True)).start()
+    after_job(thread.join, 1.0)
+    after_job(ended.set)
 
 
 def read_result(folder: Path) -> dict[str, Any]:
