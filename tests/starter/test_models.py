@@ -17,6 +17,7 @@ from trainkeel.base.faults import Fault
 pytestmark = pytest.mark.slow
 
 STOP_AT = 11
+ELSEWHERE = ("unet", "mnist1d")  # slow to compile, and trained by their recipes' tests
 ONE_BATCH = (
     *("train.overfit=true", "train.steps=30", "train.epochs=null", "train.batch_size=16"),
     *("train.log_every=3", "schedule.warmup_steps=2", "evaluator.batch_size=16"),
@@ -57,20 +58,20 @@ def cases(tested_elsewhere=()):
                 continue
             marks = [needs_backend(backend), needs(*model.get("_needs_", ()))]
             # Pretrained models are slow, and Kauldron runs the code that JAX has just run.
-            if "_needs_" in model or backend != framework or name in tested_elsewhere:
+            if "_needs_" in model or backend != framework or name.split("/")[0] in tested_elsewhere:
                 marks.append(pytest.mark.exhaustive)
             overrides = (f"backend={backend}", f"model={name}", *ONE_BATCH, *comment(text, "tests"))
             yield pytest.param(overrides, curve, id=f"{name}-{backend}", marks=marks)
 
 
-@pytest.mark.parametrize(("overrides", "curve"), list(cases(tested_elsewhere=["unet"])))
+@pytest.mark.parametrize(("overrides", "curve"), list(cases(ELSEWHERE)))
 def test_the_loss_falls_on_one_batch(overrides, curve, shared_run):
     first, *_, last = shared_run(*overrides).curve(curve).values()
     assert last < first - 0.1 * abs(first), "Do gradients reach the model's parameters?"
 
 
-# The machinery's own tests resume the MLP in every way. The U-Net is slow to compile.
-@pytest.mark.parametrize(("overrides", "curve"), list(cases(tested_elsewhere=["mlp", "unet"])))
+# The machinery's own tests resume the MLP in every way.
+@pytest.mark.parametrize(("overrides", "curve"), list(cases(["mlp", *ELSEWHERE])))
 def test_a_seed_repeats_and_resume_is_exact(overrides, curve, shared_run, tmp_path):
     whole, again = shared_run(*overrides), Run(tmp_path / "run", *overrides)
 

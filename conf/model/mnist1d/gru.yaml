@@ -1,0 +1,3 @@
+_target_: starter.jax.mnist1d.GRU
+_framework_: jax
+width: 6 # in each direction

@@ -1,0 +1,3 @@
+_target_: starter.jax.mnist1d.ResidualMLP
+_framework_: jax
+width: 100
