@@ -8,11 +8,10 @@ buffers, which are checksummed and written in large blocks with the GIL released
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -28,10 +27,9 @@ Written = dict[Path, dict[str, Any]]  # durable files, each with its entry in th
 T = TypeVar("T")
 R = TypeVar("R")
 
-BUFFER_BYTES = 2**16
-BLOCK_BYTES = 32 * 2**20
-# With gigabytes still to be flushed, the loop's own small writes would wait for the disk.
-MOST_BYTES_UNSYNCED = 64 * 2**20
+# Each block is synced. With gigabytes still to be flushed, the loop's own writes would wait.
+BLOCK_BYTES = 64 * 2**20
+MOST_BUFFERS_A_CALL = 1024  # IOV_MAX
 # A larger share of a sharded state on CPUs is written in place, while the loop waits. There, a
 # copy would double the memory that sharding is meant to save.
 LARGEST_SHARE_COPIED_ON_CPU = 256 * 2**20
@@ -55,26 +53,39 @@ def write_files(files: dict[Path, Iterable[Any]]) -> Written:
 
 
 def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
-    digest, size, synced = xxhash.xxh3_128(), 0, 0
-    with path.open("wb", buffering=BUFFER_BYTES) as file:
-        for piece in map(memoryview, pieces):
-            for start in range(0, len(piece), BLOCK_BYTES):
-                block = piece[start : start + BLOCK_BYTES]
-                with _cores if len(block) > BUFFER_BYTES else nullcontext():
-                    digest.update(block)
-                    size += file.write(block)
-                if size - synced >= MOST_BYTES_UNSYNCED:
-                    _flush(file)
-                    synced = size
-        _flush(file)
+    digest, size = xxhash.xxh3_128(), 0
+    with path.open("wb", buffering=0) as file:
+        for block in _blocks(pieces):
+            with _cores:
+                for piece in block:
+                    digest.update(piece)
+                    size += len(piece)
+                _write_all(file.fileno(), block)
+            os.fsync(file)
+            if hasattr(os, "posix_fadvise"):  # the next block reuses these pages of the file cache
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return {"size": size, "xxh3_128": digest.hexdigest()}
 
 
-def _flush(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-    if hasattr(os, "posix_fadvise"):  # later blocks reuse its pages, and the data stays cached
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _blocks(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
+    block, size = list[memoryview](), 0
+    for piece in map(memoryview, pieces):
+        for start in range(0, len(piece), BLOCK_BYTES):
+            if size >= BLOCK_BYTES:
+                yield block
+                block, size = [], 0
+            block.append(piece[start : start + BLOCK_BYTES])
+            size += len(block[-1])
+    yield block
+
+
+def _write_all(descriptor: int, buffers: list[memoryview]) -> None:
+    while buffers:
+        count = os.writev(descriptor, buffers[:MOST_BUFFERS_A_CALL])
+        while buffers and count >= len(buffers[0]):
+            count -= len(buffers.pop(0))
+        if count:
+            buffers[0] = buffers[0][count:]
 
 
 def describe_files(paths: Iterable[Path]) -> Written:
