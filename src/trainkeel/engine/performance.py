@@ -3,6 +3,7 @@
 import logging
 import resource
 import sys
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -40,15 +41,25 @@ class Performance:
         self._trainer, self._batch_size = trainer, trainer.config.train.batch_size
         peak = trainer.config.cluster.peak_flops or peak_flops(self._runtime.device_kind)
         self._peak = peak * self._runtime.devices * self._runtime.peers.size
+        self._computing, self._waited = 0.0, self._runtime.seconds_waiting_for_ranks
         self._before = self._clocks()
         self._step = trainer.progress.step
         self._straggled = 0
+
+    def note_update(self) -> None:
+        """Counts the update that has just returned as this rank's own work, unless it compiled.
+
+        The rest of the phase "step" doesn't count, since there a rank waits for slower ones.
+        """
+        waited, self._waited = self._waited, self._runtime.seconds_waiting_for_ranks
+        if self._activity.phase == "step":
+            self._computing += time.monotonic() - self._activity.since - (self._waited - waited)
 
     def row(self, step: int) -> dict[str, Any]:
         now, peers = self._clocks(), self._runtime.peers
         spent = {name: now[name] - self._before[name] for name in now}
         steps, self._before, self._step = max(step - self._step, 1), now, step
-        own = spent["step"] - spent["others"] + spent["reading"]
+        own = spent["own"]
         mine = {
             "step_time": (spent["step"] + spent["hooks"] + spent["read"]) / steps,
             "data_wait": spent["read"] / steps,
@@ -84,8 +95,7 @@ class Performance:
             # An epoch's last batch is short. A stream's batches are full, and aren't counted.
             "examples": position if isinstance(position := self._trainer.feed.position, int) else 0,
             "read": seconds["read"],
-            "reading": self._readiness.reading_seconds(),
-            "others": self._runtime.seconds_waiting_for_ranks,
+            "own": self._readiness.reading_seconds() + self._computing,
             **vars(self._trainer.work),
         }
 

@@ -207,6 +207,7 @@ class Trainer:
         else:
             self.state, stats = self._update(item, step)
             self._compiled = True
+            self.performance.note_update()
             if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:
                 raise RunError(
                     "a hook has set run.lr_scale, which this task ignores. Update with Descent, or "
