@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from trainkeel.base.arrays import at_least_32_bits, widen, zero_where
+from trainkeel.base.arrays import at_least_32_bits, widen, zero_unweighted
 
 __all__ = [
     "Accuracy",
@@ -106,7 +106,7 @@ class Mean(Stat):
                 f"not {tuple(weights.shape)}"
             )
         values, weights = at_least_32_bits(values), at_least_32_bits(weights)
-        return cls((zero_where(weights == 0, values) * weights).sum(), weights.sum())
+        return cls((zero_unweighted(values, weights) * weights).sum(), weights.sum())
 
     def compute(self) -> Any:
         if np.ndim(self.weight):  # a mean for each class, say

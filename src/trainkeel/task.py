@@ -1,11 +1,11 @@
 """What a researcher writes, and what it is given."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from types import MethodType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from trainkeel.base.errors import UsageError
@@ -49,21 +49,25 @@ class StepInfo(NamedTuple):
 current_step: ContextVar[StepInfo | None] = ContextVar("current_step", default=None)
 
 
-@contextmanager
-def in_step(info: StepInfo) -> Iterator[None]:
-    token = current_step.set(info)
-    try:
-        yield
-    finally:
-        current_step.reset(token)
+class in_step:
+    """Sets `current_step` within a `with`. A generator would take twice the calls, in each step."""
+
+    def __init__(self, info: StepInfo) -> None:
+        self._info = info
+
+    def __enter__(self) -> None:
+        self._token = current_step.set(self._info)
+
+    def __exit__(self, *_: object) -> None:
+        current_step.reset(self._token)
 
 
 def named_arguments(function: Callable[..., Any], positional: int) -> tuple[str, ...]:
     """Which of `rng`, `step` and `index` a function names after its first arguments."""
     if isinstance(function, partial):
         names = named_arguments(function.func, positional + len(function.args))
-        return tuple(name for name in names if name not in function.keywords)
-    if inspect.ismethod(function):
+        return names and tuple(name for name in names if name not in function.keywords)
+    if isinstance(function, MethodType):
         return named_arguments(function.__func__, positional + 1)
     if hasattr(function, "__wrapped__"):
         return named_arguments(function.__wrapped__, positional)
@@ -73,8 +77,9 @@ def named_arguments(function: Callable[..., Any], positional: int) -> tuple[str,
 
 def call_with_info(function: Callable[..., Any], *args: Any, **own: Any) -> Any:
     """Also passes those of the current step's values that it names, or of `own` in their place."""
-    names, info = named_arguments(function, len(args)), current_step.get()
-    given = (info._asdict() if info and names else {}) | own
+    if not (names := named_arguments(function, len(args))):
+        return function(*args)
+    given = (info._asdict() if (info := current_step.get()) else {}) | own
     return function(*args, **{name: given[name] for name in names if name in given})
 
 

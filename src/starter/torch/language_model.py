@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, pad
 from starter.shapes import check_logits, check_tokens
 from starter.torch import probes
 from starter.torch.hf_export import export_hf
-from trainkeel.backends.torch import LossTask, autocast, prepare
+from trainkeel.backends.torch import LossTask, autocast, in_mode, prepare
 from trainkeel.data import Batch
 from trainkeel.engine import LiveRun
 from trainkeel.stats import Accuracy, Loss, Mean, Stats, Work
@@ -60,7 +60,7 @@ class LanguageModel(LossTask):
         """For the token after `position` in each row. Every rank must call it, with the same."""
         model = state["model"]
         rows = torch.as_tensor(tokens, device=next(model.parameters()).device)
-        with probes.in_mode(model, False), torch.no_grad(), autocast(self.setup):
+        with in_mode(model, False), torch.no_grad(), autocast(self.setup):
             return probes.token_logits(model, rows)[:, position].float().cpu().numpy()
 
     def on_finish(self, run: LiveRun) -> None:

@@ -38,7 +38,7 @@ def dtype_named(name: str) -> np.dtype:
 
 def widen(array: np.ndarray) -> np.ndarray:
     whole = array.dtype.kind in "biu" and (array.dtype != np.uint64 or (array < 2**63).all())
-    return array.astype(np.int64 if whole else np.complex128 if np.iscomplexobj(array) else float)
+    return array.astype(np.int64 if whole else complex if array.dtype.kind == "c" else float)
 
 
 def at_least_32_bits(array: Any) -> Any:
@@ -48,14 +48,16 @@ def at_least_32_bits(array: Any) -> Any:
     return array.float() if hasattr(array, "detach") else array.astype(np.float32)
 
 
-def zero_where(condition: Any, array: Any) -> Any:
-    if "float" not in str(array.dtype):  # no other type has NaN
-        return array
+def zero_unweighted(array: Any, weights: Any) -> Any:
+    """Returns `array` with 0 wherever the weight is 0, since 0 times NaN is NaN."""
     if hasattr(array, "detach"):
-        is_tensor = hasattr(condition, "detach")
-        return array.masked_fill(condition if is_tensor else array.new_tensor(condition) > 0, 0)
-    on_device = array if isinstance(condition, np.ndarray | np.generic) else condition
-    return on_device.__array_namespace__().where(condition, 0, array)
+        weights = weights if hasattr(weights, "detach") else array.new_tensor(weights != 0)
+        # `weights == 0` would convert the 0 to a tensor, which a small model's step feels.
+        return array.masked_fill(weights.logical_not(), 0) if array.is_floating_point() else array
+    if "float" not in str(array.dtype):
+        return array
+    on_device = array if isinstance(weights, np.ndarray | np.generic) else weights
+    return on_device.__array_namespace__().where(weights == 0, 0, array)
 
 
 def like(example: Any, array: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ Children = Callable[[Any], Mapping[Any, Any] | None]  # a branch's by key, or No
 
 
 def children(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the first is far quicker to check
         return value
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 

@@ -109,8 +109,13 @@ def summaries(stats: Stats) -> dict[str, Summary]:
 
 
 def non_finite_losses(stats: Stats) -> list[str]:
-    losses = {k: s for k, s in stats.items() if k == "loss" or isinstance(s, Loss)}
-    return [k for k, s in losses.items() if not all(np.isfinite(v).all() for v in vars(s).values())]
+    losses = [name for name, stat in stats.items() if name == "loss" or isinstance(stat, Loss)]
+    return [name for name in losses if not all(map(_is_finite, vars(stats[name]).values()))]
+
+
+def _is_finite(value: Any) -> Any:
+    finite = np.isfinite(value)
+    return finite.all() if finite.ndim else finite  # `all` takes most of the time for a scalar
 
 
 def pack(stats: Stats) -> dict[str, Any]:

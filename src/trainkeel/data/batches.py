@@ -7,6 +7,7 @@ masked to one number of rows.
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ class Layout:
     multiple: int = 1  # a rank's rows must divide by this: its devices times the microbatches
     microbatches: int = 1
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return -(-self.batch_size // (self.ranks * self.multiple)) * self.multiple
 
@@ -197,8 +198,10 @@ def _read_items(
         else:
             rows = np.subtract(positions, batch.start)
             indices = order.indices(batch.start, batch.stop)[rows].tolist()
-        seeds = ((seed, p // order.length, i) for p, i in zip(positions, indices, strict=True))
-        return Request(indices, list(seeds) if needs_seeds else None, real, batch.stop)
+        if not needs_seeds:
+            return Request(indices, None, real, batch.stop)
+        seeds = [(seed, p // order.length, i) for p, i in zip(positions, indices, strict=True)]
+        return Request(indices, seeds, real, batch.stop)
 
     if isinstance(source, Wrapper) and hasattr(source, "read_in_workers"):
         results = source.read_in_workers(map(request, ranges))

@@ -29,8 +29,11 @@ class Traits(NamedTuple):
     buckets: Sequence[int] | None = None
 
 
+_NO_TRAITS = Traits()
+
+
 def traits_of(source: Any) -> Traits:
-    return getattr(source, "probed_traits", None) or Traits()
+    return getattr(source, "probed_traits", None) or _NO_TRAITS
 
 
 class Request(NamedTuple):

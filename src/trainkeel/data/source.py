@@ -136,7 +136,11 @@ class ArraySource:
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         rows = np.asarray(indices)
-        return {name: array[rows] for name, array in self.arrays.items()}
+        # `take` is twice as fast as indexing, but would first copy an array that isn't contiguous.
+        return {
+            name: array.take(rows, 0) if _is_plain(array) else array[rows]
+            for name, array in self.arrays.items()
+        }
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:
@@ -147,3 +151,7 @@ class ArraySource:
                 digest.update(array.data if is_plain else array.tobytes())
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
+
+
+def _is_plain(array: Any) -> bool:
+    return type(array) is np.ndarray and array.flags.c_contiguous and array.flags.aligned

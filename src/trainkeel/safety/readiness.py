@@ -70,20 +70,17 @@ class Prefetch(Generic[T]):
             self._waiting, self._end = [], StopIteration()
             self._changed.notify_all()
 
-    def _wait_for_room(self, room: int) -> bool:
-        """Returns False once it is closed."""
-
-        def has_room() -> bool:
-            return self._wanted if self.on_demand else len(self._waiting) < room
-
-        with self._changed:
-            self._changed.wait_for(lambda: self._end or has_room())
-            return not self._end
+    def _wait_for_room(self, room: int) -> None:
+        """The caller holds the lock. Closing ends the wait too."""
+        while not (self._end or (self._wanted if self.on_demand else len(self._waiting) < room)):
+            self._changed.wait()
 
     def _fill(self, items: Iterable[T], capacity: Callable[[T], int]) -> None:
         try:
-            iterator, room = iter(items), 1
-            while self._wait_for_room(room):
+            iterator = iter(items)
+            with self._changed:
+                self._wait_for_room(1)
+            while not self._end:
                 began = time.monotonic()
                 item = next(iterator)
                 self.busy_seconds += time.monotonic() - began
@@ -93,6 +90,7 @@ class Prefetch(Generic[T]):
                         self._waiting.append(item)
                     self._wanted = False
                     self._changed.notify_all()
+                    self._wait_for_room(room)
         except BaseException as end:  # StopIteration too
             with self._changed:
                 self._end = self._end or end
@@ -216,7 +214,9 @@ class DataReadiness(NoReadiness):
         fill: bool = False,
     ) -> tuple[int, str]:
         """Returns how many batches every rank holds, and if that is 0, which ranks are slow."""
-        if held:
+        if held and peers.size == 1:
+            mine = Status(len(held))
+        elif held:
             signature = _signature(held[0])
             ready = next((i for i, b in enumerate(held) if _signature(b) != signature), len(held))
             mine = Status(ready, signature)

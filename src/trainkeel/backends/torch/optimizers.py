@@ -21,6 +21,7 @@ from trainkeel.task import LrScale
 _PART, KIND = "part", "optimizer"  # its optimizer's place in a Combined, and that one's class
 _OWN, _USED = "unscaled_lr", "used_lr"  # the first is there only during a step
 ParamGroups = list[dict[str, Any]]
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a CPU converts a number for each tensor
 
 
 class AdamW(torch.optim.AdamW):
@@ -34,7 +35,6 @@ class AdamW(torch.optim.AdamW):
         self._has_hooks = True
         return super().register_step_post_hook(hook)
 
-    @torch.no_grad()
     def quick_step(self) -> None:
         """`step`, without the wrappers and checks that a small model's update would feel."""
         if self._has_hooks or "step" in self.__dict__:  # a scheduler wraps it, to see that it ran
@@ -54,19 +54,20 @@ class AdamW(torch.optim.AdamW):
         for (index, _, _), rows in work.items():
             group, (*tensors, steps) = self.param_groups[index], zip(*rows, strict=True)
             # These two are all that `step` comes to. The tests compare the results bit for bit.
-            torch._foreach_add_(steps, 1)
-            torch._fused_adamw_(
-                *tensors,
-                [],
-                steps,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+            with torch.set_grad_enabled(False):
+                torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
+                torch._fused_adamw_(
+                    *tensors,
+                    [],
+                    steps,
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
 
 
 def adamw(
