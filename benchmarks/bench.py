@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks import datasets
-from benchmarks.launch import launch
+from benchmarks.launch import launch, take_turns
 from benchmarks.trace import Trace
 from benchmarks.workloads import FOREVER, LR, WEIGHT_DECAY, WORKLOADS
 from trainkeel.config.compose import quote
 
 T = TypeVar("T")
+Traces = dict[str, list[Trace]]
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Bench:
         if warm:
             env["JAX_COMPILATION_CACHE_DIR"] = str(self.scratch / "compiled")
             env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+            env["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "inductor")
         offline = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
         folder = str(self.new_folder())  # a killed process leaves its temporary files behind
         return env | offline | {"TRAINKEEL_CACHE": folder, "TMPDIR": folder}
@@ -106,6 +108,22 @@ class Bench:
 
     def run_steadily(self, args: list[str], warm: bool = False, kind: str = "train") -> Trace:
         return launch(args, self.env(warm), partial(self.enough, kind=kind))
+
+    def race(self, commands: dict[str, Callable[[], list[str]]], warm: bool) -> Traces:
+        """On a CPU they take short turns, since a machine's speed can drift within seconds."""
+
+        def alone(name: str) -> Trace:
+            return self.run_steadily(commands[name](), warm)
+
+        if self.gpus:  # a GPU would go on with a paused process's queue, and hold its memory
+            return self.interleave({name: partial(alone, name) for name in commands})
+        traces = defaultdict(list)
+        for pair in range(self.pairs):
+            names = list(reversed(commands) if pair % 2 else commands)
+            found = take_turns([(commands[name](), self.env(warm)) for name in names], self.enough)
+            for name, trace in zip(names, found, strict=True):
+                traces[name].append(trace)
+        return traces
 
     def interleave(self, contenders: dict[str, Callable[[], T]]) -> dict[str, list[T]]:
         """Each in turn, and in reverse every other time, so that drift favours none."""

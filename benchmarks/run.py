@@ -48,6 +48,8 @@ TABLE = {
     "held-torch": partial(gpu.held, "torch"),
     "gpt2-torch": partial(gpu.gpt2, "torch"),
     "gpt2-jax": partial(gpu.gpt2, "jax"),
+    "exact-torch": partial(gpu.exact, "torch"),
+    "exact-jax": partial(gpu.exact, "jax"),
     "layers-jax": partial(speed.layers, "jax"),
     "layers-torch": partial(speed.layers, "torch"),
     "evaluator-jax": partial(speed.evaluator, "jax"),
@@ -78,7 +80,7 @@ ON_REQUEST = {
     "growth-torch": partial(growth.measure, "torch"),
     "faults-kauldron": partial(faults.measure, "kauldron"),
 }
-NEED_NO_DATA = "remat", "fsdp", "faults", "loading", "packing", "held", "gpt2", "save"
+NEED_NO_DATA = "remat", "fsdp", "faults", "loading", "packing", "held", "gpt2", "exact", "save"
 PACKAGES = "jax", "flax", "orbax-checkpoint", "torch", "lightning", "kauldron", "grain", "numpy"
 
 

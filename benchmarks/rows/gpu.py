@@ -2,28 +2,34 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Traces
 from benchmarks.results import Result
 from benchmarks.rows.large_state import time_lost
-from benchmarks.rows.speed import Traces, compare, race
+from benchmarks.rows.speed import compare, race
 
 
 def gpt2(backend: str, bench: Bench) -> Iterator[Result]:
     model = "gpt2" if bench.gpus else "gpt2-tiny"
-    title, variants = f"{_named(model)}, {backend}", {"exact": ["train.deterministic=true"]}
-    traces = race(bench, backend, model, {"tuned": [f"gpt2_{backend}"]}, True, variants)
+    title = f"{_named(model)}, {backend}"
+    traces = race(bench, backend, model, {"tuned": [f"gpt2_{backend}"]}, True)
     speed = compare(bench, f"{title}, against a tuned loop", traces, "tuned", 1.0)
     yield speed
     if bench.gpus:
         memory = _gigabytes(traces, "ours"), _gigabytes(traces, "tuned")
         yield Result(f"{title}: peak device memory", "GB", *memory, ("≤", 1.15))
-    exact = {"ours": traces["exact"], "usual": traces["ours"]}
-    yield compare(bench, f"{title}, deterministic against not", exact, "usual", 0.9)
     if backend == "torch":
         bench.torch_peer_rates = speed.peer
     elif bench.torch_peer_rates:
         measure = f"{title}, against torch's tuned loop"
         yield Result(measure, speed.unit, speed.ours, bench.torch_peer_rates, ("≥", 0.9))
+
+
+def exact(backend: str, bench: Bench) -> Iterator[Result]:
+    model = "gpt2" if bench.gpus else "gpt2-tiny"
+    traces = race(bench, backend, model, {}, True, {"exact": ["train.deterministic=true"]})
+    pair = {"ours": traces["exact"], "usual": traces["ours"]}
+    measure = f"{_named(model)}, {backend}, deterministic against not"
+    yield compare(bench, measure, pair, "usual", 0.9)
 
 
 def held(backend: str, bench: Bench) -> Iterator[Result]:

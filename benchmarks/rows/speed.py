@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Traces
 from benchmarks.results import Result
 from benchmarks.trace import Trace, loss_gap
 
-Traces = dict[str, list[Trace]]
 LAYERS_OFF = "metric_writer=plain", "data_readiness=none", "stats=local", "evaluator=standard"
 DEFAULT_CADENCE = ["checkpointer.every=500", "evaluator.every=500"]
 EXAMPLES_FOR_FIVE_SAVES = 5 * 50 * 256  # at the default save_every and batch_size
@@ -98,16 +97,12 @@ def race(
 ) -> Traces:
     """A peer is a module in peers/, and its own arguments. A variant is ours, with overrides."""
     shared = [model, str(bench.data(model)), str(bench.first_weights(backend, model))]
-
-    def ours(*more: str) -> Trace:
-        return bench.run_steadily(bench.ours(backend, model, *overrides, *more), warm)
-
-    contenders: dict[str, Callable[[], Trace]] = {"ours": ours}
+    ours = partial(bench.ours, backend, model, *overrides)  # each call makes a new run folder
+    commands: dict[str, Callable[[], list[str]]] = {"ours": ours}
     for name, (module, *more) in peers.items():
-        args = ["-m", f"benchmarks.peers.{module}", *shared, *more]
-        contenders[name] = partial(bench.run_steadily, args, warm)
-    contenders |= {name: partial(ours, *more) for name, more in (variants or {}).items()}
-    return bench.interleave(contenders)
+        commands[name] = ["-m", f"benchmarks.peers.{module}", *shared, *more].copy
+    commands |= {name: partial(ours, *more) for name, more in (variants or {}).items()}
+    return bench.race(commands, warm)
 
 
 def compare(
