@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 import tomllib
 import zipfile
@@ -72,6 +73,20 @@ def test_the_lowest_versions_that_pyproject_allows(checkout, elsewhere):
     tests = [f"tests/{name}" for name in AT_THE_BOUNDS.split()]
     python = elsewhere.path / "env/bin/python"
     checkout.run(python, "-m", "pytest", "-m", "not exhaustive", *tests, deadline=2000)
+
+
+def test_the_lowest_torch_has_what_we_call_and_trains_on_several_ranks(checkout):
+    project = tomllib.loads(checkout.read("pyproject.toml"))["project"]
+    (lowest,) = [bound.replace(">=", "==") for bound in project["optional-dependencies"]["torch"]]
+    checkout.borrow_packages()
+    try:
+        checkout.run(".venv/bin/pip", "install", "--no-compile", lowest, deadline=1500)
+        version = checkout.run(".venv/bin/python", "tests/project/torch_names.py")
+        assert f"torch {lowest.partition('==')[2]}" in version
+        tests = [f"tests/backends/torch/test_{name}.py" for name in ("ranks", "dcp", "update")]
+        checkout.run(".venv/bin/python", "-m", "pytest", "-m", "not exhaustive", *tests)
+    finally:
+        shutil.rmtree(checkout.path / ".venv")  # CUDA's libraries take gigabytes
 
 
 @pytest.mark.parametrize("keep", ["jax", "torch"])

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainkeel.backends.torch import distributed
+from trainkeel.backends.torch import distributed, sync
 
 LARGE = 4096  # elements
 aten = torch.ops.aten
@@ -29,6 +29,7 @@ def fake_rank(rank, size):
     try:
         yield
     finally:
+        sync.Ranks.gather_order = 0
         distributed._mesh.cache_clear()
         _clear_sharding_prop_cache()  # it holds the meshes too
         dist.destroy_process_group()

@@ -18,9 +18,11 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 from starter.torch.language_model import LanguageModel  # noqa: E402
 from starter.torch.transformer import Transformer  # noqa: E402
 from tests.rigs.fake_ranks import Hollow, fake_rank, finished_work  # noqa: E402
-from trainkeel.backends.torch import optimizers  # noqa: E402
+from trainkeel.backends.torch import Descent, optimizers, prepare  # noqa: E402
+from trainkeel.base.errors import RunError  # noqa: E402
 from trainkeel.data import DataSpec  # noqa: E402
 from trainkeel.schedules import Constant  # noqa: E402
+from trainkeel.stats import Loss  # noqa: E402
 from trainkeel.task import Setup  # noqa: E402
 
 pytestmark = pytest.mark.rigs
@@ -155,6 +157,29 @@ def test_a_sharded_model_compiles_in_bf16_with_one_graph_for_all_blocks():
         for _ in range(2):
             task.train_step(state, batch(), None)
     assert sum("scaled_dot_product_attention" in graph.code for graph in graphs) == 1
+
+
+def test_a_sharded_rank_that_has_no_backward_pass_is_named(monkeypatch):
+    """Rank 1 gets the maximum of its own flags and rank 0's, as from a real all-reduce."""
+    seen = []
+
+    def all_reduce(tensor, *_, **__):
+        if tensor.dtype == torch.long:
+            seen.append(tensor.clone())
+            tensor.copy_(torch.maximum(tensor, seen[0]))
+        return finished_work([tensor])
+
+    def step(rank, finish):
+        setup = Setup(None, None, partial(optimizers.sgd, lr=0.1), Constant(9), sharding="fsdp")
+        with fake_rank(rank, 2):
+            descent = Descent(model := prepare(nn.Linear(2, 2), setup), setup)
+            descent.step(lambda _: {"loss": Loss(finish(model(torch.ones(2))), 1)}, {})
+
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    step(0, torch.sum)
+    step(1, torch.sum)
+    with pytest.raises(RunError, match="the loss of some had no gradient"):
+        step(1, lambda _: torch.zeros(()))
 
 
 class TestWhatDdpAloneGetsWrong:

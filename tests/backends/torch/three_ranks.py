@@ -1,8 +1,10 @@
 """Gradients on three ranks, in one launch: against one process's, and a plain FSDP2 loop's."""
 
 import copy
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,8 +13,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tests.rigs.fake_ranks import Hollow
 from tests.updates.torch_drawn import make_runtime
 from trainkeel.backends.torch import Descent, grad_allreduce, prepare, sync
+from trainkeel.backends.torch.dcp import DcpStore
 from trainkeel.backends.torch.distributed import mesh_for
 from trainkeel.cluster.placement import find_placement
 from trainkeel.schedules import Constant
@@ -227,10 +231,21 @@ def check_bf16_against_a_plain_fsdp_loop():
             assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
 
 
+def check_that_a_save_calls_no_collective():
+    """Its thread's would come between training's, at another place on each rank."""
+    state = {"model": prepare(Twice(), setup(sharding="fsdp"))}
+    with tempfile.TemporaryDirectory() as folder, Hollow() as rig:
+        DcpStore().save(state, Path(folder))()
+        assert not rig.collectives and any(Path(folder).iterdir())
+        dist.all_reduce(torch.zeros(1))
+        assert len(rig.collectives) == 1
+
+
 def main():
     runtime = make_runtime(find_placement())
     check_against_one_process("a block that runs twice", Twice, sharding="fsdp")
     check_bf16_against_a_plain_fsdp_loop()
+    check_that_a_save_calls_no_collective()
     for grad_allreduce.SMALL_BYTES in (2**20, 0):  # without DDP, and with it
         grad_allreduce.LEAST_MIB = 0
         for name, run in RUNS.items():

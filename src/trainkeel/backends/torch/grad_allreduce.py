@@ -163,8 +163,9 @@ def _all_reduce_after_backward(params: list[torch.Tensor], *more: torch.Tensor) 
     highest, negated_lowest, *agreed = flags.tolist()
     if highest != -negated_lowest:
         raise RunError(
-            "ranks ran different members of a ModuleList or ModuleDict, and FSDP gathers each "
-            "on all ranks at once. Run the same on all, or use cluster.sharding=replicated."
+            "ranks ran different members of a ModuleList or ModuleDict, or the loss of some had no "
+            "gradient, and FSDP gathers each block on all ranks at once. Run the same on all, or "
+            "use cluster.sharding=replicated."
         )
     for param, kind in zip(params, agreed, strict=True):
         if kind == _NONE:

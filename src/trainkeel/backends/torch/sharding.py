@@ -101,7 +101,7 @@ class _Watcher:
 
     def _after_forward(self, _unit: nn.Module, _inputs: Any, output: Any) -> None:
         """Runs while the unit's parameters are still the gathered copies."""
-        sync.Ranks.gather_order = (sync.Ranks.gather_order * 1_000_003 + self._number + 1) % 2**61
+        sync.Ranks.note_gather(self._number + 1)
         for sharded, (module, name) in self._slots.items():
             if (gathered := getattr(module, name)) is sharded:  # a part that was prepared alone
                 continue
@@ -141,6 +141,8 @@ def stepping(model: Any, sharded: list[Any]) -> Iterator[Callable[[bool, bool], 
     unsummed: list[list[bool]] = []  # what was trainable in the passes before the last
 
     def before_backward(is_last: bool, runs: bool) -> None:
+        if runs:  # NCCL wouldn't notice that a rank leaves out the pass's collectives
+            sync.Ranks.note_gather(0)
         if not has_replicas:
             return
         trainable = [runs and param.requires_grad for param in sharded]

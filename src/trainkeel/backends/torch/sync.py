@@ -24,6 +24,10 @@ class Ranks:
     gather_order = 0  # a hash of the order in which FSDP has gathered units since the last update
 
     @classmethod
+    def note_gather(cls, number: int) -> None:
+        cls.gather_order = (cls.gather_order * 1_000_003 + number) % 2**61
+
+    @classmethod
     @contextmanager
     def waiting(cls) -> Iterator[None]:
         began = time.monotonic()
