@@ -36,6 +36,7 @@ train:
   epochs: null # where set, this decides the length
   batch_size: 128 # global, whatever the number of processes or microbatches
   microbatches: 1 # or auto: doubled each time memory runs out
+  slices: null # cut each batch into this many, for the same bits on any number of devices that divides it
   log_every: 50
   precision: fp32 # or bf16, with weights and optimizer state kept in fp32
   clip_norm: null # the largest global norm of the gradient
@@ -43,6 +44,7 @@ train:
   remat: false # recompute each block's activations in the backward pass, to save memory
   data_on_device: false # keep a train set of arrays on the device, and gather batches there
   deterministic: false # exact resume on a GPU needs this, at some cost in speed
+  verify_every: null # make every so many steps twice, to find a faulty device
   monitor: eval/loss # the metric that defines "best"
   monitor_mode: null # min or max; by default, what the metric declares
   patience: null # stop after this many evaluations with no new best

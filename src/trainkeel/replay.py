@@ -24,17 +24,24 @@ def main(args: list[str]) -> int:
     parser.add_argument("--step", type=int, required=True, metavar="N", help="the first is 1")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write every example, as JSON")
     parser.add_argument("--debug", action="store_true", help="stop in pdb just before the step")
+    count = "by default as the run had, or 1 with train.slices"
+    parser.add_argument("--processes", type=int, metavar="N", help=count)
     options = parser.parse_args(args)
     run, step, output = options.run.expanduser().absolute(), options.step, options.output
     if step < 1:
         raise UsageError(f"There is no step {step}. The first is 1.")
+    if options.processes is not None and options.processes < 1:
+        raise UsageError("--processes must be 1 or more.")
     if output:
         check_output(output, "--output ", holds="examples")
     until, result = step_to_check_at(run, step), read_result(run)
     request = {"step": step, "debug": options.debug, "output": output and str(output.absolute())}
     request["failed_here"] = result.get("status") == "failed" and result["step"] == step
     with tempfile.TemporaryDirectory(prefix="trainkeel-replay-") as scratch:
-        return start(replay_job(run, Path(scratch, "run"), step - 1, until, **request))
+        job = replay_job(run, Path(scratch, "run"), step - 1, until, **request)
+        if options.processes or job.config["train"].get("slices"):
+            job.config["cluster"]["processes"] = options.processes or 1
+        return start(job)
 
 
 def replay_job(run: Path, scratch: Path, since: int, until: int, **request: Any) -> Job:

@@ -138,3 +138,4 @@ class Setup:
     is_logged: Callable[[], bool] = lambda: False  # whether this step gets a row; not under jit
     shard_size: int | None = None  # with hybrid sharding, the devices that share one copy
     remat: bool = False
+    slices: int | None = None

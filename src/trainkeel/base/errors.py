@@ -27,6 +27,10 @@ class BadKey(UsageError):
         self.key = key
 
 
+class UnfitStep(UsageError):
+    """A setting can't be honoured for this task, which shows only in a step."""
+
+
 class RunError(Exception):
     """A failure that its message explains in full."""
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from trainkeel.base.errors import BAD_INPUT, FAILED, UsageError, causes, describe
+from trainkeel.base.errors import BAD_INPUT, FAILED, UnfitStep, UsageError, causes, describe
 from trainkeel.cluster.activity import Activity
 from trainkeel.cluster.peers import CollectiveError
 
@@ -52,7 +52,7 @@ class Failure:
         if isinstance(error, CollectiveError):
             rank, phase = (*error.ranks, rank)[0], error.phase or phase
         usage = next((cause for cause in causes(error) if isinstance(cause, UsageError)), None)
-        if usage and phase == "start-up":
+        if usage and (phase == "start-up" or isinstance(usage, UnfitStep)):
             return cls(rank, phase, str(usage), exit_code=BAD_INPUT)
         if out_of_memory := is_oom_error(error):
             message = f"out of memory ({message.splitlines()[0][:300]}). {_advice(phase)}"

@@ -17,6 +17,19 @@ from trainkeel.stats import LatestValue, Loss, Stat, Stats, Summary
 Piece = tuple[tuple[int, ...], np.ndarray]  # where a shard starts, and its values
 
 
+class BySlice(list[Any]):
+    """A rank's stats of some slices. All ranks' are merged in the order of their `numbers`."""
+
+    def __init__(self, parts: dict[int, Any]) -> None:
+        super().__init__(parts.values())
+        self.numbers = list(parts)
+
+
+@dataclass
+class _Apart(Stat):
+    slices: list[Any]  # each is a number and a packed stat
+
+
 def fetch(value: Any, peers: Peers, label: str, share: bool = True) -> np.ndarray:
     """Returns any array whole, with no device collective. If it spans ranks, all must call this.
 
@@ -79,15 +92,15 @@ def gather(steps: Sequence[Stats], peers: Peers, share: bool = True) -> list[Sta
     Steps stay apart so that callers add them in step order: the rounding then doesn't depend on
     where a checkpoint fell. Without `share`, only rank 0's result is over all ranks.
     """
-    shares = [_share(stats, peers) for stats in steps]
+    shares = [own_share(stats, peers) for stats in steps]
     if peers.size == 1:
-        return shares
+        return [_in_order(own) for own in shares]
 
     def combine(left: list, right: list) -> list:
         return [pack(merge(unpack(a), unpack(b))) for a, b in zip(left, right, strict=True)]
 
     merged = peers.fold("stats", [pack(own) for own in shares], combine, share=share)
-    return [unpack(step) for step in merged]
+    return [_in_order(unpack(step)) for step in merged]
 
 
 def report(stats: Stats) -> dict[str, Any]:
@@ -127,8 +140,9 @@ def unpack(packed: dict[str, Any]) -> Stats:
     return {name: _stat_class(kind)(**fields) for name, (kind, fields) in packed.items()}
 
 
-def _share(stats: Stats, peers: Peers) -> Stats:
-    share = {}
+def own_share(stats: Stats, peers: Peers) -> Stats:
+    """Returns what this rank adds to a step's stats, on the host."""
+    share: Stats = {}
     for name, value in stats.items():
         parts = value if isinstance(value, list) else [value]
         if isinstance(parts[0], Summary):
@@ -138,12 +152,25 @@ def _share(stats: Stats, peers: Peers) -> Stats:
                 f"the step returned a {type(parts[0]).__name__} for {name!r}. "
                 "Wrap it in a class from trainkeel.stats, such as Mean(total, weight)."
             )
-        merged = _merge(parts, partial(fetch, peers=peers, label=name))
+        read = partial(fetch, peers=peers, label=name)
+        if isinstance(value, BySlice):
+            apart = zip(value.numbers, parts, strict=True)
+            share[name] = _Apart([[n, pack({name: part.on_host(read)})] for n, part in apart])
+            continue
+        merged = _merge(parts, read)
         # A value that spans ranks is already global, so only one rank may count it.
         is_global = any(map(spans_ranks, vars(parts[0]).values()))
         if peers.rank == 0 if is_global else peers.data.counted:
             share[name] = merged
     return share
+
+
+def _in_order(stats: Stats) -> Stats:
+    for name, stat in stats.items():
+        if isinstance(stat, _Apart):
+            parts = sorted(stat.slices, key=lambda pair: pair[0])
+            stats[name] = reduce(_merge_two, (unpack(part)[name] for _, part in parts))
+    return stats
 
 
 @cache

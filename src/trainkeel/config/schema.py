@@ -125,6 +125,8 @@ class Train(Closed):
     epochs: Annotated[Positive | None, TRAINING]
     batch_size: Annotated[Count, TRAINING]
     microbatches: Annotated[Count | Literal["auto"], FREE | TRAINING]
+    slices: Annotated[Count | None, SCORED] = None
+    verify_every: Annotated[Count | None, FREE | TRAINING] = None
     log_every: Annotated[Count, FREE | TRAINING]
     precision: Annotated[Literal["fp32", "bf16"], SCORED]
     clip_norm: Annotated[Positive | None, TRAINING]

@@ -57,6 +57,7 @@ class Layout:
     ranks: int = 1
     multiple: int = 1  # a rank's rows must divide by this: its devices times the microbatches
     microbatches: int = 1
+    sliced: bool = False  # whether even the padding must be the same for any number of ranks
 
     @cached_property
     def rows(self) -> int:
@@ -94,8 +95,12 @@ class Batcher:
         """Returns the positions to read, and how many of this rank's rows are real."""
         first, last = self._layout.share(start, stop)
         # A rank with no share still needs one example, as the pattern for its padding.
-        chosen, rows = range(first, last) or range(start, start + 1), self._layout.rows
+        chosen: Sequence[int] = range(first, last) or range(start, start + 1)
+        rows = self._layout.rows
         if not self._collates:
+            if self._layout.sliced and last - first < rows:
+                own = range(self._layout.rank * rows, (self._layout.rank + 1) * rows)
+                chosen = [start + row % (stop - start) for row in own]
             return chosen, last - first
         if self._global:
             chosen, rows = range(start, stop), rows * self._layout.ranks
@@ -110,7 +115,8 @@ class Batcher:
         if not self._collates:
             check_labels(batch, indices, self._num_classes)
             index = np.resize(index, layout.rows) if real < layout.rows else index
-            return Item(layout.pad(batch, real), position, texts, index=index)
+            batch = layout.masked(batch, real) if layout.sliced else layout.pad(batch, real)
+            return Item(batch, position, texts, index=index)
 
         def has_rows(name: str, array: Any) -> bool:
             rowless = name in self._traits.padding.rowless or not isinstance(array, np.ndarray)

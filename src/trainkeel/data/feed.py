@@ -81,7 +81,7 @@ class TrainFeed:
         if layout.microbatches > 1 and (rowless := traits_of(data.train).padding.rowless):
             raise UsageError(
                 f"collate gives {min(rowless)} with no row for each example, so the batch can't "
-                "be cut into microbatches. Set train.microbatches=1."
+                "be cut into parts. Set train.microbatches=1, and train.slices=null."
             )
         self.position: Any  # the loop sets it to each item's as it uses that item
         if stream:

@@ -37,6 +37,10 @@ DIVISION = (
     "An example's result depends on its rank or its neighbours. Check that every stat in eval_step "
     "is weighted by batch['mask'], and uses no random numbers and no mean over the batch."
 )
+BY_RANK = (
+    "Despite train.slices, something depends on the number of ranks. Look for a hook or a step "
+    "that sums over shards, calls a collective itself, or reads its rank."
+)
 ROUNDING = {"fp32": 1e-4, "bf16": 2e-2}  # relative, for a batch that is divided in another way
 
 
@@ -61,6 +65,10 @@ def check_attempt(run: Run, reference: Run, from_step: int) -> None:
             raise Failed(f"step {step}: in the {when} state, {what}", cause)
         resumed = f", after resuming from {from_step}" if from_step else ""
         raise Failed(f"step {step}{resumed}: {what}, from the same batch", cause)
+    check_curves(run, reference, cause)
+
+
+def check_curves(run: Run, reference: Run, cause: str) -> None:
     if found := compare.first_in_curves(*(compare.read_curves(r.path) for r in (run, reference))):
         cause = EVALUATION if found.what.startswith("eval/") else cause
         raise Failed(f"step {found.step}: {found.what}", cause)

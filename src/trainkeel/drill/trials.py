@@ -43,7 +43,7 @@ COUPLED = (
 )
 _DIVIDED_DATA = re.compile(
     "can't be divided anew|divides its data by process|has its own stream|ranks' streams"
-    "|stream is empty on rank"
+    "|stream is empty on rank|doesn't divide train.slices"
 )
 
 
@@ -207,19 +207,27 @@ def _shareable(runs: Runs, plan: Plan) -> Plan:
     return replace(plan, on_cpu=first.get("device", "cpu") != "cpu", data_on_host=held)
 
 
+def _another_count(plan: Plan) -> int:
+    """Returns the next lower number of processes that the config allows, or else a higher one."""
+    slices = plan.job.config["train"].get("slices")
+    counts = [n for n in range(1, (slices or plan.processes + 1) + 1) if (slices or n) % n == 0]
+    fewer = [count for count in counts if count < plan.processes]
+    return fewer[-1] if fewer else [*counts, 2][1]
+
+
 def _freeze_rank(runs: Runs, plan: Plan) -> str:
     if plan.processes == 1:
-        plan = replace(_shareable(runs, plan), processes=2)
+        plan = replace(_shareable(runs, plan), processes=_another_count(plan))
         try:
             runs.reference(plan)
         except UsageError as error:
-            raise _refusal(f"in 2 processes: {error}") from None
+            raise _refusal(f"in {plan.processes} processes: {error}") from None
     [verdict] = _plant_faults(runs, plan, ["frozen"])
     return verdict.detail
 
 
 def _refusal(message: str) -> Exception:
-    """Data that the ranks divide may rule out another process count. Nothing else should."""
+    """Slices, or data that the ranks divide, may rule out a process count. Nothing else should."""
     if _DIVIDED_DATA.search(message):
         return Skipped(message)
     what, _, cause = message.partition("\n")  # as when the witness sees other examples
@@ -230,7 +238,7 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     """Stops with an evaluation owed, so that the other count evaluates the very same weights."""
     plan = _shareable(runs, plan)
     reference, run = runs.reference(plan), runs.new("processes", plan)
-    other = plan.processes - 1 or 2
+    other = _another_count(plan)
     fault = Fault("SIGTERM", "evaluation" if reference.evaluated() else "step", 1)
     run.train(fault).expect(PREEMPTED)
     compare.check_attempt(run, reference, from_step=0)
@@ -242,6 +250,11 @@ def _other_count(runs: Runs, plan: Plan) -> str:
     attempt.expect(FINISHED)
     if not step or run.from_step() != step:
         raise Failed(f"it started from step {run.from_step()}, not {step}", attempt.last_output())
+    if plan.job.config["train"].get("slices"):
+        compare.check_curves(run, reference, compare.BY_RANK)
+        compare.check_end(run, reference)
+        run.discard()
+        return f"went from {plan.processes} to {other} at step {step}: the same bits to the end"
     compare.check_same_examples(run, reference)
     compare.check_same_evaluation(run, reference, step)
     run.discard()

@@ -18,8 +18,8 @@ from trainkeel.data.feed import EvalFeed
 from trainkeel.engine.progress import Progress
 from trainkeel.engine.runtime import EvalStep, Runtime
 from trainkeel.run.weights import digest_weights
-from trainkeel.safety.evaluator import Evaluator
-from trainkeel.stats import Predictions, Stats, Summary
+from trainkeel.safety.evaluator import Evaluator, is_column
+from trainkeel.stats import Stats, Summary
 from trainkeel.task import State
 
 
@@ -114,7 +114,7 @@ class Evaluation:
     def step_on(self, eval_step: EvalStep, step: int, name: str, item: Item, number: int) -> Stats:
         """Evaluates batch `number` of a set, with random numbers that no other batch has."""
         labels = "evaluation", step, name, number
-        seed_for_step(self.config.seed, *labels, self.runtime.peers.data.rank)
+        seed_for_step(self.config.seed, *labels, self.runtime.rng_rank)
         return eval_step(item.batch, item.index, step, (name, number))
 
     def monitor_mode(self, better: dict[str, str | None]) -> str:
@@ -137,7 +137,7 @@ class Evaluation:
             stats["task_examples"] = stats.pop("examples")
         if self.config.evaluator.predictions:
             return stats
-        return {name: stat for name, stat in stats.items() if not isinstance(stat, Predictions)}
+        return {name: stat for name, stat in stats.items() if not is_column(stat)}
 
 
 def key_prefix(set_name: str, variant: str = "") -> str:

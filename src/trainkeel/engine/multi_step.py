@@ -47,8 +47,10 @@ class MultiStepTrainer(Trainer):
         ]
         periods += [config.evaluator.every if self.evaluation else None]
         periods += [getattr(hook.object, "every", 1) for hook in self._stepping]
-        before_skips = (max(step - done - 1, 1) for step in self.skip_steps if step > done)
-        return min([*(every - done % every for every in periods if every), *before_skips])
+        before_single = [max(step - done - 1, 1) for step in self.skip_steps if step > done]
+        if every := config.train.verify_every:  # such a step is made alone
+            before_single += [max(every - done % every - 1, 1)]
+        return min([*(every - done % every for every in periods if every), *before_single])
 
     def _update(self, item: Item, step: int) -> tuple[State, Any]:
         return self._train_steps(self.state, item.batch["rows"], step)

@@ -31,7 +31,7 @@ from trainkeel.safety.evaluator import EvalContext
 from trainkeel.safety.metric_writer import PlainMetricWriter
 from trainkeel.safety.readiness import NoReadiness
 from trainkeel.schedules import Schedule
-from trainkeel.task import Setup, Task, check_arguments
+from trainkeel.task import Setup, Task, check_arguments, named_arguments
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,25 @@ class Parts:
     def __init__(self, session: Session) -> None:
         self.session, self.config = session, session.config
         self.runtime, self.peers = session.runtime, session.peers
+        if self.config.train.slices and not self.runtime.slices:
+            raise UsageError("This backend has no train.slices. Set it to null.")
 
     def data(self, derived: dict[str, Any] | None = None, previous: Any = None) -> Data:
         """What a run has derived from its data comes as `previous` if it is to train on."""
         node = self.config.data.model_dump(by_alias=True, exclude_unset=True)
         on_failure, seed = self.session.on_failure, self.config.seed
         offered = {"previous": previous, "final_sets": list(self.config.evaluator.final_sets)}
-        data = open_data(
-            node, derived, self.peers, on_failure, seed, self.runtime.global_batches, **offered
-        )
+        # A slice must be padded to the same length, whichever rank has it.
+        as_one = self.runtime.global_batches or bool(self.runtime.slices)
+        data = open_data(node, derived, self.peers, on_failure, seed, as_one, **offered)
         if data.train is None:
             raise UsageError("The data has no train set. Check what data._target_ returns.")
         if any(isinstance(source, Stream) and source.divided for source in data.sets.values()):
+            if self.runtime.slices:
+                raise UsageError(
+                    "The ranks divide a stream among themselves, so with train.slices a batch "
+                    "would depend on their number. Give every rank the same stream."
+                )
             self.readiness().require_agreement()
         return data
 
@@ -112,6 +119,7 @@ class Parts:
             is_logged=lambda: now.step % config.train.log_every == 0 or now.step == steps,
             shard_size=config.cluster.shard_size,
             remat=config.train.remat,
+            slices=config.train.slices,
         )
 
     def _model(self, spec: DataSpec) -> Callable[..., Any]:
@@ -144,6 +152,15 @@ class Parts:
                 "This task declares coupled_rows, so microbatches would change its loss. "
                 "Set train.microbatches=1, and lower train.batch_size if memory is short."
             )
+        if getattr(task, "coupled_rows", False) and (setup.slices or 1) > 1:
+            raise UsageError(
+                "This task declares coupled_rows, so slices would change its loss. "
+                "Set train.slices=null."
+            )
+        if setup.slices and "index" in named_arguments(task.train_step, 2):
+            raise UsageError(
+                "With train.slices, name index in the loss function, not in train_step."
+            )
         return task
 
     def readiness(self) -> NoReadiness:
@@ -151,9 +168,10 @@ class Parts:
         return build("data_readiness", node, peers=self.peers, stop=self.session.stop)
 
     def feed(self, data: Data, position: Any, microbatches: int) -> TrainFeed:
-        peers, multiple = self.peers, self.runtime.devices * microbatches
+        peers, slices = self.peers, self.runtime.slices
+        division = peers.data.rank, peers.data.size, self.runtime.parts * microbatches
         layout = Layout(
-            self.config.train.batch_size, peers.data.rank, peers.data.size, multiple, microbatches
+            self.config.train.batch_size, *division, slices or microbatches, bool(slices)
         )
         kind = ResidentFeed if self.config.train.data_on_device else TrainFeed
         return kind(data, layout, self.config.seed, peers, position, self.config.train.epochs)
@@ -188,12 +206,14 @@ class Parts:
             config.evaluator.model_dump(by_alias=True, exclude=ours, exclude_none=True),
             peers=self.peers,
             folder=session.path / "evals",
-            devices=self.runtime.devices,
+            devices=self.runtime.parts,
             readiness=self.readiness(),
             surroundings=replace(
                 self.eval_context(num_classes), class_names=data.class_names, label_offset=offset
             ),
         )
+        if self.runtime.slices:
+            evaluator.layout = replace(evaluator.layout, sliced=True)
         key = identity(session.job.config)
         whole = Evaluation(config, self.runtime, session.activity, evaluator, data.eval_sets, key)
         return whole.for_training() if session.job.kind == "train" else whole

@@ -41,6 +41,7 @@ class Records:
         if self._attempt:
             kept = exports.retire_for_start(self._folder.path, self._folder.result, progress.step)
             fields = {"checkpoint": progress.step or None, "planned_steps": planned_steps}
+            self._folder.result.pop("trusted_step", None)  # later checkpoints have been set aside
             self.note_progress(progress, exports=kept, **fields)
         self.note_time(from_step=progress.step)
 
@@ -48,6 +49,13 @@ class Records:
         if self._attempt:
             self._attempt.checkpoints.append(step)
             self._folder.update(checkpoint=step, step=max(step, self._folder.result["step"]))
+
+    def note_untrusted(self, after: int, checkpoint: int) -> None:
+        """The remote may keep later checkpoints, which the next attempt then sets aside."""
+        if self._attempt:
+            self._folder.update(trusted_step=after, checkpoint=checkpoint or None)
+        if self._mirror:
+            self._mirror.finish("failed")
 
     def note_progress(self, progress: Progress, **fields: Any) -> None:
         if not self._attempt:

@@ -39,7 +39,9 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluate
                 "Use a new run.dir, with run.init_from to keep the weights."
             )
         return Start()
-    step, damaged = checkpoints.latest_valid()
+    if (trusted := result.get("trusted_step")) is not None and (committed or 0) > trusted:
+        committed = None  # train.verify_every has found a faulty device since
+    step, damaged = checkpoints.latest_valid(trusted)
     if step is not None:
         if committed and committed > step and committed not in damaged:
             log.warning(f"Checkpoint {committed} was committed, but it or its manifest has gone.")
@@ -56,6 +58,8 @@ def find_start(checkpoints: Checkpoints | None, result: dict[str, Any], evaluate
             f"This run has no whole checkpoint to go on from.{found}\n"
             "Use a new run.dir, with run.init_from to keep the weights."
         )
+    if trusted is not None and not committed:
+        return Start(damaged=damaged)
     if damaged or committed:
         return Start(
             problem=f"no checkpoint of this run is whole: all are damaged or missing.{found}\n"

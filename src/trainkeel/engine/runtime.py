@@ -1,13 +1,15 @@
 """What the loop needs from a framework. Each backend has one subclass."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from trainkeel.base import wire
 from trainkeel.base.errors import UsageError
 from trainkeel.base.probe import Probe
 from trainkeel.cluster.merging import Stacked
@@ -21,6 +23,18 @@ from trainkeel.task import LrScale, State, Task
 
 # From a step on, it makes one step for each line of an array, which indexes the data on the device.
 TrainSteps = Callable[[State, np.ndarray, int], tuple[State, Stats | Stacked]]
+
+
+LAST_STAGE = 2**31
+
+
+class Checksum(NamedTuple):
+    """Of a value that a step has computed."""
+
+    stage: int  # a value depends only on those of earlier stages
+    device: str | None  # None if any of the job's devices may have had a part in it
+    name: str
+    value: Any
 
 
 class EvalStep(Protocol):
@@ -97,6 +111,8 @@ class Runtime(ABC):
     monitor: DeviceMonitor = DeviceMonitor()
     devices: int  # that this rank drives
     device_kind: str
+    device_name = "cpu"  # of this rank's first device
+    slices: int | None = None  # train.slices, if the backend honours it
     compiles: bool
     global_batches = False  # whether all ranks' rows form one array, and each shape is compiled
     logs_latest_step = False  # whether a row has one step's stats, and not the window's
@@ -105,6 +121,16 @@ class Runtime(ABC):
     seconds_waiting_for_ranks = 0.0  # inside steps; the rest of a step is the rank's own work
     # A backend with a loop of its own puts it here, under "train" or "eval". It gets the Session.
     jobs: Mapping[str, Callable[[Any], str]] = {}
+
+    @property
+    def parts(self) -> int:
+        """The number of equal parts into which this rank's rows are divided."""
+        return self.slices // self.peers.size if self.slices else self.devices
+
+    @property
+    def rng_rank(self) -> int:
+        """The rank that random numbers follow from. A slice's follow from its own number."""
+        return 0 if self.slices else self.peers.data.rank
 
     def begin(self, settings: Config) -> None:
         """Forgets any task so far. Going back in time builds several, each under its own config."""
@@ -148,6 +174,18 @@ class Runtime(ABC):
     def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
         """Meanwhile, a step also fills in `probe`. Its result is the same."""
         return nullcontext()
+
+    def snapshot(self, state: State) -> Callable[[State], State]:
+        """Returns a function that takes a step back, once. It gets the state after that step."""
+        kept = copy.deepcopy(state)
+        return lambda _: kept
+
+    def gradient_checksums(self, state: State) -> AbstractContextManager[list[Checksum]]:
+        """Fills a list with those of a step's gradients, from before the devices add them up."""
+        return nullcontext([])
+
+    def state_checksums(self, state: State) -> list[Checksum]:
+        return [Checksum(LAST_STAGE, self.device_name, "state", wire.digest(state))]
 
     def learning_rates(self, state: State) -> dict[str, float] | None:
         """Returns the latest step's rates, keyed "lr" or "lr/NAME", or None for the config's."""

@@ -26,6 +26,7 @@ from trainkeel.engine.progress import Progress
 from trainkeel.engine.records import Exporter, Records
 from trainkeel.engine.resume import starting_state
 from trainkeel.engine.saved_attributes import SavedAttributes
+from trainkeel.engine.verify import Verifier
 from trainkeel.engine.witness import Witness
 from trainkeel.loggers.console import ProgressBar, number
 from trainkeel.run.checkpoints import Checkpoints
@@ -86,6 +87,10 @@ class Trainer:
         if progress.stopped_by not in [hook.identity for hook in self.hooks]:
             progress.stopped_by = None  # the hook that stopped the run has been changed or removed
         self.witness = Witness(self, parts.session.job.config, inputs)
+
+        self._verifier = None
+        if config.train.verify_every:
+            self._verifier = Verifier(self, self._update, parts.session.on_gpu)
 
         self.work = Work()  # in this attempt, as far as the stats have been read
         stats = build("stats", config.stats, peers=peers)
@@ -200,12 +205,13 @@ class Trainer:
         if self._lr_scale != progress.lr_scale:
             self._lr_scale = progress.lr_scale
             self.state = self.runtime.scale_lr(self.state, self._lr_scale)
-        seed_for_step(self.config.seed, step, self.peers.data.rank)
+        seed_for_step(self.config.seed, step, self.runtime.rng_rank)
         if step in self.skip_steps:
             self.flush()  # steps that are held back must be consecutive
             stats = {SKIPPED: Max(1)}
         else:
-            self.state, stats = self._update(item, step)
+            verifier = self._verifier if step % (self.config.train.verify_every or 1) == 0 else None
+            self.state, stats = (verifier.update if verifier else self._update)(item, step)
             self._compiled = True
             self.performance.note_update()
             if self._lr_scale != 1 and not self.runtime.lr_scale.was_read:

@@ -26,6 +26,7 @@ from trainkeel.base.arrays import is_array, to_numpy
 from trainkeel.base.errors import NotFinite, Stopped, UsageError, listed
 from trainkeel.base.rng import drawn_since, rng_states, seed_for_step
 from trainkeel.base.secrecy import scrub
+from trainkeel.cluster import merging
 from trainkeel.cluster.collective import rank_zero_call
 from trainkeel.cluster.peers import CollectiveError
 from trainkeel.config.keys import flatten, has_role, is_under
@@ -45,12 +46,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SAMPLED_BYTES = 2**24  # of the model's smallest arrays, on which the update is measured
+WHOLE_BYTES = 2**20  # the same with train.slices, where shards are gathered through the store
 UPDATE_TOLERANCE = 0.01  # even a CPU's threads may add up a gradient in another order
 LOSS_TOLERANCE = {"fp32": 2e-3, "gpu": 2e-2, "bf16": 5e-2}
 _DATA_KEYS = ("data", "seed", "train.batch_size", "train.overfit")
 # These may change on resume, and then change a step's rounding.
+_SHARDING_KEYS = ("cluster.sharding", "cluster.shard_size")
 _ROUNDING_KEYS = (
-    *("backend", "cluster.sharding", "cluster.shard_size", "train.compile", "train.remat"),
+    *("backend", "train.compile", "train.remat"),
     *("train.deterministic", "train.check_nans", "train.on_non_finite", "train.data_on_device"),
 )
 _ROUNDING_VARIABLES = ("OMP_", "MKL_", "OPENBLAS_", "PJRT_", "XLA_", "ATEN_", "ONEDNN_", "DNNL_")
@@ -214,14 +217,15 @@ class Witness:
         """Makes the step, and describes it."""
         trainer, peers, runtime = self._trainer, self._trainer.peers, self._trainer.runtime
         rows = _digest_rows(item) if peers.data.counted else {}
-        before = _sample(runtime.arrays.parameters(trainer.flush()))
-        seed_for_step(trainer.config.seed, trainer.progress.step + 1, peers.data.rank)
+        before = _sample(runtime.arrays.parameters(trainer.flush()), runtime)
+        seed_for_step(trainer.config.seed, trainer.progress.step + 1, runtime.rng_rank)
         generators = rng_states()
         with trainer.attributes.watching_step() as changed:
             trainer.make_step(item)
         trainer.read_stats()
         weights, loss = runtime.arrays.parameters(trainer.state), trainer.latest_stats.get("loss")
-        squares = [np.square(a - before[k]).sum(dtype=float) for k, a in _sample(weights).items()]
+        after = _sample(weights, runtime)
+        squares = [np.square(array - before[k]).sum(dtype=float) for k, array in after.items()]
         # Only then can the loss be compared with that of a batch which is divided in another way.
         independent = (
             runtime.had_independent_rows
@@ -239,6 +243,7 @@ class Witness:
             "stats": {name: wire.digest(vars(stat)) for name, stat in trainer.latest_stats.items()},
             "loss": np.asarray(loss.compute()).item() if loss and is_scalar else None,
             "update": math.sqrt(sum(squares)),
+            "weights": wire.digest(after) if runtime.slices else None,
             "narrow": any("16" in str(array.dtype) for array in weights.values()),
             "rows_independent": independent,
         }
@@ -263,12 +268,17 @@ def _conditions(
     parts = runtime.peers.size * runtime.devices * microbatches
     rows = -(-train["batch_size"] // parts) * parts
     layout = [rows if runtime.global_batches else parts, microbatches, runtime.device_kind]
+    model, cores = _processor()
+    division = [runtime.peers.size, runtime.devices, cores, [keys.get(k) for k in _SHARDING_KEYS]]
+    if runtime.slices:  # then the number of devices has no bearing on a step
+        layout, division = [runtime.slices, "slices", runtime.device_kind], []
     machine = [
         {key: value for key, value in keys.items() if is_under(key, _ROUNDING_KEYS)},
         {k: v for k, v in os.environ.items() if k.startswith(_ROUNDING_VARIABLES)},
         [getattr(sys.modules.get(name), "__version__", 0) for name in ("numpy", "jax", "torch")],
-        [runtime.peers.size, runtime.devices, layout, _processor()],
+        [layout, division, model],
     ]
+    machines = runtime.peers.fold("the machines", [_digest(machine)], lambda a, b: sorted({*a, *b}))
     return {
         "data": _digest(
             [{k: v for k, v in shaping.items() if is_under(k, _DATA_KEYS)}, sets, train["epochs"]]
@@ -276,7 +286,7 @@ def _conditions(
         "settings": _digest([shaping, sets, steps, train["epochs"], keys.get("train.skip_steps")]),
         "scores": _digest([identity(config), sets, config["evaluator"]["max_examples"]]),
         "layout": layout,
-        "machine": runtime.peers.fold("the machines", _digest(machine), lambda *two: _digest(two)),
+        "machine": _digest(machines),
         "repeats": train["deterministic"] or not on_gpu,
         "precision": "bf16" if train["precision"] == "bf16" else "gpu" if on_gpu else "fp32",
     }
@@ -288,6 +298,12 @@ def _compare(
     """Refuses a difference that nothing explains. Returns one that is accepted, in words."""
     found = _difference(saved, seen) if saved.step else None
     if not (found or mismatch):
+        was, now = ((record.step or {}).get("weights") for record in (saved, seen))
+        if was and now and was != now:
+            return (
+                f"Step {step} rounds differently than it did, despite train.slices. The kind of "
+                "device, the number of threads, a version or a setting isn't as it was."
+            )
         return None
     part, what = found if found and not mismatch else ("data", "the data differs")
     key, settings = ("data.contents", "data") if part == "data" else ("step", "settings")
@@ -328,6 +344,8 @@ def _difference(saved: Record, seen: Record) -> tuple[str, str] | None:
         if not math.isclose(was["update"], now["update"], rel_tol=UPDATE_TOLERANCE):
             norms = f"whose norm was {was['update']:.4g} and is {now['update']:.4g}"
             return "step", f"the step differs, in its update of the weights, {norms}"
+        if was.get("weights") != now["weights"]:
+            return "step", "the step differs, in the last bits of the weights"
     elif "layout" in same or (was["rows_independent"] and now["rows_independent"]):
         kinds = ["bf16"] if was["narrow"] else [each["precision"] for each in conditions]
         limit = max(LOSS_TOLERANCE[kind] for kind in kinds)
@@ -367,15 +385,17 @@ def _join_ranks(left: list[Any], right: list[Any]) -> list[Any]:
     return [rows, left[1] and right[1]]
 
 
-def _sample(weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Copies of this rank's shards of the smallest floating-point arrays."""
-    sample, size = {}, 0
+def _sample(weights: Mapping[str, Any], runtime: Runtime) -> dict[str, np.ndarray]:
+    """Copies the smallest floating-point arrays: whole with slices, and else this rank's shards."""
+    sample, size, most = {}, 0, WHOLE_BYTES if runtime.slices else SAMPLED_BYTES
     for name, array in sorted(weights.items(), key=lambda pair: math.prod(pair[1].shape)):
         if "float" not in str(array.dtype) or getattr(array, "is_sparse", False):
             continue
-        if (size := size + 4 * math.prod(array.shape)) > SAMPLED_BYTES:
+        if (size := size + 4 * math.prod(array.shape)) > most:
             break
-        if hasattr(array, "addressable_data"):
+        if runtime.slices:
+            array = merging.fetch(array, runtime.peers, name)
+        elif hasattr(array, "addressable_data"):
             array = array.addressable_data(0)
         values = to_numpy(array.to_local() if hasattr(array, "to_local") else array)
         sample[name] = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)

@@ -32,8 +32,9 @@ from trainkeel.engine.session import Session
 from trainkeel.jobs.eval_job import check_examples, load_model, read_run
 from trainkeel.loggers.csv import csv_line
 from trainkeel.run.weights import digest_weights
+from trainkeel.safety.evaluator import is_column
 from trainkeel.safety.resumable_pass import one_evaluation
-from trainkeel.stats import Predictions, Stats
+from trainkeel.stats import Stats
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def predict(session: Session) -> str:
             fill = {k: np.full((rows, *spec.shapes[k]), stand_in, spec.dtypes[k]) for k in missing}
             item = item._replace(batch=item.batch | fill)
             stats = sorted(evaluation.step_on(eval_step, step, "input", item, number).items())
-            return {k: v for k, v in stats if isinstance(v, Predictions) and _is_predicted(k)}
+            return {k: v for k, v in stats if is_column(v) and _is_predicted(k)}
 
         item = evaluation.first_item(data.eval)
         trials = merging.gather([step_on(item, 0), step_on(item, 0, 1)], peers)

@@ -239,6 +239,8 @@ def _prepare_environment(config: Config, placement: Placement) -> None:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
         threads = str(max(1, min(allowed, machine // placement.local_size)))
         defaults |= {"OMP_NUM_THREADS": threads, "PJRT_NPROC": threads}
+    if config.train.slices:  # a CPU's rounding depends on its threads
+        defaults |= {"OMP_NUM_THREADS": "1", "PJRT_NPROC": "1"}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 SECONDS_TO_SEARCH = 60.0
 SKIP = "To go on without such steps, add train.on_non_finite=skip."
+SAME_AGAIN = "Made again, the step fails in the same way."
+NOT_AGAIN = "Made again, the step is finite: the fault didn't repeat, so the data isn't the cause."
 LOWER = "Try a lower optimizer.lr or train.clip_norm=1. debug=nans names the operation."
 
 
@@ -64,10 +66,10 @@ def score(trainer: Trainer, item: Item, examples: list[Example]) -> None:
     with runtime.evaluating(trainer.flush()) as eval_step:
         for example, (rank, row) in zip(examples, places, strict=True):
             trainer.activity.enter("evaluation", trainer.activity.long_grace)
-            seed_for_step(trainer.config.seed, "evaluation", peers.data.rank)
+            seed_for_step(trainer.config.seed, "evaluation", runtime.rng_rank)
             batch, index = item.batch, item.index
             if not coupled_rows:  # the others can then be left out, and aren't computed for nothing
-                rows = [row if rank == peers.data.rank else 0] * runtime.devices
+                rows = [row if rank == peers.data.rank else 0] * runtime.parts
                 batch, index = _select_rows((batch, index), rows)
                 row = 0
             counted = (np.arange(len(batch["mask"])) == row) & (rank == peers.data.rank)
@@ -122,17 +124,21 @@ def cause_in(peers: Peers, probe: Probe, examples: list[Example]) -> str | None:
 def raise_with_cause(parts: Parts, failed: Trainer, error: NotFinite) -> NoReturn:
     """All ranks call this, as all get the same error. The trainer can't be used afterwards."""
     activity, phase, step, cause = failed.activity, failed.activity.phase, error.step, LOWER
+    bad_input = None
     try:
         if parts.can_go_back:
             _prepare_search(failed, parts.session.stop)
             replay = Replay(parts.session, failed.path, failed.path / ".searching", step - 1, step)
-            step, cause = _search(replay.start(), step)
+            trainer = replay.start()
+            trainer.checkpoints, bad_input = None, _find_bad_input(trainer, step)
+            step, cause = _search(trainer, step, bad_input, parts.session.on_gpu)
             replay.close()
     except Exception as problem:  # which mustn't hide the error that it was to explain
         log.debug("The search for the cause failed:", exc_info=problem)
         why = "took too long" if isinstance(problem, Stopped) else f"failed ({describe(problem)})"
         command = shlex.join(["trainkeel", "replay", str(failed.path), "--step", str(step)])
-        cause = f"The search for the cause {why}. To look at the step, run: {command}\n{LOWER}"
+        cause = f"The search for the cause {why}, so the step wasn't made again. "
+        cause += f"To look at the step, run: {command}\n{bad_input or LOWER}"
     earlier = f" The first bad step is {step}." if step < error.step else ""
     activity.step = step
     activity.enter(phase)
@@ -151,18 +157,22 @@ def _prepare_search(failed: Trainer, stop: threading.Event) -> None:
     log.info(f"Looking for the cause of a NaN, for at most {SECONDS_TO_SEARCH:.0f} s.")
 
 
-def _search(trainer: Trainer, step: int) -> tuple[int, str]:
+def _find_bad_input(trainer: Trainer, step: int) -> str | None:
+    """A bad input shows with any finite weights, so this is known even if the search is cut short.
+
+    A NaN that leaves the loss finite is one that the model expects, such as a gap.
+    """
+    if not trainer.feed.can_seek:
+        return None
+    item, examples = examples_of(trainer, step)
+    if not _blame_input(examples):
+        return None
+    score(trainer, item, examples)
+    return _blame_input([e for e in examples if e.loss is None or not math.isfinite(e.loss)])
+
+
+def _search(trainer: Trainer, step: int, bad_input: str | None, on_gpu: bool) -> tuple[int, str]:
     """Returns the first bad step and its cause."""
-    trainer.checkpoints = None
-    # A bad input shows with any finite weights, so this needs no step made. A NaN that leaves the
-    # loss finite is one that the model expects, such as a gap.
-    if trainer.feed.can_seek:
-        item, examples = examples_of(trainer, step)
-        if _blame_input(examples):
-            score(trainer, item, examples)
-            bad = [e for e in examples if e.loss is None or not math.isfinite(e.loss)]
-            if cause := _blame_input(bad):
-                return step, cause
     go_to(trainer, step - 2)  # a bad gradient shows only in the next step's loss
     for suspect in range(trainer.progress.step + 1, step + 1):
         trainer.evaluate_if_due()
@@ -174,6 +184,8 @@ def _search(trainer: Trainer, step: int) -> tuple[int, str]:
             trainer.read_stats()
             trainer.check_finite()
         except NotFinite:
-            cause = cause_in(trainer.peers, probe, examples)
-            return suspect, cause or f"No layer shows the cause. {LOWER}"
-    return step, "Made again, the step is finite, so the cause isn't in the data or the state."
+            cause = (suspect == step and bad_input) or cause_in(trainer.peers, probe, examples)
+            return suspect, f"{SAME_AGAIN} {cause or f'No layer shows the cause. {LOWER}'}"
+    if on_gpu and not trainer.config.train.deterministic:
+        return step, f"{NOT_AGAIN} Without train.deterministic, other rounding may be the reason."
+    return step, f"{NOT_AGAIN} Suspect the hardware: train.verify_every names a faulty device."

@@ -255,6 +255,7 @@ def _config_for(segment: Segment, now: dict[str, Any], scratch: Path) -> dict[st
 
     config: dict = paths.after_a_move(segment.config) | {"logger": {}, "cluster": now["cluster"]}
     config["run"] |= {"dir": str(scratch), "remote": None}
+    config["train"] = config["train"] | {"verify_every": None}
     config["run"]["allow_changes"] = now["run"]["allow_changes"]
     if all(each["fingerprint"] for each in segment.sets.values()):  # so other data would show
         config["data"] = tree.map_leaves(follow_move, config["data"])

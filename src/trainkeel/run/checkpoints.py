@@ -65,6 +65,7 @@ class Checkpoints:
         self._stamps: dict[int, Stamp] = {}  # of each holder, when it was known to be whole
         self.owns_local_dir = peers.rank == 0  # the rank that prunes it, and sets checkpoints aside
         self.on_commit: Callable[[int], None] = lambda step: None  # on rank 0, in another thread
+        self.trusted_step = 0  # the last checkpoint up to this step is never pruned
         self.writing = False  # this rank's own files
         self._channel = peers.fork()
         self._saving: Future[None] | None = None
@@ -112,7 +113,7 @@ class Checkpoints:
             return problem or "it now holds other arrays"
         return problem
 
-    def latest_valid(self) -> tuple[int | None, dict[int, str]]:
+    def latest_valid(self, trusted: int | None = None) -> tuple[int | None, dict[int, str]]:
         """Returns the newest step that passes its checksums, and what is wrong with newer ones.
 
         All ranks get the same answer. With a remote, asking downloads the checkpoint, and a
@@ -120,7 +121,8 @@ class Checkpoints:
         """
         damaged: dict[int, str] = {}
         for step in rank_zero_call(self.peers, "listing checkpoints", self.known_steps):
-            if (problem := self.damage(step)) is None:
+            is_suspect = trusted is not None and step > trusted
+            if (problem := "a device was faulty" if is_suspect else self.damage(step)) is None:
                 return step, damaged
             damaged[step] = problem
         return None, damaged
@@ -307,7 +309,8 @@ class Checkpoints:
 
     def _to_keep(self, steps: list[int], pinned: Iterable[int | None], read: Callable) -> set[int]:
         """`read` returns a file of a checkpoint, from the disk or from the remote."""
-        pinned = {*steps[: self.keep], *pinned}
+        trusted = max((step for step in steps if step <= self.trusted_step), default=None)
+        pinned = {*steps[: self.keep], *pinned, trusted}
         kept = [s for s in steps if s in pinned or self._is_milestone(s) or read(s, KEPT)]
         return {*kept, *(h for s in kept for h in frozen.parse(s, read(s, frozen.NAME)).holders)}
 

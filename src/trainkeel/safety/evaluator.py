@@ -156,7 +156,7 @@ class _Pass(ResumablePass):
         self.position = item.position
         stats = self.eval_step(item, self.batches)
         stats |= {"examples": Sum(int(item.batch["mask"].sum()))}
-        if item.texts and any(isinstance(stat, Predictions) for stat in stats.values()):
+        if item.texts and any(map(is_column, stats.values())):
             taken = {"index", "label", "prediction", *stats}
             texts = {f"data.{k}" if k in taken else k: _Texts(v) for k, v in item.texts.items()}
             stats = texts | stats
@@ -167,8 +167,8 @@ class _Pass(ResumablePass):
 
     def merge(self, outputs: list[Stats]) -> None:
         """Predictions go to rank 0 alone, which writes them."""
-        rows = [{k: v for k, v in stats.items() if _is_column(v)} for stats in outputs]
-        others = [{k: v for k, v in stats.items() if not _is_column(v)} for stats in outputs]
+        rows = [{k: v for k, v in stats.items() if is_column(v)} for stats in outputs]
+        others = [{k: v for k, v in stats.items() if not is_column(v)} for stats in outputs]
         for stats in merging.gather(others, self.peers):
             self.stats = merging.merge(self.stats, stats)
         for stats in merging.gather(rows, self.peers, share=False) if any(rows) else ():
@@ -197,8 +197,8 @@ class _Pass(ResumablePass):
         return True
 
 
-def _is_column(stat: Any) -> bool:
-    """A list holds a stat for each microbatch."""
+def is_column(stat: Any) -> bool:
+    """Returns whether it holds predictions. A list has a stat for each slice."""
     return isinstance(stat[0] if isinstance(stat, list) else stat, Predictions)
 
 

@@ -22,6 +22,7 @@ from trainkeel.backends.jax.transforms import (
     rematerialise_blocks,
     report_gradients,
 )
+from trainkeel.backends.slices import refuse_written, slices_of
 from trainkeel.base import probe
 from trainkeel.base.errors import RunError
 from trainkeel.data.source import Batch
@@ -75,7 +76,8 @@ class Descent:
 
     def with_index(self, loss: LossFunction, batch: Batch) -> Batch:
         """Adds the rows' index if `loss` names it, so that it is cut into microbatches too."""
-        if "index" in named_arguments(loss, 2) and (info := current_step.get()):
+        info = None if self.setup.slices else current_step.get()
+        if info and "index" in named_arguments(loss, 2):
             return batch | {INDEX: info.index}
         return batch
 
@@ -119,6 +121,8 @@ class Descent:
         differentiate: bool = True,
     ) -> tuple[jax.Array, Weights, Weights, Stats]:
         """Returns the mean loss, its gradient, the weights after the forward pass, and stats."""
+        if self.setup.slices:
+            return self._by_slices(loss, weights, batch, rng, differentiate)
 
         of_total = bool(self._deferring_all_reduce())
 
@@ -155,6 +159,34 @@ class Descent:
         grads = {name: (sum / weight).astype(params[name].dtype) for name, sum in sums.items()}
         stats = {name: _unstack(stat, count) for name, stat in stacked.items()}
         return _widened(stacked["loss"].total).sum() / weight, grads, weights, stats
+
+    def _by_slices(
+        self, loss: LossFunction, weights: Weights, batch: Any, rng: jax.Array, differentiate: bool
+    ) -> tuple[jax.Array, Weights, Weights, Stats]:
+        slices, params = slices_of(batch), self.trained(weights) if differentiate else {}
+        # NNX's transforms write back even the parameters that they didn't change.
+        averaged = self.network.batch_stats | self.network.trainable
+
+        def one(rows: Batch, number: jax.Array) -> tuple[Any, Stats]:
+            def total(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
+                key = jax.random.fold_in(rng, number)
+                _, (written, stats) = self.mean_loss(loss, weights | params, rows, key)
+                return stats["loss"].total, (written, stats)
+
+            grads, (written, stats) = jax.grad(total, has_aux=True)(params)
+            if others := [k for k in written if k not in averaged or not is_inexact(weights[k])]:
+                refuse_written(f"the model's {others[0]}")
+            changes = {name: new - weights[name] for name, new in written.items()}
+            terms = stats["loss"].total, jnp.asarray(stats["loss"].weight), grads, changes
+            return jax.tree.map(_widened, terms), stats
+
+        (total, weight, sums, changes), stats = slices.sum(one, batch.rows)
+        grads = {k: (sum / _divisor(weight)).astype(params[k].dtype) for k, sum in sums.items()}
+        after = {
+            k: weights[k] + (sum / slices.count).astype(weights[k].dtype)
+            for k, sum in changes.items()
+        }
+        return total / _divisor(weight), grads, weights | after, stats
 
     def mean_loss(
         self, loss: LossFunction, weights: Weights, batch: Batch, rng: jax.Array

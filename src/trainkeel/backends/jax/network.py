@@ -33,6 +33,13 @@ class Network:
     def trainable(self) -> set[str]:
         return self._structure.trainable
 
+    @cached_property
+    def batch_stats(self) -> set[str]:
+        entries = self._structure.entries.values()
+        return {
+            name for kind, _, types in entries if issubclass(kind, nnx.BatchStat) for name in types
+        }
+
     def init(self, rng: jax.Array) -> Weights:
         model = self._make(rngs=nnx.Rngs(rng))
         self._structure = _Structure(model)  # this very model, since a second could differ

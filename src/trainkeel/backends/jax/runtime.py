@@ -21,6 +21,7 @@ from trainkeel.backends.jax.arrays import (
     as_numbers,
     check_batch,
     check_types,
+    checksums,
     copy_to,
     from_numbers,
     named,
@@ -38,7 +39,9 @@ from trainkeel.backends.jax.multi_step import Chunks, Dataset, gains_from_chunks
 from trainkeel.backends.jax.network import Network
 from trainkeel.backends.jax.optimizers import Grouped, Rates
 from trainkeel.backends.jax.shardings import Shardings, strongly_typed
+from trainkeel.backends.jax.slices import CHECKSUMS, Slices, with_fixed_rounding
 from trainkeel.backends.jax.tracing import Constants, audited
+from trainkeel.backends.slices import check_slices
 from trainkeel.base import heap, probe, wire
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.probe import Probe
@@ -49,7 +52,14 @@ from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.fields import Whole, arrays_by_name
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import DeviceMonitor, EvalStep, Runtime, TrainSteps
+from trainkeel.engine.runtime import (
+    LAST_STAGE,
+    Checksum,
+    DeviceMonitor,
+    EvalStep,
+    Runtime,
+    TrainSteps,
+)
 from trainkeel.schedules import Schedule
 from trainkeel.stats import SKIPPED, Loss, Max, Stats
 from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
@@ -86,6 +96,7 @@ class JaxRuntime(Runtime):
         self.mesh = self.shardings.mesh
         in_one_call = self.compiles and self.mesh.size == 1 and not self._check_nans
         self._steps_per_call = steps_per_call if in_one_call else 1
+        self.device_name = str(jax.local_devices()[0])
         self._probe: Probe | None = None
         self._in_flight: deque[Any] = deque()
         self.arrays, self.monitor = JaxArrays(self.peers, self.shardings), JaxMonitor()
@@ -101,6 +112,15 @@ class JaxRuntime(Runtime):
         self._skips_bad_steps = settings.train.on_non_finite == "skip"
         self._train = settings.train
         self._chunks: Chunks | None = None
+        self.slices, self._slices, self._checksums = settings.train.slices, None, None
+        if self.slices:
+            check_slices(settings, self.mesh.size, jax.default_backend() == "gpu")
+            if self.mesh.size > 1 and (self._check_nans or not self.compiles):
+                raise UsageError(
+                    "On JAX, train.slices needs a compiled step. Use one device to debug with "
+                    "train.compile=false or train.check_nans."
+                )
+            self._slices = Slices(self.slices, self.shardings, bool(self._train.verify_every))
         self._task_may_have_changed = False
         self.scale_lr({}, 1.0)
 
@@ -117,7 +137,9 @@ class JaxRuntime(Runtime):
         state = self._first_state(task, model_only)
         if self.peers.rank == 0:
             self.shardings.warn_if_little_is_sharded(state)
-        self._joins_steps = self._steps_per_call > 1 and gains_from_chunks(state)
+        self._joins_steps = (
+            not self.slices and self._steps_per_call > 1 and gains_from_chunks(state)
+        )
         self._jit_train_step()
         self._jit_eval_step()
         return state
@@ -135,6 +157,7 @@ class JaxRuntime(Runtime):
         batch = self._send(batch)
         with self.timed():
             state, stats = self._train_step(state, batch, *arguments)
+            self._checksums = stats.pop(CHECKSUMS, None)
             return state, self.throttle(stats)
 
     def task_step(self, task: Task) -> Callable[..., tuple[State, Stats]]:
@@ -144,6 +167,7 @@ class JaxRuntime(Runtime):
     def _jit_train_step(self) -> None:
         on = self.shardings
         own = self.task_step(self._task)
+        own = self._slices.train_step(own) if self._slices else own
         own = audited(own, self._train) if self.compiles else own
 
         @on.stepping()
@@ -153,7 +177,8 @@ class JaxRuntime(Runtime):
             before, self.lr_scale.value = types(state), lr_scale
             old = jax.tree.map(lambda array: array, state)  # a task may fill the same dicts
             batch, rng = on.place_rows(batch), _key(seed_and_step)
-            with in_step(StepInfo(rng, jnp.int32(seed_and_step[1]), batch.pop(INDEX, None))):
+            index = None if self.slices else batch.pop(INDEX, None)
+            with in_step(StepInfo(rng, jnp.int32(seed_and_step[1]), index)):
                 state, stats = own(state, batch, rng)
             self.lr_scale.value = 1.0  # or the tracer would outlive its trace
             check_types(before, types(state := on.place_state(state)), "the step")
@@ -177,16 +202,21 @@ class JaxRuntime(Runtime):
 
         @on.stepping()
         def eval_step(model: Any, batch: Batch, address: jax.Array) -> Stats:
+            def on_rows(rows: Batch, rng: jax.Array) -> Stats:
+                with in_step(StepInfo(rng, jnp.int32(address[1]), rows.pop(INDEX, None), False)):
+                    return call_with_info(self._task.eval_step, model, rows)
+
             batch, rng = on.place_rows(batch), jax.random.fold_in(_key(address), address[2])
-            with in_step(StepInfo(rng, jnp.int32(address[1]), batch.pop(INDEX, None), False)):
-                return on.place_stats(call_with_info(self._task.eval_step, model, batch))
+            stats = self._slices.stats(on_rows, batch, rng) if self._slices else on_rows(batch, rng)
+            return on.place_stats(stats)
 
         watched = self._eval_constants.watch(eval_step)
         self._eval_step = self._jit(watched) if self.compiles else eval_step
 
     def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
         on = self.shardings
-        options = compiler_options(on.platform, self._train.remat, on.shard_size > 1)
+        barriers = self._train.remat or bool(self.slices)
+        options = compiler_options(on.platform, barriers, on.shard_size > 1 and not self.slices)
         return jax.jit(step, compiler_options=options or None, **keys)
 
     def _retrace_if_stale(self, state: State) -> State:
@@ -251,6 +281,24 @@ class JaxRuntime(Runtime):
         finally:
             probe.active = None
 
+    @contextmanager
+    def gradient_checksums(self, state: State) -> Iterator[list[Checksum]]:
+        found: list[Checksum] = []
+        yield found
+        for shard in () if self._checksums is None else self._checksums.addressable_shards:
+            found.append(Checksum(0, str(shard.device), "gradient", str(shard.data.tolist())))
+
+    def state_checksums(self, state: State) -> list[Checksum]:
+        """XLA's own all-reduce hands a wrong gradient on, before anything has seen it."""
+        is_traceable = self.mesh.size == 1 or self._checksums is not None
+        arrays, found = named(state), []
+        for number, device in enumerate(jax.local_devices()):
+            sums = checksums([array.addressable_data(number) for array in arrays.values()])
+            for name, value in zip(arrays, sums.tolist(), strict=True):
+                place = str(device) if is_traceable else None
+                found.append(Checksum(LAST_STAGE, place, name, (number, value)))
+        return found
+
     def learning_rates(self, state: State) -> dict[str, float]:
         return self.lr_scale.used(state, self._host_lr_factor)
 
@@ -312,7 +360,8 @@ class JaxRuntime(Runtime):
             return strongly_typed({"model": state["model"]} if model_only else state)
 
         def init(seed_and_step: jax.Array) -> State:
-            return on.place_state(whole(seed_and_step))
+            make = with_fixed_rounding(whole, on) if self.slices else whole
+            return on.place_state(make(seed_and_step))
 
         on, start = self.shardings, self._seed_and_step(0)
         options = {} if on.shard_size > 1 else {"out_shardings": on.replicated}
@@ -325,7 +374,7 @@ class JaxRuntime(Runtime):
             return self._from_rank_zero(partial(whole, start))  # the model has its own generator
         # It runs once, and so compiles in half the time.
         quick = {"xla_backend_optimization_level": 1} if self.device_kind == "cpu" else {}
-        low_memory = compiler_options(on.platform, remat=False, sharded=on.shard_size > 1)
+        low_memory = compiler_options(on.platform, bool(self.slices), on.shard_size > 1)
         return program.compile(quick | low_memory or None)(start)
 
     def _from_rank_zero(self, init: Callable[[], State]) -> State:

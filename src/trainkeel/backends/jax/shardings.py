@@ -33,6 +33,16 @@ def sharded_step() -> "Shardings | None":
     return on if (on := _in_step.get()) and on.shard_size > 1 else None
 
 
+@contextmanager
+def on_one_device() -> Iterator[None]:
+    """For the body of a `shard_map`, whose arrays are one device's own."""
+    token = _in_step.set(None)
+    try:
+        yield
+    finally:
+        _in_step.reset(token)
+
+
 class Shardings:
     def __init__(self, devices: list[jax.Device], cluster: Cluster, on_one_machine: int) -> None:
         shape = mesh_shape(cluster.sharding, cluster.shard_size, len(devices), on_one_machine)

@@ -29,6 +29,10 @@ def start(
     """
     if settings.train.compile is False:
         raise UsageError("Kauldron always compiles. For train.compile=false, use backend=jax.")
+    if settings.train.slices:
+        raise UsageError(
+            "Kauldron's TrainStep takes whole batches. For train.slices, use backend=jax."
+        )
     if config:
         _check_config_job(settings, config)
     elif cfg:
@@ -61,6 +65,7 @@ def _check_config_job(settings: Config, config: str) -> None:
     for key, given in {
         "run.branch_from": settings.run.branch_from,
         "train.skip_steps": settings.train.skipped,
+        "train.verify_every": settings.train.verify_every,
         "train.data_on_device": settings.train.data_on_device,
         "train.on_non_finite=skip": settings.train.on_non_finite == "skip",
     }.items():

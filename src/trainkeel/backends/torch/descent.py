@@ -1,18 +1,21 @@
 """From a loss function to an update: microbatches, precision, clipping and the optimizer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainkeel.backends.slices import slices_of
 from trainkeel.backends.torch import sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
 from trainkeel.backends.torch.forward import for_evaluation, for_training, prepare, with_step_info
 from trainkeel.backends.torch.grad_allreduce import GradientSum
 from trainkeel.backends.torch.optimizer_state import OptimizerState, note_as_built
 from trainkeel.backends.torch.optimizers import Grouped, needs_closure, scale_rates, unscale_rates
+from trainkeel.backends.torch.slices import AsOnWholeTensors
 from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves, map_leaves
 from trainkeel.data.source import Batch
@@ -39,6 +42,8 @@ class Descent:
         if self._needs_closure and self._sharded:
             name = type(self.optimizer).__name__
             raise UsageError(f"{name} needs whole gradients. Use cluster.sharding=replicated.")
+        if self._needs_closure and setup.slices:
+            raise UsageError(f"train.slices can't be used with {type(self.optimizer).__name__}.")
         named = dict(model.named_parameters())
         self.by_name = OptimizerState(self.optimizer, named, from_config=optimizer is None)
         note_as_built(self.optimizer, self.by_name.groups())
@@ -71,7 +76,9 @@ class Descent:
         self._find_params()
         for param in self._params:
             param.grad = None
-        if self.setup.microbatches == 1 and self._ranks == 1:
+        if self.setup.slices:
+            stats = self._by_slices(loss, batch)
+        elif self.setup.microbatches == 1 and self._ranks == 1:
             stats = self._forward(with_step_info(loss, 1, self.setup), batch)
             _backward(stats["loss"].total, stats["loss"].weight)
         else:
@@ -80,17 +87,22 @@ class Descent:
             observer(stats)
         # The norm would slow a small model, so it is computed only where it is needed.
         if with_norm or self.setup.clip_norm or self.setup.is_logged():
-            norm = _clip([p for p in self._params if p.grad is not None], self.setup.clip_norm)
+            params = [param for param in self._params if param.grad is not None]
+            norm = _clip(params, self.setup.clip_norm, gathers=bool(self.setup.slices))
             return {"grad_norm": LatestValue(norm)} | stats
         return stats
 
     def update(self) -> None:
         step = getattr(self.optimizer, "quick_step", None) or self.optimizer.step
+        for group in self.optimizer.param_groups if self.setup.slices else ():
+            if group.get("fused") and "momentum" in group:  # SGD, which can't be fused on shards
+                group["fused"] = False
         if not self._sharded:
             return step()
         from torch.distributed.tensor.experimental import implicit_replication  # slow to import
 
-        with implicit_replication():  # some parameters stay whole
+        exactly = AsOnWholeTensors() if self.setup.slices else nullcontext()
+        with implicit_replication(), exactly:  # some parameters stay whole
             return step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -132,11 +144,24 @@ class Descent:
                     weight = self._summing.backward(total, weight)
                 elif total.requires_grad:  # these rows may have reached nothing that is trainable
                     total.backward()
-        # Divided once, by the whole weight: a mean of means is wrong when the masks differ.
         divisor = _nonzero(weight) if estimate is None else _nonzero(weight) / estimate
+        return self._divide(parts, divisor, self._ranks)  # FSDP has averaged
+
+    def _by_slices(self, loss: Callable[[Batch], Stats], batch: Any) -> Stats:
+        def forward(rows: Batch) -> Stats:
+            stats = self._forward(with_step_info(loss, 1, self.setup, rows.pop(INDEX, None)), rows)
+            before_backward(True, stats["loss"].total.requires_grad)
+            return stats
+
+        with sharding.stepping(self._model, self._sharded) as before_backward:
+            parts, weight = slices_of(batch).gradients(forward, batch.rows, self._params)
+        return self._divide(parts, _nonzero(weight), 1)
+
+    def _divide(self, parts: list[Stats], divisor: torch.Tensor, averaged_over: int) -> Stats:
+        """Divides once, by the whole weight: a mean of means is wrong when the masks differ."""
         if not (grads := [param.grad for param in self._params if param.grad is not None]):
             raise RunError("the loss depends on no trainable parameter. Is all of it frozen?")
-        of_mean = divisor / self._ranks if self._sharded else None  # FSDP has averaged
+        of_mean = divisor / averaged_over if self._sharded else None
         for grad in grads:
             sync.local(grad).div_(of_mean if sync.is_sharded(grad) else divisor.to(grad.device))
         names = dict.fromkeys(name for part in parts for name in part)
@@ -229,18 +254,20 @@ def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _clip(params: list[Any], max_norm: float | None) -> torch.Tensor:
+def _clip(params: list[Any], max_norm: float | None, gathers: bool = False) -> torch.Tensor:
     """As clip_grad_norm_, which takes no sparse gradient, and no sharded ones beside whole ones.
 
-    Returns the norm. With no `max_norm`, it only measures.
+    Returns the norm. With no `max_norm`, it only measures. With `gathers`, it rounds as if nothing
+    were sharded.
     """
     for param in params if max_norm else ():
         if param.grad.is_sparse:
             param.grad = param.grad.coalesce()
     grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in params]
-    whole = [grad for grad in grads if not sync.is_sharded(grad)]
+    parts = [torch.linalg.vector_norm(sync.whole(grad)) for grad in grads] if gathers else grads
+    whole = [part for part in parts if not sync.is_sharded(part)]
     norm = nn.utils.get_total_norm(whole)
-    if sharded := [grad for grad in grads if sync.is_sharded(grad)]:
+    if sharded := [part for part in parts if sync.is_sharded(part)]:
         of_sharded = sync.whole(nn.utils.get_total_norm(sharded))
         norm = (norm.double() ** 2 + of_sharded.double() ** 2).sqrt() if whole else of_sharded
     if max_norm and grads:

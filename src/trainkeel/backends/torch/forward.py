@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from trainkeel.backends.blocks import find_blocks
 from trainkeel.backends.torch import sharding
 from trainkeel.backends.torch.distributed import device, mesh_for
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.tree import leaves
 from trainkeel.cluster.placement import find_placement
 from trainkeel.stats import Stats
@@ -29,12 +29,18 @@ _LISTS = nn.ModuleList | nn.ModuleDict
 
 def prepare(model: nn.Module, setup: Setup) -> nn.Module:
     """Places, shards and compiles `model` in place, so that no wrapper gets into its names."""
+    if setup.slices and any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()):
+        raise UsageError(
+            "With train.slices, SyncBatchNorm would depend on the ranks. Use BatchNorm."
+        )
     if setup.remat:
         _recompute_blocks(model)
     if (mesh := mesh_for(setup.sharding, setup.shard_size)) is not None:
-        sharding.shard(model, mesh, setup.precision == "bf16")
+        sharding.shard(model, mesh, setup.precision == "bf16" and not setup.slices)
     else:
         model.to(device())
+        if setup.slices and not setup.compile:
+            sharding.round_as_if_sharded(model)
     if setup.compile:
         model.compile()
     return model

@@ -22,8 +22,12 @@ from trainkeel.stats import Stats
 
 SMALL_BYTES = 4 * 2**20  # up to here, DDP's overlap saves less than the round trip that it adds
 # Small buckets wait for the link's delay many times. A large one starts late.
-BUCKETS, LEAST_MIB, MOST_MIB = 8, 1.0, 25.0
+BUCKETS, LEAST_BYTES, MOST_BYTES = 8, 2**20, 25 * 2**20
 _NONE, _DENSE = 0, 255  # kinds of gradient. A sparse one's is its number of sparse axes
+
+
+def bucket_bytes(params: list[torch.Tensor]) -> int:
+    return min(max(sum(param.nbytes for param in params) // BUCKETS, LEAST_BYTES), MOST_BYTES)
 
 
 class GradientSum:
@@ -31,7 +35,6 @@ class GradientSum:
 
     def __init__(self, params: list[torch.Tensor], dtype: torch.dtype) -> None:
         self._params, self._dtype, size = params, dtype, sum(param.nbytes for param in params)
-        self._bucket_mib = min(max(size / BUCKETS / 2**20, LEAST_MIB), MOST_MIB)
         self._uses_ddp = size > SMALL_BYTES and not any(map(sync.is_sharded, params))
         self._ddp: Any = None
         self._accumulators: list[Any] = []  # the autograd nodes that DDP has put its hooks on
@@ -84,7 +87,7 @@ class GradientSum:
         self._ddp = DistributedDataParallel(
             _Parameters([node.variable for node in accumulators], self._dtype),
             init_sync=False,
-            bucket_cap_mb=self._bucket_mib,
+            bucket_cap_mb=bucket_bytes(self._params) / 2**20,
             find_unused_parameters=True,  # without it, DDP regroups its buckets after one step
             gradient_as_bucket_view=True,
         )
@@ -148,32 +151,42 @@ def _makes_sparse_gradient(node: Any) -> bool:
 
 def _all_reduce_after_backward(params: list[torch.Tensor], *more: torch.Tensor) -> None:
     """Sums the gradients of whole parameters, whichever ranks have one, and `more` in place."""
-    order, sync.Ranks.gather_order = sync.Ranks.gather_order, 0
-    flags = torch.tensor([order, -order, *map(_kind, params)], device="cpu")
+    agreed = begin_agreement(list(map(_kind, params)))
     whole = [p for p in reversed(params) if not sync.is_sharded(p) and p.layout == torch.strided]
+    if sum(param.nbytes for param in whole) > SMALL_BYTES:  # else zeros cost less than a wait
+        kinds = dict(zip(params, agreed(), strict=True))
+        whole = [param for param in whole if kinds[param] == _DENSE]
+    sums = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in whole}
     with sync.Ranks.waiting():
-        agreeing = dist.all_reduce(flags, dist.ReduceOp.MAX, async_op=True)
-        if sum(param.nbytes for param in whole) > SMALL_BYTES:  # else zeros cost less than a wait
-            agreeing.wait()
-            kinds = dict(zip(params, flags[2:].tolist(), strict=True))
-            whole = [param for param in whole if kinds[param] == _DENSE]
-        sums = {p: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in whole}
         sync.in_buckets(dist.all_reduce, [*sums.values(), *more])
-        agreeing.wait()
-    highest, negated_lowest, *agreed = flags.tolist()
-    if highest != -negated_lowest:
-        raise RunError(
-            "ranks ran different members of a ModuleList or ModuleDict, or the loss of some had no "
-            "gradient, and FSDP gathers each block on all ranks at once. Run the same on all, or "
-            "use cluster.sharding=replicated."
-        )
-    for param, kind in zip(params, agreed, strict=True):
+    for param, kind in zip(params, agreed(), strict=True):
         if kind == _NONE:
             param.grad = None
         elif kind != _DENSE:
             param.grad = _sparse_sum(param, kind)
         elif param in sums:
             param.grad = sums[param]
+
+
+def begin_agreement(numbers: list[int]) -> Callable[[], list[int]]:
+    """Returns a function that waits for the highest of each over the ranks, on the host."""
+    order, sync.Ranks.gather_order = sync.Ranks.gather_order, 0
+    flags = torch.tensor([order, -order, *numbers], device="cpu")
+    agreeing = dist.all_reduce(flags, dist.ReduceOp.MAX, async_op=True)
+
+    def result() -> list[int]:
+        with sync.Ranks.waiting():
+            agreeing.wait()
+        highest, negated_lowest, *agreed = flags.tolist()
+        if highest != -negated_lowest:
+            raise RunError(
+                "ranks ran different members of a ModuleList or ModuleDict, or the loss of some "
+                "had no gradient, and FSDP gathers each block on all ranks at once. Run the same "
+                "on all, or use cluster.sharding=replicated."
+            )
+        return agreed
+
+    return result
 
 
 def _kind(param: torch.Tensor) -> int:

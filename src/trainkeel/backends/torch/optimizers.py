@@ -171,6 +171,8 @@ class Combined(Optimizer):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
+        for part in self.parts:
+            part.state.clear()
         owners = {param: group[_PART] for group in self.param_groups for param in group["params"]}
         for key, value in self.state.items():
             index, key = key.split("/", 1) if isinstance(key, str) else (owners[key], key)

@@ -1,5 +1,6 @@
 """Tasks on one device a rank."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,12 +14,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainkeel.backends.torch import disk_offload, grad_hooks, sync
+from trainkeel.backends.slices import Plan, SlicedBatch, check_slices
+from trainkeel.backends.torch import disk_offload, grad_hooks, sync, verify
 from trainkeel.backends.torch.descent import Descent
 from trainkeel.backends.torch.distributed import configure, connect, device, join, mesh_for
 from trainkeel.backends.torch.graphs import CudaRecorder, GraphedSteps, check_settings
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.backends.torch.optimizers import Grouped, SharedLrScale, used_rates
+from trainkeel.backends.torch.slices import Slices
 from trainkeel.backends.torch.snapshot import Layout, Snapshot
 from trainkeel.backends.torch.state import (
     bare_optimizers,
@@ -29,16 +32,18 @@ from trainkeel.backends.torch.state import (
 )
 from trainkeel.backends.torch.state_arrays import TorchArrays
 from trainkeel.backends.torch.to_device import AnyDeviceGenerator, CachedDataset, Sender
-from trainkeel.base.errors import RunError
+from trainkeel.base.errors import RunError, UsageError
 from trainkeel.base.heap import keep_freed_memory
 from trainkeel.base.probe import Probe
+from trainkeel.base.rng import seed_for_step
+from trainkeel.base.undo import after_job
 from trainkeel.cluster.collective import assert_same
 from trainkeel.cluster.merging import Stacked
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.groups import Groups
 from trainkeel.config.schema import Config
 from trainkeel.data.source import Batch
-from trainkeel.engine.runtime import DeviceMonitor, EvalStep, Runtime, TrainSteps
+from trainkeel.engine.runtime import Checksum, DeviceMonitor, EvalStep, Runtime, TrainSteps
 from trainkeel.schedules import Schedule
 from trainkeel.stats import Stat, Stats, Summary
 from trainkeel.task import INDEX, State, StepInfo, Task, call_with_info, in_step, wants_index
@@ -60,6 +65,7 @@ class TorchRuntime(Runtime):
         self._device = device()
         self._on_cuda, self._on_cpu = self._device.type == "cuda", self._device.type == "cpu"
         self.device_kind = torch.cuda.get_device_name() if self._on_cuda else self._device.type
+        self.device_name = str(self._device)
         self._generators = [torch.default_generator]
         if self._on_cuda:
             self._generators.append(torch.cuda.default_generators[self._device.index])
@@ -78,7 +84,27 @@ class TorchRuntime(Runtime):
         self._graphs: GraphedSteps | None = None
         if self._recorder:
             check_settings(settings.train)
+        self.slices, self._slices = settings.train.slices, None
+        if self.slices:
+            self._begin_slices(settings, self.slices)
         OptimizerState.allow_changes = settings.run.allow_changes
+
+    def _begin_slices(self, settings: Config, count: int) -> None:
+        check_slices(settings, self.peers.size, not self._on_cpu)
+        if self.compiles and settings.cluster.sharding != "replicated":
+            raise UsageError(
+                "FSDP changes the kernels that torch.compile makes. With train.slices, set "
+                "train.compile=false or cluster.sharding=replicated."
+            )
+        after_job(torch.set_num_threads, torch.get_num_threads())  # a caller's torch has read it
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1").partition(",")[0]))
+
+        def reseed(*labels: object) -> None:
+            seed_for_step(self._seed, *labels)
+            self.reseed("slice", *labels)
+
+        plan = Plan(count, self.peers.size, sharded=self._mesh is not None)
+        self._slices = Slices(plan, self.peers.rank, reseed)
 
     def optimizer(self, groups: Groups, schedule: Schedule) -> Callable[..., Any]:
         needs_model = groups.named or "model" in groups.rest.make.takes
@@ -93,6 +119,8 @@ class TorchRuntime(Runtime):
             return {"model": state["model"]}
         _put_in_training_mode(state)
         note_settings(state)
+        if self.slices and (bare := bare_optimizers(state)):
+            raise UsageError(f"With train.slices, the state's {min(bare)} must be in a Descent.")
         if self._skips:
             grad_hooks.check_can_skip(state)
         self._watched = {}
@@ -137,8 +165,13 @@ class TorchRuntime(Runtime):
         index = data.index(indices[0]) if self._wants_index else None
         return self._step(state, data.batch(indices[0]), step, index)
 
-    def _step(self, state: State, batch: Batch, step: int, index: Any) -> tuple[State, Stats]:
-        rng = self._rng(step, self.peers.data.rank)
+    def _step(self, state: State, batch: Any, step: int, index: Any) -> tuple[State, Stats]:
+        rng = self._rng(step, self.rng_rank)
+        if self._slices:
+            modules = {k: v for k, v in state.items() if isinstance(v, nn.Module)}
+            self._slices.begin_step(self._task, modules, step)
+            rows = batch if index is None else batch | {INDEX: index}
+            batch, index = SlicedBatch(rows, self._slices), None
         make = partial(call_with_info, self._task.train_step, state, batch, rng)
         with in_step(StepInfo(rng, step, index)):
             state, stats = grad_hooks.step_unless_bad(state, make) if self._skips else make()
@@ -147,10 +180,23 @@ class TorchRuntime(Runtime):
                 f"the step added or dropped the state's {min(odd)}. Make it in init, and keep it."
             )
         self._watch(state)
-        if self._buffers:  # batch statistics differ by rank, and a checkpoint holds rank 0's
+        if (
+            self._buffers and not self.slices
+        ):  # batch statistics differ by rank, and a checkpoint holds rank 0's
             sync.Ranks.broadcast(getattr(module, name) for module, name in self._buffers)
         self.seconds_waiting_for_ranks = sync.Ranks.seconds_waiting
-        return state, {name: _copy_stat(value) for name, value in stats.items()}
+        stats = {name: _copy_stat(value) for name, value in stats.items()}
+        return state, self._slices.numbered(stats) if self._slices else stats
+
+    def snapshot(self, state: State) -> Callable[[State], State]:
+        self._forget_graph()
+        return verify.snapshot(state, self.pending_gradients)
+
+    def gradient_checksums(self, state: State) -> AbstractContextManager[list[Checksum]]:
+        return verify.gradient_checksums(state)
+
+    def state_checksums(self, state: State) -> list[Checksum]:
+        return verify.state_checksums(state)
 
     def probing(self, state: State, probe: Probe) -> AbstractContextManager[None]:
         self._forget_graph()  # a replay would run none of the probe's hooks
@@ -170,11 +216,21 @@ class TorchRuntime(Runtime):
             return Layout(modules)
 
         def eval_step(batch: Batch, index: Any = None, step: int = 0, position: Any = ()) -> Stats:
+            def on_slice(given: tuple[Batch, Any], number: int) -> Stats:
+                seed_for_step(self._seed, "evaluation", step, position, number)
+                return on_rows(*given, step, position, number)
+
+            given = self._send(batch), self._send_index(index)
+            if self._slices:
+                return self._slices.evaluate(on_slice, given)
+            return on_rows(*given, step, position, self.peers.data.rank)
+
+        def on_rows(rows: Batch, index: Any, step: int, *labels: object) -> Stats:
             """Each batch sees the same model, so no result depends on those before it."""
             nonlocal ready
-            rng = self._rng("evaluation", step, position, self.peers.data.rank)
-            with torch.no_grad(), in_step(StepInfo(rng, step, self._send_index(index), False)):
-                stats = call_with_info(self._task.eval_step, model, self._send(batch))
+            rng = self._rng("evaluation", step, *labels)
+            with torch.no_grad(), in_step(StepInfo(rng, step, index, False)):
+                stats = call_with_info(self._task.eval_step, model, rows)
             stats = {name: _copy_stat(value, summaries=True) for name, value in stats.items()}
             ready.restore()
             if ready.values_changed():

@@ -124,6 +124,8 @@ class _Watcher:
     def _note_gradient(self, sharded: torch.Tensor, gathered: torch.Tensor, grad: Any) -> None:
         if grad is not None:
             setattr(sharded, sync.GOT_GRADIENT, True)
+            if sync.Ranks.on_gathered_gradient:
+                sync.Ranks.on_gathered_gradient(sharded, grad)
             if gathered.grad is self._zeros[gathered]:
                 gathered.grad = None
 
@@ -161,6 +163,32 @@ def stepping(model: Any, sharded: list[Any]) -> Iterator[Callable[[bool, bool], 
     finally:
         model.set_reshard_after_forward(True, recurse=False)
         model.reshard()
+
+
+def round_as_if_sharded(model: nn.Module) -> None:
+    """FSDP adds up the gradients of a unit's inputs first, and takes only contiguous weights."""
+
+    def join_inputs(_unit: nn.Module, *given: Any) -> Any:
+        found = {path: t for path, t in leaves(given) if getattr(t, "requires_grad", False) is True}
+        if not (found and torch.is_grad_enabled()):
+            return None
+        joined = dict(zip(found, _Identity.apply(*found.values()), strict=True))
+        return map_leaves(joined.get, given)
+
+    for unit in (*_separate_blocks(model), model):
+        unit.register_forward_pre_hook(join_inputs, with_kwargs=True)
+    for param in model.parameters():
+        param.data = param.data.contiguous()
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, *inputs: torch.Tensor) -> Any:
+        return inputs
+
+    @staticmethod
+    def backward(_context: Any, *grads: torch.Tensor) -> Any:
+        return grads
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:

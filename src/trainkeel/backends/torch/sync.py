@@ -21,6 +21,7 @@ class Ranks:
     """What the process's collectives have in common."""
 
     seconds_waiting = 0.0  # the runtime reports it
+    on_gathered_gradient: Any = None  # called with a sharded parameter and this rank's gradient
     gather_order = 0  # a hash of the order in which FSDP has gathered units since the last update
 
     @classmethod
