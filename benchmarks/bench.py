@@ -26,6 +26,7 @@ class Bench:
     pairs: int
     quick: bool
     gpus: bool = False
+    turns: bool = True  # see `race`
     torch_peer_rates: list[float] | None = None  # on GPT-2, for JAX's row to compare with
 
     def __post_init__(self) -> None:
@@ -115,7 +116,7 @@ class Bench:
         def alone(name: str) -> Trace:
             return self.run_steadily(commands[name](), warm)
 
-        if self.gpus:  # a GPU would go on with a paused process's queue, and hold its memory
+        if self.gpus or not self.turns:  # a GPU would go on with a paused process's queue
             return self.interleave({name: partial(alone, name) for name in commands})
         traces = defaultdict(list)
         for pair in range(self.pairs):

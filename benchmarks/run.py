@@ -97,7 +97,7 @@ def main() -> int:
 
     gaps, failed, gpus = [], [], record["machine"]["GPUs"] != "none"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        bench = Bench(Path(scratch), args.data, args.pairs, args.quick, gpus)
+        bench = Bench(Path(scratch), args.data, args.pairs, args.quick, gpus, not args.no_turns)
         for name in args.rows:
             options = (args.faults, args.fault_ranks) if name.startswith("faults") else ()
             began, row = time.monotonic(), record["rows"].setdefault(name, {"results": []})
@@ -141,6 +141,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--pairs", type=int, metavar="N", help="default: 5, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="only see that the rows run")
+    parser.add_argument(
+        "--no-turns", action="store_true", help="time each contender whole, one after the other"
+    )
     parser.add_argument(
         "--data", type=Path, metavar="DIR", default=Path("/usr/share/datasets/fashion-mnist"),
         help="Fashion-MNIST's IDX files; default: %(default)s",
