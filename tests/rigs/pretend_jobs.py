@@ -68,9 +68,11 @@ def _place():
 
 
 def train(*overrides, stop=False):
-    Watch.stops = stop
+    Watch.stops, before = stop, torch.pretend.get_rng_state()
     with observing() as seen, suppress(*[KeyboardInterrupt] * stop):
         trainkeel.train(*overrides, WATCHED)
+    if "cluster.device=cpu" not in overrides:  # the caller's generator on the device is put back
+        assert torch.equal(torch.pretend.get_rng_state(), before)
     return seen
 
 

@@ -69,6 +69,9 @@ class TorchRuntime(Runtime):
         self._generators = [torch.default_generator]
         if self._on_cuda:
             self._generators.append(torch.cuda.default_generators[self._device.index])
+        if not self._on_cpu:  # a notebook gets its generator on the device back too
+            accelerator = torch.get_device_module(self._device)
+            after_job(accelerator.set_rng_state, accelerator.get_rng_state())
         self._mesh = mesh_for(settings.cluster.sharding, settings.cluster.shard_size)
         self.arrays, self.monitor = TorchArrays(self._mesh), TorchMonitor(self.peers.rank)
         self._recorder = self.recorder() if cuda_graph else None
