@@ -112,8 +112,7 @@ def _run(operator, *args, **kwargs):
     else:
         result = operator(*on_host, **named)
     if not schema.is_mutable:
-        stays_on_host = operator is aten._to_copy.default and kwargs.get("device") == HOST
-        return result if stays_on_host else _to_device(result)
+        return result if kwargs.get("device") == HOST else _to_device(result)
     tensors, hosts = _tensors([*args, *kwargs.values()]), _tensors([*on_host, *named.values()])
     given = {id(host): (tensor, host) for tensor, host in zip(tensors, hosts, strict=True)}
     for tensor, host in given.values():  # as after resize_
@@ -139,7 +138,9 @@ def _check(operator, name, args, kwargs):
         if len(ends) > 1 and not (kwargs.get("non_blocking") or any(args[2:])):
             _tell("wait", "copy")  # in either direction, a blocking copy empties the queue
         return
-    if operator.overloadpacket in INDEXING:
+    if "device" in kwargs:  # such as zeros_like, which takes only a shape from its tensor
+        tensors = []
+    elif operator.overloadpacket in INDEXING:
         indices = _tensors([args[1]])
         by_mask = any(index.dtype == torch.bool for index in indices)
         if not all(map(_is_on_device, indices)) or (by_mask and not _is_one_value(args)):

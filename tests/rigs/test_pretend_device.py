@@ -65,13 +65,15 @@ JOBS = {
     "text_classifier": "experiment=text_classifier model.name={0}/bert "
     f"data.path={{0}}/reviews.csv {BF16}",
 }
-# These are only trained, since they are for short runs or save nothing.
+# These are only trained, since they add nothing to a resume.
 ONCE = {
     "nans": "debug=nans",
     "overfit": "debug=overfit checkpointer=none",
     "profile": "debug=profile",
     "step": "debug=step",
     "unevaluated": "evaluator=none",
+    "mnist1d": "experiment=mnist1d model=mnist1d/logistic data=digits data.path=null "
+    "evaluator.final_sets=[]",
 }
 PREDICTED = {"regress": "houses.csv", "images": "photos", "text_classifier": "texts.csv"}
 EXPORTS = dict.fromkeys(["finetune", "experts", "dpo", "grpo", "seq2seq", "text_classifier"], "hf")
@@ -265,16 +267,16 @@ def options_of(line):
     chosen = defaults("train.yaml") | defaults("backend/torch.yaml")
     chosen |= defaults(f"experiment/{given['experiment']}.yaml") if "experiment" in given else {}
     pairs = (chosen | given).items()
-    return {(group, name) for group, value in pairs for name in re.findall(r"\w+", str(value))}
+    return {(group, name) for group, value in pairs for name in re.findall(r"[\w/]+", str(value))}
 
 
 def test_every_shipped_option_for_torch_is_in_a_job():
     covered = set().union(*map(options_of, [*JOBS.values(), *ONCE.values()]))
     shipped = {
-        (path.parent.name, path.stem)
-        for path in ROOT.glob("conf/*/*.yaml")
-        if path.parent.name not in ON_THE_HOST
-        and not re.search(r"(_framework_|/backend): (jax|kauldron)", path.read_text())
+        tuple(path.relative_to(ROOT / "conf").as_posix().removesuffix(".yaml").split("/", 1))
+        for path in ROOT.glob("conf/*/**/*.yaml")
+        if not re.search(r"(_framework_|/backend): (jax|kauldron)", path.read_text())
     }
+    shipped = {(group, name) for group, name in shipped if group not in ON_THE_HOST}
     assert ("task", "grpo") in shipped
     assert not shipped - covered, "Add these to a line of JOBS."

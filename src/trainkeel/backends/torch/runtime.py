@@ -59,6 +59,7 @@ class TorchRuntime(Runtime):
         self, settings: Config, placement: Placement, tf32: bool = True, cuda_graph: bool = False
     ) -> None:
         configure(settings, tf32)
+        torch.compiler.disable()  # imports dynamo for the optimizer, while no garbage is collected
         join(placement, settings.cluster)
         self.peers = connect()
         self.compiles = bool(settings.train.compile)
