@@ -57,6 +57,7 @@ def test_from_before_the_job_begins_through_a_restart_to_its_end(tmp_path, share
         run.train(fault=Fault("SIGKILL", "step", 27, marker=str(tmp_path / "fired")))
         follower.wait()
     assert len(run.attempts) == 2 and "Missed: none" in follower.output
+    assert [len(list(each.dir.glob("evals/eval/*"))) for each in (run, own_folder(run))] == [2, 4]
     assert scores(run) == by_eval_py(run, 10, 20, 30, 40)
     assert '"step": 40' in (tmp_path / "out.json").read_text()
 
@@ -83,7 +84,7 @@ def test_a_frozen_follower_holds_nothing_up_and_names_what_it_missed(tmp_path, s
         follower.wait()
     assert run.checkpoints == [30, 40] and list(scores(run)) == [5, 30, 40]
     assert scores(run)[40] == shared_run(*PLAIN).result["metrics"]
-    assert "Checkpoint 20 was deleted before" in follower.output
+    assert "Checkpoint 20 was gone before" in follower.output
     assert "Missed: 10, 20." in follower.output
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from trainkeel.data.inspection import data_record, inspect_data, spec_from
 from trainkeel.data.reading import read
 from trainkeel.data.source import Data, DataSpec
 from trainkeel.data.stream import Stream
-from trainkeel.engine.evaluation import Evaluation, Scores
+from trainkeel.engine.evaluation import Scores
 from trainkeel.engine.hook_state import restore_for_evaluation
 from trainkeel.engine.hooks import Hook
 from trainkeel.engine.parts import Parts
@@ -64,9 +64,9 @@ def evaluate(session: Session, parts: Parts | None = None) -> str:
     if session.job.config["data"] == saved["data"] and sets != record["sets"]:
         log.warning("The data's contents have changed since this run was trained.")
 
-    evaluation = parts.evaluation(data, spec.num_classes)
     if config.follow:
-        return Follower(parts, saved, sets).follow(_scorer(parts, spec, evaluation))
+        return _follow(parts, spec, data, saved, sets)
+    evaluation = parts.evaluation(data, spec.num_classes)
     state, step = load_model(parts, spec, config.checkpoint)
     try:
         with one_evaluation():
@@ -131,21 +131,24 @@ def load_model(parts: Parts, spec: DataSpec, wanted: str | int) -> tuple[State, 
     return state, step
 
 
-def _scorer(
-    parts: Parts, spec: DataSpec, evaluation: Evaluation
-) -> Callable[[Checkpoints, int], Scores]:
-    """Returns a function that scores any number of checkpoints, each as if it were the first."""
+def _follow(
+    parts: Parts, spec: DataSpec, data: Data, saved: dict[str, Any], sets: dict[str, Any]
+) -> str:
     state, attributes = _build_model(parts, spec)
+    follower = Follower(parts, saved, sets)
+    # In the run's own evals/, the job could take up a pass that this one had begun.
+    parts.session = replace(parts.session, path=follower.folder)
+    evaluation = parts.evaluation(data, spec.num_classes)
 
     def score(checkpoints: Checkpoints, step: int) -> Scores:
-        put_back = attributes.snapshot()
+        put_back = attributes.snapshot()  # so that each is scored as if it were the first
         _restore(parts, checkpoints, step, state, attributes)
         with one_evaluation():
             scores = evaluation.run(state, step)
         put_back()
         return scores
 
-    return score
+    return follower.follow(score)
 
 
 def _build_model(parts: Parts, spec: DataSpec) -> tuple[State, SavedAttributes]:

@@ -5,6 +5,7 @@ follower's own folder, where the job's pruning can't take it away while it is be
 """
 
 import logging
+import math
 import os
 import shutil
 import sys
@@ -152,11 +153,12 @@ class Follower:
                 partial(rank_zero_call, self.peers, "reading the run", self._look)
             )
             self._check_run(result, attempts)
+            newest = math.inf if has_ended else max(steps, default=0)  # later ones may be uploading
             for each in attempts:
-                last = min(last_lasting_step(attempts, each["started"]), max(steps, default=0))
+                last = min(last_lasting_step(attempts, each["started"]), newest)
                 for step in sorted({*each["checkpoints"]} - {*steps, *self.scores, *self.missed}):
                     if step <= last:
-                        self._miss(step, "was deleted before its turn came")
+                        self._miss(step, "was gone before its turn came")
             seconds = time.monotonic() - began
             if waiting := {*steps} - {*self.scores, *self.missed}:
                 self._score(min(waiting), score)
@@ -273,7 +275,7 @@ class Follower:
         """They get a folder and a run of their own, since a tracker takes each step only once."""
         session, last = self.session, max(self.scores, default=0)
         self.writer = self.parts.writer()
-        self.writer.file = None  # that is the training job's metrics.jsonl
+        self.writer.file = None  # `_write` keeps metrics.jsonl
         name, group = f"{self.run_id}-{self.folder.name}", str(session.path)
         self.writer.start(RunInfo(self.folder, name, last, session.job.config, group))
         self._write()
