@@ -1,9 +1,11 @@
 """A JaxRuntime and a task in this process, with no run folder."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 
 import hydra
 import jax
+import numpy as np
 from omegaconf import OmegaConf
 
 from trainkeel.backends.jax import optimizers
@@ -12,6 +14,7 @@ from trainkeel.backends.jax.runtime import JaxRuntime
 from trainkeel.cluster.placement import Placement
 from trainkeel.config.compose import default_conf
 from trainkeel.config.schema import Config
+from trainkeel.engine.parts import Parts
 from trainkeel.schedules import Constant
 from trainkeel.task import Setup
 
@@ -39,6 +42,25 @@ def runtime_on(*overrides, devices=None, steps_per_call=1):
 def setup_for(runtime, model, optimizer=SGD, schedule=CONSTANT, **more):
     optimizer = runtime.lr_scale.configured(optimizer, schedule)
     return Setup(None, model, optimizer, schedule, lr_scale=runtime.lr_scale, **more)
+
+
+def task_of(runtime, config, spec):
+    """Builds the task as a job does."""
+    parts = Parts(
+        SimpleNamespace(
+            config=config,
+            runtime=runtime,
+            peers=runtime.peers,
+            activity=None,
+            job=SimpleNamespace(kind="train"),
+        )
+    )
+    return parts.task(parts.setup(spec, config.train.steps, config.train.microbatches))
+
+
+def blank_batch(spec, rows):
+    arrays = {k: np.zeros((rows, *shape), spec.dtypes[k]) for k, shape in spec.shapes.items()}
+    return arrays | {"mask": np.ones(rows, np.float32)}
 
 
 def save(runtime, state, folder):

@@ -207,6 +207,26 @@ def test_determinism_keeps_the_flags_that_were_given(monkeypatch):
     assert not cudnn_fits(SimpleNamespace(compute_capability="9.0"), jnp.dtype(jnp.bfloat16), 64)
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, {"preallocate": False, "memory_fraction": 0.95}),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "0"}, {"preallocate": False, "memory_fraction": 0.95}),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, {"preallocate": True}),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".3"}, {"memory_fraction": 0.3}),
+        ({"XLA_CLIENT_MEM_FRACTION": ".3"}, {"memory_fraction": 0.3}),
+    ],
+)
+def test_jax_may_grow_to_most_of_a_gpu_unless_the_user_has_chosen(given, expected, monkeypatch):
+    from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
+
+    others = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
+    monkeypatch.setattr(os, "environ", others | given)
+    runtime_on(devices=1)
+    options = generate_pjrt_gpu_plugin_options()
+    assert {k: v for k, v in options.items() if k in ("preallocate", "memory_fraction")} == expected
+
+
 class Unreadable:
     """Stands for an array on a GPU. A CPU has no transfer that JAX's own guard could catch."""
 
