@@ -50,8 +50,14 @@ test-install: ## test the wheel and forks, in new virtual environments
 test-exhaustive: ## run the rest of each table that make test samples
 	@$(PYTEST) $(SIDE_BY_SIDE) -m "exhaustive and not services and not install and not rigs"
 
-test-rigs: ## test GPU code with no GPU
+test-rigs: .cuda/installed ## test GPU code with no GPU; ARGS="-m rigs" adds the slower cases
 	@$(PYTEST) $(SIDE_BY_SIDE) -m "rigs and not exhaustive"
+
+# XLA's GPU compiler stays out of .venv, where every JAX job would load it.
+.cuda/installed: tests/rigs/cuda.txt
+	@rm -rf .cuda && mkdir .cuda
+	@unset ARGS; $(IN_VENV) all -m pip install --no-deps --target .cuda -r tests/rigs/cuda.txt
+	@touch $@
 
 test-gpu: ## measure the speeds of docs/gpu.md on one NVIDIA GPU, and test there
 	@(unset ARGS; $(ON_GPU) -m benchmarks.run --pairs 1 held gpt2); measured=$$?; \
