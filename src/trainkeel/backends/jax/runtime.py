@@ -112,7 +112,9 @@ class JaxRuntime(Runtime):
         self._skips_bad_steps = settings.train.on_non_finite == "skip"
         self._train = settings.train
         self._chunks: Chunks | None = None
-        self.slices, self._slices, self._checksums = settings.train.slices, None, None
+        self.slices = settings.train.slices
+        self._slices: Slices | None = None
+        self._checksums: Any = None  # of the latest step's slices
         if self.slices:
             check_slices(settings, self.mesh.size, jax.default_backend() == "gpu")
             if self.mesh.size > 1 and (self._check_nans or not self.compiles):
@@ -285,7 +287,7 @@ class JaxRuntime(Runtime):
     def gradient_checksums(self, state: State) -> Iterator[list[Checksum]]:
         found: list[Checksum] = []
         yield found
-        for shard in () if self._checksums is None else self._checksums.addressable_shards:
+        for shard in getattr(self._checksums, "addressable_shards", []):
             found.append(Checksum(0, str(shard.device), "gradient", str(shard.data.tolist())))
 
     def state_checksums(self, state: State) -> list[Checksum]:

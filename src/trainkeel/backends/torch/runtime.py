@@ -88,7 +88,8 @@ class TorchRuntime(Runtime):
         self._graphs: GraphedSteps | None = None
         if self._recorder:
             check_settings(settings.train)
-        self.slices, self._slices = settings.train.slices, None
+        self.slices = settings.train.slices
+        self._slices: Slices | None = None
         if self.slices:
             self._begin_slices(settings, self.slices)
         OptimizerState.allow_changes = settings.run.allow_changes

@@ -8,6 +8,7 @@ reduce-scatter. DDP isn't used, since under torch.compile it would change the ke
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -153,8 +154,11 @@ class Slices:
 
 def _cut(arrays: Any, count: int) -> Iterator[Any]:
     """Yields copies, since a kernel may round differently at another alignment in memory."""
-    for at in range(count):
-        yield map_leaves(lambda _, a, at=at: a if a is None else a.chunk(count)[at].clone(), arrays)
+
+    def part(at: int, _: Any, array: Any) -> Any:
+        return array if array is None else array.chunk(count)[at].clone()
+
+    return (map_leaves(partial(part, at), arrays) for at in range(count))
 
 
 class OrderedSum:
@@ -328,7 +332,7 @@ class AsOnWholeTensors(TorchDispatchMode):
         if is_local or not sharded or op.is_view or name in _COPIES:
             return op(*args, **kwargs)
         if takes_lists and len(args[0]) > 1:  # one at a time, so that little is gathered at once
-            results = []
+            results: list[Any] = []
             for at in range(len(args[0])):
                 one = [arg[at : at + 1] if isinstance(arg, list) else arg for arg in args]
                 results += self.__torch_dispatch__(op, types, one, kwargs) or []
