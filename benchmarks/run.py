@@ -32,6 +32,7 @@ from benchmarks.rows import (
     loading,
     packing,
     scale,
+    slices,
     speed,
 )
 from benchmarks.trace import BenchmarkError
@@ -44,6 +45,8 @@ TABLE = {
     "witness-torch": partial(speed.witness, "torch"),
     "transformer-jax": partial(speed.transformer, "jax"),
     "transformer-torch": partial(speed.transformer, "torch"),
+    "slices-jax": partial(slices.measure, "jax"),
+    "slices-torch": partial(slices.measure, "torch"),
     "held-jax": partial(gpu.held, "jax"),
     "held-torch": partial(gpu.held, "torch"),
     "gpt2-torch": partial(gpu.gpt2, "torch"),
@@ -62,6 +65,7 @@ TABLE = {
     "fsdp-memory-jax": partial(large_model.fsdp_memory, "jax"),
     "fsdp-memory-torch": partial(large_model.fsdp_memory, "torch"),
     "link-torch": link.measure,
+    "link-slices": link.with_slices,
     "pair-jax": link.on_loopback,
     "growth-jax": partial(growth.measure, "jax"),
     "loading": loading.measure,

@@ -41,6 +41,8 @@ def run_as_guest(job: Job, work: Callable[[Session], Any] | None = None) -> Any:
     """Does the job, or returns what `work` makes of its session."""
     cluster, received, made = job.config["cluster"], list[int](), None
     in_workers = cluster["processes"] > 1 or cluster["restarts"]
+    if not work and job.config["backend"]["framework"] == "jax":  # its threads are set as it starts
+        in_workers = in_workers or job.config["train"].get("slices")
     _check_can_be_guest(job, in_workers)
     if in_workers:
         with _catching_signals(received.append):
@@ -176,7 +178,8 @@ def _check_can_be_guest(job: Job, in_workers: bool) -> None:
         if str(node.get("_target_")).startswith("__main__.") and (in_workers or has_readers):
             raise UsageError(
                 f"{key}._target_={node['_target_']} exists only in this process. Move it to a "
-                "file, or set cluster.processes=1, cluster.restarts=0 and data.workers=0."
+                "file, or set cluster.processes=1, cluster.restarts=0 and data.workers=0, and on "
+                "JAX train.slices=null."
             )
 
 

@@ -52,6 +52,7 @@ CLEANUP_SECONDS = 35.0
 FAILED_RANK_SECONDS = 1.0  # for it to report the cause itself, before another rank does
 OTHER_RANKS_SECONDS = 1.0  # for them to read a refusal from rank 0's store, and leave before it
 EXIT_SECONDS = 3.0  # for leftover threads and children, once the program has ended
+MOST_XLA_THREADS = 64
 PR_SET_PDEATHSIG = 1
 
 
@@ -239,8 +240,9 @@ def _prepare_environment(config: Config, placement: Placement) -> None:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
         threads = str(max(1, min(allowed, machine // placement.local_size)))
         defaults |= {"OMP_NUM_THREADS": threads, "PJRT_NPROC": threads}
-    if config.train.slices:  # a CPU's rounding depends on its threads
-        defaults |= {"OMP_NUM_THREADS": "1", "PJRT_NPROC": "1"}
+    if slices := config.train.slices:
+        # A CPU's rounding depends on its threads. XLA has at least one for each simulated device.
+        defaults |= {"OMP_NUM_THREADS": "1", "PJRT_NPROC": str(min(slices, MOST_XLA_THREADS))}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 

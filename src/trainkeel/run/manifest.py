@@ -69,7 +69,7 @@ def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
 
 def _blocks(pieces: Iterable[Any]) -> Iterator[list[memoryview]]:
     block, size = list[memoryview](), 0
-    for piece in map(memoryview, pieces):
+    for piece in (memoryview(each) for each in pieces):
         for start in range(0, len(piece), BLOCK_BYTES):
             if size >= BLOCK_BYTES:
                 yield block

@@ -1,0 +1,40 @@
+"""train.slices against the same microbatches, and the cost of train.verify_every."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from benchmarks.bench import Bench
+from benchmarks.launch import take_turns
+from benchmarks.results import Result
+from benchmarks.rows.speed import compare
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def measure(backend: str, bench: Bench) -> Iterator[Result]:
+    """With slices, torch has one thread unless it is told otherwise."""
+    contenders: dict[str, tuple[str, dict[str, str]]] = {
+        "slices": ("train.slices=4", {}),
+        "microbatches": ("train.microbatches=4", {}),
+        "verified": ("train.verify_every=4", {}),
+        "plain": ("train.verify_every=null", {}),
+    }
+    pairs = [
+        ("4 slices against 4 microbatches", "slices", "microbatches", 0.9),
+        ("every 4th step verified, against none", "verified", "plain", None),
+    ]
+    if backend == "torch":
+        contenders["one thread"] = "train.microbatches=4", ONE_THREAD
+        pairs.insert(1, ("the same, both with one thread", "slices", "one thread", 0.9))
+    traces = defaultdict(list)
+    for pair in range(bench.pairs):
+        names = list(reversed(contenders) if pair % 2 else contenders)
+        jobs = [
+            (bench.ours(backend, "transformer", key), bench.env(warm=True) | variables)
+            for key, variables in map(contenders.__getitem__, names)
+        ]
+        for name, trace in zip(names, take_turns(jobs, bench.enough), strict=True):
+            traces[name].append(trace)
+    for what, ours, peer, least in pairs:
+        title = f"Transformer, {backend}, {what}"
+        yield compare(bench, title, {"ours": traces[ours], peer: traces[peer]}, peer, least)
