@@ -1,11 +1,13 @@
 """The commands. No framework is imported here, so --help and config errors are quick."""
 
+import ast
 import gc
 import importlib
 import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -14,8 +16,8 @@ from omegaconf import DictConfig
 from trainkeel.base.errors import BAD_INPUT, FINISHED, INTERRUPTED, UsageError
 from trainkeel.base.project import conf_folders
 from trainkeel.base.secrecy import filter_output
-from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra
-from trainkeel.launch.jobs import arguments, check_single, make_job
+from trainkeel.config.compose import CONFIG_NAMES, SweepAsked, default_conf, run_hydra, write_value
+from trainkeel.launch.jobs import agent_trial, arguments, by_key, check_single, make_job
 
 __all__ = ["evaluate", "main", "train"]
 
@@ -104,7 +106,21 @@ def _run(kind: str, args: list[str], program: list[str], conf: Path | None) -> i
         print(_help_text(kind, program, conf))
         return FINISHED
     program = [os.path.abspath(part) if part.endswith(".py") else part for part in program]
+    if kind == "train" and agent_trial():
+        args = [_from_agent(arg) for arg in args]
+        args += [] if "logger" in by_key(args) else ["logger=wandb"]
     return _exit_code_of(lambda: _run_or_sweep(kind, args, program, conf))
+
+
+def _from_agent(arg: str) -> str:
+    """`wandb agent` writes --key=value, with the value as Python prints it."""
+    if not (match := re.fullmatch(r"(?:--)?(\+*\w[\w./@]*)=(.*)", arg)):
+        return arg
+    key, value = match.groups()
+    if value.startswith(("None", "[", "{")):
+        with suppress(ValueError, SyntaxError):
+            value = write_value(ast.literal_eval(value))
+    return f"{key}={value}"
 
 
 def _exit_code_of(command: Callable[[], int]) -> int:
@@ -136,6 +152,8 @@ def _run_or_sweep(kind: str, args: list[str], program: list[str], conf: Path) ->
         config, loader = asked.config, asked.loader
     if kind in ("predict", "batch"):
         raise UsageError(f"{kind} doesn't sweep. Leave -m out, and run it for each input.")
+    if kind == "train" and agent_trial():
+        raise UsageError("A trial of wandb's agent is one run. Leave -m and hparams_search out.")
     from trainkeel.sweep.command import run_sweep
 
     return run_sweep(kind, args, program, conf, config, loader)

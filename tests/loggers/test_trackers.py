@@ -91,7 +91,9 @@ def test_the_wandb_server_gets_each_step_once(tmp_path, server):
     # Stopped between a step's training row and its evaluation.
     run.train(*patient, fault=Fault("SIGTERM", "evaluation", 2), env=env, code=75)
     assert max(run.curve("train/loss")) == 20 and not run.curve("eval/loss")
-    del server.history[-1:]  # the server is behind the checkpoint, as after an outage
+    del server.histories[run.result["id"]][
+        -1:
+    ]  # the server is behind the checkpoint, as after an outage
 
     # Killed with the server ahead of the checkpoint.
     with run.start(
@@ -156,7 +158,7 @@ def test_an_outage_holds_nothing_up_and_the_printed_command_fixes_it(tmp_path, s
     rows = [{"step": step, "loss": 1 / step} for step in (1, 2, 3, 4)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with started(sys.executable, "-c", OUTAGE, tmp_path, env=env) as job:
-        job.until(lambda: len(server.history) == 2)
+        job.until(lambda: len(server.rows) == 2)
         server.down = True
         (tmp_path / "down").touch()
         job.wait()

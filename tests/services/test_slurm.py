@@ -106,6 +106,17 @@ def test_a_failure_on_rank_1_fails_the_job_and_the_array_goes_on(slurm, tmp_path
     assert [slurm.job(log.parent.name)["JobState"] for log in logs] == ["FAILED", "COMPLETED"]
 
 
+@needs("submitit")
+def test_a_pruned_sweep_submits_an_array_for_each_round(slurm, tmp_path, shared_run):
+    sweep = Sweep(tmp_path, *TINY, *TWO_TASKS, "optimizer.lr=0.001,0.01", "sweep.prune_at=[13]")
+    sweep.run(env=slurm.env)
+    loser, winner = (sweep.job(f"optimizer.lr={lr}") for lr in (0.001, 0.01))
+    assert (loser.result["status"], loser.checkpoints[-1]) == ("pruned", 13)
+    assert [attempt["from_step"] for attempt in winner.attempts] == [0, 13]
+    winner.assert_equals(shared_run(*tiny("jax"), "optimizer.lr=0.01", "cluster.processes=2"))
+    assert "Submitit" not in sweep.run(env=slurm.env).output
+
+
 def sbatch(slurm, tmp_path, hold, *flags, overrides):
     flags = ("--parsable", "--nodes=1", f"--output={tmp_path}/slurm.out", *flags)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -49,6 +49,42 @@ def test_a_password_in_the_remote_is_neither_printed_nor_saved(tmp_path, script,
     assert not list(tmp_path.iterdir())
 
 
+PRUNE = "sweep.prune_at=[100]"
+RARE = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["optimizer.lr=1,2,3", "sweep.zip=[seed,optimizer.lr]"], "seed has 2, optimizer.lr has 3"),
+        (["sweep.prune_at=[100,1000]"], "the longest job ends at step 1000"),
+        ([PRUNE, "checkpointer=none"], "set a checkpointer"),
+        *(
+            pytest.param(args, message, marks=RARE)
+            for args, message in [
+                (["sweep.zip=[sed]"], "Did you mean seed?"),
+                (["sweep.prune_at=100,200"], "Write a list"),
+                (["sweep.kep=0.5"], "Did you mean sweep.keep?"),
+                (["sweep.keep=0.5"], "needs steps to prune at"),
+                ([PRUNE, "sweep.keep=2"], "sweep.keep=2 isn't allowed"),
+                ([PRUNE, "train.monitor=eval/loss,eval/accuracy"], "one train.monitor"),
+                ([PRUNE, "hooks=ema", "train.monitor=eval/ema/loss"], "multiples of evaluator"),
+                (["sweep.gpus_per_job=99"], "Lower it"),
+                (["optimizer.lr=interval(0,1)"], "has an interval"),
+                (["hparams_search=optuna", "hydra.sweeper.n_trials=0"], "n_trials=0 isn't allowed"),
+                (["hparams_search=optuna", "hydra.sweeper.storage=nothing"], "Can't use hydra"),
+                (["hparams_search=optuna", "optimizer.rl=1,2"], "Did you mean optimizer.lr?"),
+            ]
+        ),
+    ],
+)
+def test_a_sweep_that_can_t_work_is_refused_before_any_job(tmp_path, args, message):
+    output = python(ROOT / "train.py", "-m", "seed=0,1", *args, code=2, cwd=tmp_path).output
+    (line,) = output.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_sweep_is_refused_under_an_outside_launcher(tmp_path):
     env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     assert "without torchrun" in Sweep(tmp_path, "seed=0,1").run(code=2, env=env).output

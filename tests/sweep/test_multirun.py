@@ -1,16 +1,19 @@
 """Sweeps that train, against the same jobs run alone."""
 
 import os
+import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import yaml
 
-from tests.harness import PLAIN, TINY, needs, needs_backend, python, strict_json, tiny
+from tests.harness import PLAIN, ROOT, TINY, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen, status
 from trainkeel.base.faults import Fault
+from trainkeel.sweep.gpus import Gpus
 
 pytestmark = pytest.mark.slow
 
@@ -171,6 +174,59 @@ def test_jobs_side_by_side_have_their_own_remote_and_the_threads_they_would_alon
     for run in sweep.runs:
         copy = tmp_path / "bucket" / run.dir.name / "model.safetensors"
         assert copy.read_bytes() == (run.dir / "model.safetensors").read_bytes()
+
+
+@needs_joblib
+def test_jobs_side_by_side_have_their_own_gpus_and_a_killed_one_s_is_handed_on(tmp_path):
+    sweep = Sweep(tmp_path, *PLAIN, *JOBLIB, "hydra.launcher.n_jobs=3", "seed=0,1,2")
+    env = {"CUDA_VISIBLE_DEVICES": "5,7"}
+    with sweep.start(fault=Fault("SIGSTOP", "step", 2), env=env) as process:
+
+        def held():
+            return {p: p.environ()["CUDA_VISIBLE_DEVICES"] for p in frozen(process.descendants())}
+
+        process.until(lambda: len(held()) == 2)
+        before = held()
+        assert sorted(before.values()) == ["5", "7"]
+        victim = next(iter(before))
+        victim.kill()
+        process.until(lambda: held().keys() - before.keys())
+        (third,) = held().keys() - before.keys()
+        assert held()[third] == before[victim]
+
+
+@pytest.mark.parametrize(
+    ("per_job", "cluster", "expected"),
+    [
+        (None, {}, "4"),
+        (None, {"processes": 2}, "4,5"),
+        (3, {}, "4,5,6"),
+        (0, {}, "4,5,6,7"),
+        (1, {"device": "cpu"}, "4,5,6,7"),
+    ],
+)
+def test_how_many_gpus_a_job_sees(tmp_path, monkeypatch, per_job, cluster, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    gpus = Gpus.under(SimpleNamespace(_target_="joblib", n_jobs=2), per_job)
+    with gpus.reserved({"cluster": {"processes": 1} | cluster}, tmp_path, lambda: False):
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+
+
+def test_a_repeat_starts_no_job_until_its_code_or_config_has_changed(tmp_path):
+    (tmp_path / "own.py").write_text("from tests.samples.plain import Softmax\n")
+    conf = shutil.copytree(ROOT / "tests/samples/conf", tmp_path / "conf")
+    job = (f"--config-dir={conf}", *PLAIN[1:], "task._target_=own.Softmax", "seed=1")
+    sweep = Sweep(tmp_path / "sweep", *job, "hydra.sweep.subdir=${hydra.job.num}")
+    env = {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT / "src", ROOT)))}
+    sweep.run(env=env)
+    (tmp_path / "own.py").write_text("from tests.samples.plain import Softmax  # edited\n")
+    output = sweep.run("seed=1,2", env=env).output
+    assert "Launching 1 jobs" in output and "from before a change to own.py" in output
+    assert [sweep.record(f"seed={seed}")["name"] for seed in (1, 2)] == ["0", "1"]
+    with (conf / "experiment/plain.yaml").open("a") as file:
+        file.write("train:\n  clip_norm: 1.0\n")
+    assert "train.clip_norm: None -> 1.0" in sweep.run(env=env, code=2).output
 
 
 @needs("submitit")

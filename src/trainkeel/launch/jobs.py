@@ -281,8 +281,16 @@ def _config_flags(hydra: Any, usual_name: str = "train") -> list[str]:
     return flags
 
 
+def agent_trial() -> str | None:
+    """Names the trial, if `wandb agent` has started this command."""
+    sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    return f"wandb-{sweep}/{run}" if sweep and run else None
+
+
 def default_name(overrides: list[str]) -> str:
-    """A folder name that is new each time, except when Slurm or torchrun repeats a command."""
+    """A folder name that is new each time, except when a scheduler repeats a command."""
+    if trial := agent_trial():
+        return trial
     if job := os.environ.get("SLURM_JOB_ID"):
         return f"slurm-{job}-{short_hash(overrides)}"
     if rendezvous := os.environ.get("TORCHELASTIC_RUN_ID"):

@@ -6,6 +6,7 @@ Offline there is no server to ask, so each attempt's folder gets the whole histo
 """
 
 import html
+import json
 import logging
 import os
 import shlex
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainkeel.base.errors import UsageError, describe
+from trainkeel.base.files import write_json
 from trainkeel.base.undo import after_job
 from trainkeel.loggers import Logger, RunInfo
 from trainkeel.loggers.media import Converter, bins, pixels
@@ -150,6 +152,13 @@ class WandbLogger(Logger):
             "tags": self._tags or None,
             "config": run.config,
         }
+        # An agent chooses the run, and an attempt that is started by hand must go on in it.
+        trial = run.folder / "wandb" / f"trial-{run.id}.json"
+        if defaults.sweep_id:
+            chosen = {"id": defaults.run_id, "project": defaults.project, "entity": defaults.entity}
+            write_json(trial, chosen)
+        if trial.exists():
+            arguments |= json.loads(trial.read_bytes())
         if defaults.mode in ("offline", "dryrun", "disabled"):
             return wandb.init(**arguments)
         try:

@@ -37,8 +37,10 @@ class Gpus:
         if not (per_job or ("joblib" in launcher._target_ and launcher.n_jobs != 1)):
             return cls([], per_job)
         if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-            return cls([str(index) for index in range(len(visible_gpus()))], per_job)
-        names = itertools.takewhile(lambda name: name not in ("", "-1"), chosen.split(","))
+            chosen = ",".join(str(index) for index in range(len(visible_gpus())))
+        names = list(itertools.takewhile(lambda name: name not in ("", "-1"), chosen.split(",")))
+        if names and per_job is None:
+            print("Each job waits for GPUs of its own. To share them, add sweep.gpus_per_job=0.")
         return cls([name.strip() for name in names], per_job)
 
     def needed(self, config: dict[str, Any]) -> int:

@@ -106,10 +106,10 @@ class Pruner:
             if job not in kept and job.record.status == "paused":
                 _mark_pruned(job)
                 job.record.write(self.runner.sweep)
-        going = [job for job in jobs if job in kept]
         within = f", ranked within each {' and '.join(self._methods)}" if self._methods else ""
-        print(f"At step {step}, {len(going)} of {len(jobs)} jobs go on{within}.", flush=True)
-        return going
+        count = sum(job.record.status == "pruned" for job in jobs)
+        print(f"At step {step}, {count} of {len(jobs)} jobs are pruned{within}.", flush=True)
+        return [job for job in jobs if job in kept]
 
     def _write(self) -> None:
         if self.runner.sweep.kind == "train":

@@ -5,6 +5,7 @@ was. The storage gets a trial only once it has ended, so a kill leaves none half
 """
 
 import importlib.util
+import sys
 from typing import Annotated, Any, Literal
 
 from hydra.core.override_parser.types import Override, Transformer
@@ -84,6 +85,8 @@ class Search:
             params = [drawn.get(n, trial.params) for n, trial in zip(numbers, trials, strict=True)]
             typed = [[f"{key}={each[key]}" for key in self._space] for each in params]
             jobs = self._runner.plan([[*each, *self._fixed] for each in typed])
+            if any(job.config and not job.config["evaluator"]["_target_"] for job in jobs):
+                raise UsageError("A search compares train.monitor. Leave evaluator=none out.")
             self._pruner.check(jobs, are_all="train.steps" not in self._sweep.varied)
             if self._sweep.is_stopping() or not self._pruner.run(jobs):
                 return False
@@ -97,6 +100,7 @@ class Search:
             self._write_best(study)
             failed = sum(job.record.exit_code != FINISHED for job in jobs)
             if failed / len(jobs) > settings.max_failure_rate:
+                print("The search stops, at hydra.sweeper.max_failure_rate.", file=sys.stderr)
                 return False
         return True
 
