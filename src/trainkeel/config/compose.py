@@ -224,7 +224,7 @@ def _explain(error: Exception, conf: Path) -> str:
         )
     if extra := PLUGIN_EXTRAS.get(getattr(error, "missing_cfg_file", "")):
         return f"This needs a Hydra plugin that isn't installed. Run: pip install -e '.[{extra}]'"
-    if re.match(r"'hydra/sweeper/.* against ConfigStore", text):
+    if re.search(r"'hydra/sweeper/.* schema", text):
         return "trainkeel drives Optuna itself. Run: pip uninstall hydra-optuna-sweeper"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
