@@ -104,7 +104,7 @@ HERE |= {"evaluator.every", "evaluator.max_examples", "evaluator.predictions"}
 ELSEWHERE = {
     "sweep/test_pruning.py": "sweep.zip sweep.prune_at sweep.keep",
     "sweep/test_decisions.py": "sweep.methods",
-    "sweep/test_multirun.py": "sweep.gpus_per_job",
+    "rigs/test_sweep_gpus.py": "sweep.gpus_per_job",
     "updates/test_jax_jobs.py": "backend.x64",
     "updates/test_data_on_device.py": "train.data_on_device backend.cuda_graph",
     "backends/kauldron/test_own_config.py": "backend.config backend.cfg",

@@ -1,6 +1,9 @@
 """What the commands say and do before any job has a process."""
 
+import shutil
+
 import pytest
+import yaml
 
 from tests.harness import PLAIN, ROOT, Run, python
 from tests.sweep.sweeping import Sweep
@@ -83,6 +86,18 @@ def test_a_sweep_that_can_t_work_is_refused_before_any_job(tmp_path, args, messa
     (line,) = output.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_fork_s_config_may_lack_the_sweep_s_keys(tmp_path):
+    config = yaml.safe_load((ROOT / "conf/train.yaml").read_text())
+    del config["sweep"]
+    conf = shutil.copytree(ROOT / "tests/samples/conf", tmp_path / "conf")
+    (conf / "older.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    flags = f"--config-dir={conf}", "--config-name=older"
+    sweep = Sweep(tmp_path / "sweep", *flags, *PLAIN[1:], "seed=0", "+vars.a=1")
+    sweep.run("sweep.zip=[seed,+vars.a]")
+    assert [run.result["status"] for run in sweep.runs] == ["finished"]
 
 
 def test_a_sweep_is_refused_under_an_outside_launcher(tmp_path):

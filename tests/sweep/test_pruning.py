@@ -1,9 +1,9 @@
 """Pruned sweeps that train, against the same jobs run alone."""
 
 import shlex
-import signal
 
 import pytest
+import yaml
 
 from tests.harness import PLAIN, Run, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen
@@ -50,7 +50,7 @@ def test_a_survivor_ends_as_it_would_alone(pruned, shared_run):
     survivor = sweep.job("optimizer.lr=0.01")
     survivor.assert_equals(shared_run(*PLAIN, "optimizer.lr=0.01"))
     assert [attempt["from_step"] for attempt in survivor.attempts] == [0, 13, 20]
-    assert "sweep" not in (survivor.dir / "config.yaml").read_text().split(":\n")
+    assert "sweep" not in yaml.safe_load((survivor.dir / "config.yaml").read_text())
     assert output[output.index("\n#  optimizer.lr") :].count(" pruned ") == 3
     assert "To continue" not in output
 
@@ -104,7 +104,7 @@ def test_failed_short_and_stopped_jobs_under_a_monitor_to_maximise(tmp_path):
     rates, lengths = "optimizer.lr=1e308,0.0001,0.01,-1,1e-5", "train.steps=40,40,40,40,10"
     keys = "sweep.zip=[optimizer.lr,train.steps]", "sweep.prune_at=15", "sweep.keep=0.2"
     sweep = Sweep(tmp_path, *PLAIN, rates, lengths, *keys, "train.monitor=eval/accuracy")
-    stop = Fault(signal.SIGTERM.name, "step", 12, marker=str(tmp_path / ".stopped"))
+    stop = Fault("SIGTERM", "step", 12, marker=str(tmp_path / ".stopped"))
     assert "Nothing is pruned at step 15" in sweep.run(fault=stop, code=1).output
     assert decisions(sweep) == {}
     sweep.run(code=1)
@@ -116,7 +116,7 @@ def test_failed_short_and_stopped_jobs_under_a_monitor_to_maximise(tmp_path):
     ("backend", "more"),
     [
         pytest.param("jax", ("train.data_on_device=true",), marks=needs_backend("jax")),
-        pytest.param("plain", ("cluster.processes=2",)),
+        pytest.param("plain", ("cluster.processes=2",), marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, more, marks=[needs_backend(name), pytest.mark.exhaustive])
             for name, more in [

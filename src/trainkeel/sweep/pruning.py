@@ -134,7 +134,7 @@ def _check_job(config: dict[str, Any], steps: list[int]) -> float:
     if config["backend"].get("config"):
         return math.inf
     last = math.inf if train["epochs"] else train["steps"]
-    group, name, *_ = *train["monitor"].split("/"), ""
+    group, name = f"{train['monitor']}/".split("/")[:2]
     between = [s for s in steps if s < last and s % (evaluator["every"] or math.inf)]
     if between and config.get("hooks") and (group != "eval" or name in config["hooks"]):
         raise UsageError(

@@ -47,7 +47,7 @@ class Search:
         given = {key: node[key] for key in node if key not in ("_target_", "params")}
         given["sampler"] = OmegaConf.to_container(node.sampler, resolve=True)
         self._settings = check_part("hydra.sweeper", given, Settings)
-        self._direction: str = self._settings.direction
+        self._direction: Any = self._settings.direction
         if self._direction == "auto":  # a guess: a metric declares its direction only in a job
             train = self._runner.config.get("train", {})
             mode = train.get("monitor_mode") or (
@@ -180,7 +180,8 @@ def _distribution(override: Override) -> Any:
         elif override.is_range_sweep() and not value.shuffle:
             low, high, step = value.start, value.stop, value.step
         else:
-            return CategoricalDistribution(list(override.sweep_iterator(Transformer.encode)))
+            choices: Any = list(override.sweep_iterator(Transformer.encode))
+            return CategoricalDistribution(choices)
         is_log = step is None and "log" in value.tags
         if all(isinstance(number, int) for number in (low, high, step or 1)):
             return IntDistribution(low, high, log=is_log, step=step or 1)
