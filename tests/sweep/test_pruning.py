@@ -5,7 +5,7 @@ import shlex
 import pytest
 import yaml
 
-from tests.harness import PLAIN, Run, needs, needs_backend, python, strict_json, tiny
+from tests.harness import PLAIN, ROOT, Run, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen
 from trainkeel.base.faults import Fault
 
@@ -133,3 +133,16 @@ def test_a_pause_changes_no_bit(tmp_path, shared_run, backend, more):
     (run,) = sweep.runs
     assert [attempt["from_step"] for attempt in run.attempts] == [0, 17]
     run.assert_equals(shared_run(*tiny(backend), *more))
+
+
+@needs_backend("kauldron")
+@pytest.mark.exhaustive
+def test_a_kauldron_config_pauses_between_its_evaluations(tmp_path):
+    file = ROOT / "tests/backends/kauldron/sample_config.py"
+    job = ("backend=kauldron", f"backend.config={file}", "train.steps=20")
+    sweep, alone = Sweep(tmp_path / "sweep", *job), Run(tmp_path / "alone", *job)
+    sweep.run("sweep.prune_at=[7]")
+    alone.train()
+    (run,) = sweep.runs
+    run.assert_equals(alone)
+    assert run.result["pauses"]["7"]["step"] == 7

@@ -187,7 +187,8 @@ class TrainJob:
             return False
         assert checkpoints and trainer.evaluation
         checkpoints.wait()
-        if progress.metrics_step != step:
+        monitor = self.config.train.monitor
+        if progress.metrics_step != step or monitor not in progress.metrics:
             state = checkpoints.restore(step, trainer.state)  # the witness has made another step
             trainer.attributes.reset_scalars()
             restore_for_evaluation(
@@ -198,8 +199,8 @@ class TrainJob:
                     scores = trainer.evaluation.run(state, step)
             except Stopped:
                 return False
-            if (monitor := self.config.train.monitor) not in scores.metrics:
-                raise RunError(f"only a hook gives {monitor}. Prune at a step that is evaluated.")
+            if monitor not in scores.metrics:
+                raise RunError(f"step {step} has no {monitor}. Prune at a step that logs it.")
             mode = trainer.evaluation.monitor_mode(scores.better)
             progress.note_monitored(monitor, mode, scores.metrics[monitor])
         pauses = self.result.get("pauses", {}) | {str(step): progress.best}
