@@ -159,6 +159,28 @@ def test_a_sharded_model_compiles_in_bf16_with_one_graph_for_all_blocks():
     assert sum("scaled_dot_product_attention" in graph.code for graph in graphs) == 1
 
 
+LAYERS = {
+    "batch norm": lambda: nn.BatchNorm2d(4),
+    "instance norm": lambda: nn.InstanceNorm2d(4, affine=True),
+    "group norm": lambda: nn.GroupNorm(2, 4),
+    "layer norm": lambda: nn.LayerNorm([4, 4]),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "parametrized spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_sharded_layer_in_bf16_takes_inputs_in_float32(layer):
+    sgd = partial(optimizers.sgd, lr=0.1)
+    setup = Setup(None, None, sgd, Constant(9), sharding="fsdp", precision="bf16")
+    with fake_rank(0, 2):
+        model = prepare(nn.Sequential(LAYERS[layer](), nn.Linear(4, 4)), setup)
+        batch = {"x": torch.randn(2, 4, 4, 4)}
+        Descent(model, setup).step(lambda b: {"loss": Loss(model(b["x"]).sum(), 1)}, batch)
+    assert {param.grad.dtype for param in model.parameters()} == {torch.float32}
+
+
 def test_a_sharded_rank_that_has_no_backward_pass_is_named(monkeypatch):
     """Rank 1 gets the maximum of its own flags and rank 0's, as from a real all-reduce."""
     seen = []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from trainkeel.backends.torch import disk_offload, private, sync
 from trainkeel.backends.torch.distributed import device
@@ -34,7 +35,7 @@ def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
     # Inputs are left to autocast, which doesn't round a time step or a table of angles.
     bf16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     units, size = [*_separate_blocks(model), model], _bytes(model)
-    replicated = _batch_norm_parameters(model) if in_bf16 else set()
+    replicated = _with_estimates(model) if in_bf16 else set()
     with disk_offload.sharding(model):
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
@@ -211,10 +212,14 @@ def _warn_if_large(unit: nn.Module, size: int, of: int) -> None:
         )
 
 
-def _batch_norm_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """These must have the type of the running statistics, which bf16 is too coarse for."""
-    norms = (module for module in model.modules() if hasattr(module, "running_mean"))
-    return {param for norm in norms for param in norm.parameters(recurse=False)}
+def _with_estimates(model: nn.Module) -> set[nn.Parameter]:
+    """Returns the parameters of batch and spectral norm, which must have their buffers' type."""
+    found = set()
+    for module in model.modules():
+        is_parametrized = isinstance(module, ParametrizationList) and list(module.buffers())
+        if is_parametrized or hasattr(module, "running_mean") or hasattr(module, "weight_u"):
+            found.update(module.parameters(recurse=False))
+    return found
 
 
 def _cast_inputs(model: nn.Module) -> None:
