@@ -8,6 +8,7 @@ import yaml
 from tests.harness import PLAIN, ROOT, Run, needs, needs_backend, python, strict_json, tiny
 from tests.sweep.sweeping import Sweep, frozen
 from trainkeel.base.faults import Fault
+from trainkeel.base.files import try_lock
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +99,18 @@ def test_a_killed_sweep_goes_on_and_a_pruned_job_can_by_hand(tmp_path, shared_ru
     job.assert_equals(shared_run(*PLAIN, "optimizer.lr=0.001"))
     assert "Launching" not in sweep.run().output
     assert decisions(sweep) == before and job.result["status"] == "finished"
+
+
+def test_a_job_that_never_paused_is_ranked_by_its_curve_and_a_busy_one_is_waited_for(tmp_path):
+    sweep = Sweep(tmp_path, *PLAIN)
+    sweep.run("optimizer.lr=0.001")
+    sweep.run("optimizer.lr=0.0001,0.001", "sweep.prune_at=[30]")
+    old, new = (sweep.job(f"optimizer.lr={lr}") for lr in (0.001, 0.0001))
+    assert decisions(sweep)["30"][old.dir.name]["value"] == old.curve("eval/loss")[20]
+    assert new.result["status"] == "pruned"
+    with try_lock(new.dir / ".lock"):
+        output = sweep.run("optimizer.lr=0.0001,0.001", "sweep.prune_at=[35]", code=1).output
+    assert "Nothing is pruned at step 35" in output and "35" not in decisions(sweep)
 
 
 def test_failed_short_and_stopped_jobs_under_a_monitor_to_maximise(tmp_path):
