@@ -239,7 +239,7 @@ def by_trainkeel(case, runtime, store, folder, first):
     make_optimizer = OPTIMIZERS[case.optimizer][0]
     settings = {"clip_norm": case.clip, "sharding": case.sharding, "lr_scale": runtime.lr_scale}
     settings |= {"shard_size": case.shard_size, "remat": case.remat}
-    grad_allreduce.SMALL_BYTES, grad_allreduce.LEAST_MIB = case.bucket_bytes, 0
+    grad_allreduce.SMALL_BYTES, grad_allreduce.LEAST_BYTES = case.bucket_bytes, 0
     setup = Setup(None, None, make_optimizer, case.schedule, case.microbatches, **settings)
     state, rates = runtime.init(Task(case, setup, rank)), []
     if first:
@@ -290,6 +290,7 @@ def make_runtime(placement=None, allow_changes=()):
             check_nans=False,
             on_non_finite="stop",
             data_on_device=False,
+            slices=None,
         ),
         cluster=Cluster.model_construct(sharding="replicated", startup_timeout=120),
     )

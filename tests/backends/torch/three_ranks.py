@@ -247,7 +247,7 @@ def main():
     check_bf16_against_a_plain_fsdp_loop()
     check_that_a_save_calls_no_collective()
     for grad_allreduce.SMALL_BYTES in (2**20, 0):  # without DDP, and with it
-        grad_allreduce.LEAST_MIB = 0
+        grad_allreduce.LEAST_BYTES = 0
         for name, run in RUNS.items():
             for microbatches in (1, 2):
                 check_against_one_process(name, partial(Net, run), microbatches=microbatches)
