@@ -227,6 +227,18 @@ def test_each_step_has_its_own_weights_and_attributes(backend, tmp_path):
     assert own_folder(run).curves == {k: v for k, v in run.curves.items() if "eval/" in k[1]}
 
 
+@pytest.mark.exhaustive
+@needs("kauldron")
+def test_a_kauldron_config_file(tmp_path):
+    from tests.backends.kauldron.test_own_config import SAMPLE, SHORT
+
+    run = Run(tmp_path / "run", *SAMPLE, *SHORT, "checkpointer.keep=9")
+    run.train()
+    run.eval("follow=true")
+    assert list(scores(run)) == run.checkpoints
+    assert own_folder(run).curve("eval/loss").items() > run.curve("eval/loss").items()
+
+
 def test_refusals(tmp_path, shared_run):
     run = shared_run(*PLAIN)
     assert "scores every checkpoint" in run.eval("follow=true", "checkpoint=best", code=2).output
