@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 # loop cost about 0.4% of a step, so measure with `make bench` before raising one of these.
 MOST_EXTRA = {
     "torch": {
-        "mlp": {"operators": 9.5, "bytes": 30_000, "calls": 58, "reader": 75},
-        "transformer": {"operators": 24, "bytes": 1_600_000, "calls": 260, "reader": 90},
+        "mlp": {"operators": 9.5, "bytes": 30_000, "calls": 48, "reader": 75},
+        "transformer": {"operators": 24, "bytes": 1_600_000, "calls": 240, "reader": 90},
     },
     "jax": {"mlp": {"calls": 140, "reader": 75}},
 }

@@ -159,7 +159,7 @@ def own_share(stats: Stats, peers: Peers) -> Stats:
             continue
         merged = _merge(parts, read)
         # A value that spans ranks is already global, so only one rank may count it.
-        is_global = any(map(spans_ranks, vars(parts[0]).values()))
+        is_global = peers.size > 1 and any(map(spans_ranks, vars(parts[0]).values()))
         if peers.rank == 0 if is_global else peers.data.counted:
             share[name] = merged
     return share

@@ -167,7 +167,7 @@ class DataReadiness(NoReadiness):
 
     def _release(self, reader: Prefetch[T], first: int, unit: str, filler: T | None) -> Iterator[T]:
         blocks = self._blocks(reader, self.peers.fork(), first, unit, filler)
-        if reader.on_demand:
+        if reader.on_demand or self.peers.size == 1:  # nothing gains from agreeing ahead
             yield from (batch for block in blocks for batch in block)
             return
         with closing(Prefetch(blocks, lambda _: 1)) as agreed:

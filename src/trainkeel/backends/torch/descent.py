@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainkeel.backends.slices import slices_of
-from trainkeel.backends.torch import sharding, sync
+from trainkeel.backends.torch import private, sharding, sync
 from trainkeel.backends.torch.distributed import device, world_size
 from trainkeel.backends.torch.forward import for_evaluation, for_training, prepare, with_step_info
 from trainkeel.backends.torch.grad_allreduce import GradientSum
@@ -235,7 +235,7 @@ def _backward(total: torch.Tensor, weight: Any) -> None:
     """Differentiates the mean. The first way has the same result, with one graph node less."""
     is_alike = isinstance(weight, torch.Tensor) and weight.dtype == total.dtype
     if is_alike and weight.shape == total.shape:
-        total.backward(weight.detach().reciprocal().nan_to_num_(posinf=1.0))
+        private.backward(total, weight.detach().reciprocal().nan_to_num_(posinf=1.0))
     else:
         (total / _nonzero(weight)).backward()
 

@@ -2,6 +2,18 @@
 
 from typing import Any
 
+import torch
+from torch.autograd.graph import _engine_run_backward
+
+
+def backward(tensor: torch.Tensor, gradient: torch.Tensor) -> None:
+    """`tensor.backward(gradient)`, whose check of the shapes takes 1.5% of a small model's step."""
+    if not tensor.is_cpu or torch.overrides.has_torch_function((tensor, gradient)):
+        return tensor.backward(gradient)
+    _engine_run_backward(
+        (tensor,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
 
 def shard_offsets(tensor: Any) -> list[int]:
     """Where this rank's shard of a DTensor begins, along each axis."""
