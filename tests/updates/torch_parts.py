@@ -74,7 +74,7 @@ def large(hidden, dropout, input_shape, num_classes):
 
 
 class Growth:
-    """How far each rank's memory rose, mapped files included, in each part of the job."""
+    """How far each rank's memory rose, with mapped files but not libraries, in each part of the job."""
 
     def __init__(self):
         self.rises, self.before = {}, self.read("VmRSS")
@@ -94,7 +94,11 @@ class Growth:
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
 
     def read(self, key):
-        return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        """How much of a library comes in at its first use depends on the system's page cache."""
+        maps = Path("/proc/self/smaps").read_text()
+        libraries = sum(map(int, re.findall(r"(?s)\.so[.\d]*\n.*?Rss:\s+(\d+)", maps)))
+        (total,) = re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * (int(total) - libraries)
 
 
 class Accumulate(Classify):
