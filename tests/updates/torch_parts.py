@@ -74,7 +74,7 @@ def large(hidden, dropout, input_shape, num_classes):
 
 
 class Growth:
-    """How far each rank's memory rose, with mapped files but not libraries, in each part of the job."""
+    """How far each rank's memory rose in each part of the job. Libraries are left out."""
 
     def __init__(self):
         self.rises, self.before = {}, self.read("VmRSS")

@@ -76,7 +76,7 @@ class _Watcher:
         self._number, self._has_run = number, False
         self._inner = [earlier[module] for module in unit.modules() if module in earlier]
         taken = {param for watcher in self._inner for param in watcher._slots}
-        self._slots = {
+        self._slots: dict[torch.Tensor, tuple[nn.Module, str]] = {
             param: (module, name)
             for module in unit.modules()
             for name, param in module.named_parameters(recurse=False)
