@@ -131,10 +131,8 @@ def operations(text):
         for line in computations[name].splitlines():
             result, kind = re.search(r" = (\(.*?\)|\S+) ([\w-]+)\(", line).groups()
             if kind in ("while", "call", "conditional", "async-start"):
-                inner = re.search(
-                    r"(?:body|to_apply|calls|branch_computations)=(\{.*?\}|\S+)", line
-                )
-                for callee in re.findall(r"%[\w.-]+", inner[1]):
+                inner = re.findall(r"(?:body|to_apply|calls|_computations?)=(\{.*?\}|\S+)", line)
+                for callee in re.findall(r"%[\w.-]+", " ".join(inner)):
                     yield from walk(callee, in_loop or kind == "while")
             elif not re.fullmatch(FREE, kind):
                 yield kind.removesuffix("-start"), result, line, in_loop
