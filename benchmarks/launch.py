@@ -22,7 +22,7 @@ from benchmarks.trace import BenchmarkError, Trace
 
 MOST_SECONDS = 600.0
 SAMPLE_SECONDS = 0.01
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.4  # a shorter turn would measure how soon caches refill
 
 
 class Contender:
