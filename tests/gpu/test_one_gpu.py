@@ -63,6 +63,16 @@ def test_a_killed_gpt2_resumes_to_the_same_bits(backend, gpt2, tmp_path):
     assert whole.curve("train/loss")[30] < whole.curve("train/loss")[10]
 
 
+def test_slices_repeat_their_bits_when_verified_and_when_resumed(backend, gpt2, tmp_path):
+    job = *gpt2, f"backend={backend}", EXACT, "train.slices=2", "evaluator.batch_size=4"
+    job += ("train.compile=false",) if backend == "torch" else ()
+    whole, cut = OnDevice(tmp_path / "whole", *job), OnDevice(tmp_path / "cut", *job)
+    whole.train()
+    cut.train("train.verify_every=3", code=75, fault=Fault("SIGTERM", "step", 13))
+    cut.train("train.verify_every=3")
+    cut.assert_equals(whole)
+
+
 class ForbidsWaiting:
     """From the step after the first row to the one before the second, a wait for the GPU raises."""
 

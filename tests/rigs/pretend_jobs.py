@@ -108,12 +108,12 @@ class Listener(nn.Conv1d):
 
 
 def evaluate_source(source):
-    """Returns an expression's value, and what was observed. `x` is a matrix on the device."""
+    """Returns an expression's value, and how often it waited. `x` is a matrix on the device."""
     names = {"torch": torch, "x": torch.ones(2, 2, device=pretend_device.DEVICE)}
     events = []
     pretend_device.observers.append(lambda kind, _: events.append(kind))
     try:
         with torch.autocast("pretend", torch.bfloat16):
-            return str(eval(source, names)), events
+            return str(eval(source, names)), events.count("wait")
     finally:
         pretend_device.observers.pop()

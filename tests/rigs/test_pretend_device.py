@@ -39,6 +39,8 @@ JOBS = {
     "schedule=wsd evaluator=standard metric_writer=plain stats=local data_readiness=none",
     "graph": f"{' '.join(GRAPH)} model.dropout=0",  # its stand-in can't replay the device's draws
     "rng": "task._target_=tests.gpu.test_one_gpu.drawing",
+    "slices": "model=cnn model.channels=[4] train.slices=2 train.verify_every=4 train.clip_norm=1 "
+    "train.deterministic=true",
     "skip": "train.on_non_finite=skip",
     "cnn": f"experiment=fashion_cnn data=digits model.channels=[4] {BF16}",
     "regress": "task=regress data=table data.path={0}/houses.csv data.label=price "
@@ -193,8 +195,8 @@ def test_the_device_is_as_strict_as_cuda(machine):
         with pytest.raises((RuntimeError, TypeError), match=message):
             machine("evaluate_source", source)
     for source in ("x.tolist()", "bool(x.sum())", "x[x > 0].shape", "x.new_tensor(1).shape"):
-        assert machine("evaluate_source", source)[1] == ["wait"], source
-    assert machine("evaluate_source", "(x * torch.tensor(2)).device") == ("pretend:0", [])
+        assert machine("evaluate_source", source)[1] == 1, source
+    assert machine("evaluate_source", "(x * torch.tensor(2)).device") == ("pretend:0", 0)
     types = "(x @ x).dtype, torch.layer_norm(x @ x, [2]).dtype, (x @ x).sum().dtype"
     assert machine("evaluate_source", types)[0] == "(torch.bfloat16, torch.float32, torch.float32)"
 
