@@ -165,6 +165,8 @@ ELSEWHERE = {
     "hooks.answers.tokens hooks.answers.tokenizer",
     "starter/data/test_fashion_mnist.py": "data.url",
     "starter/test_examples.py": "task.decay model.name",
+    "slices/test_slices.py": "train.slices",
+    "slices/test_verify.py": "train.verify_every",
     "starter/test_models.py": "seed",
     "updates/test_torch_large.py": "cluster.shard_size train.remat",
 }

@@ -152,12 +152,12 @@ class Parts:
                 "This task declares coupled_rows, so microbatches would change its loss. "
                 "Set train.microbatches=1, and lower train.batch_size if memory is short."
             )
-        if getattr(task, "coupled_rows", False) and (setup.slices or 1) > 1:
+        if getattr(task, "coupled_rows", False) and (self.runtime.slices or 1) > 1:
             raise UsageError(
                 "This task declares coupled_rows, so slices would change its loss. "
                 "Set train.slices=null."
             )
-        if setup.slices and "index" in named_arguments(task.train_step, 2):
+        if self.runtime.slices and "index" in named_arguments(task.train_step, 2):
             raise UsageError(
                 "With train.slices, name index in the loss function, not in train_step."
             )
