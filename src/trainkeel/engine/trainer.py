@@ -88,9 +88,9 @@ class Trainer:
             progress.stopped_by = None  # the hook that stopped the run has been changed or removed
         self.witness = Witness(self, parts.session.job.config, inputs)
 
-        self._verifier = None
+        self.verifier = None
         if config.train.verify_every:
-            self._verifier = Verifier(self, self._update, parts.session.on_gpu)
+            self.verifier = Verifier(self, self._update, parts.session.on_gpu)
 
         self.work = Work()  # in this attempt, as far as the stats have been read
         stats = build("stats", config.stats, peers=peers)
@@ -210,7 +210,7 @@ class Trainer:
             self.flush()  # steps that are held back must be consecutive
             stats = {SKIPPED: Max(1)}
         else:
-            verifier = self._verifier if step % (self.config.train.verify_every or 1) == 0 else None
+            verifier = self.verifier if step % (self.config.train.verify_every or 1) == 0 else None
             self.state, stats = (verifier.update if verifier else self._update)(item, step)
             self._compiled = True
             self.performance.note_update()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from trainkeel.base import wire
-from trainkeel.base.errors import UnfitStep, UsageError, listed
+from trainkeel.base.errors import UnfitStep, UsageError
 from trainkeel.base.rng import seed_for_step
 from trainkeel.cluster import merging
 from trainkeel.cluster.peers import CollectiveError
@@ -17,6 +17,7 @@ from trainkeel.task import State
 if TYPE_CHECKING:
     from trainkeel.engine.trainer import Trainer
 
+APART = "on JAX, train.slices tells them apart"
 Update = Callable[[Item, int], tuple[State, Any]]
 
 
@@ -113,7 +114,7 @@ class Verifier:
 
 
 def _places(suspects: list[list[Any]]) -> str:
-    if any(device is None for *_, device, _ in suspects):
-        return "one of the devices, which only train.slices would tell apart"
     places = [f"rank {rank}, host {host}, device {device}" for _, rank, host, device, _ in suspects]
-    return " or ".join(places[:2]) if len(places) < 3 else f"one of: {listed(places)}"
+    if any(device is None for *_, device, _ in suspects):
+        return f"one of the devices ({APART})"
+    return places[0] if len(places) == 1 else f"one of {'; '.join(places)} ({APART})"

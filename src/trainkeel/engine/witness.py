@@ -188,6 +188,7 @@ class Witness:
             progress.lr_scale = trainer.lr_scale_before_hooks
             trainer.state = trainer.checkpoints.restore(progress.step, trainer.state)
         # The run has been saved, so whatever goes wrong in this step is left to the resume.
+        trainer.verifier = None
         with suppress(
             Exception if trainer.peers.size == 1 else Stopped, NotFinite, CollectiveError
         ):

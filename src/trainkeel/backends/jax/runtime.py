@@ -297,7 +297,7 @@ class JaxRuntime(Runtime):
         for number, device in enumerate(jax.local_devices()):
             sums = checksums([array.addressable_data(number) for array in arrays.values()])
             for name, value in zip(arrays, sums.tolist(), strict=True):
-                place = str(device) if is_traceable else None
+                place = str(device) if is_traceable or arrays[name].is_fully_replicated else None
                 found.append(Checksum(LAST_STAGE, place, name, (number, value)))
         return found
 
