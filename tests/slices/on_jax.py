@@ -24,21 +24,20 @@ class Normalised(nnx.Module):
 
 
 class Skips(nnx.Module):
-    """Its first weights are orthogonal, and one parameter is a scalar."""
+    """It has orthogonal weights and a scan, and one parameter is a scalar."""
 
     def __init__(self, input_shape, num_classes, hidden, dropout, rngs):
         init = nnx.initializers.orthogonal()
         self.first = nnx.Linear(input_shape[0], hidden[0], kernel_init=init, rngs=rngs)
-        self.blocks = nnx.List(nnx.Linear(hidden[0], hidden[0], rngs=rngs) for _ in range(2))
+        self.block = nnx.Linear(hidden[0], hidden[0], rngs=rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         self.head = nnx.Linear(hidden[0], num_classes, rngs=rngs)
         self.scale = nnx.Param(jnp.ones(()))
 
     def __call__(self, x):
         x = memory = self.first(x)
-        for block in self.blocks:
-            x = x + self.dropout(jnp.tanh(block(x)) * memory)
-        return self.head(x) * self.scale[...]
+        x, _ = jax.lax.scan(lambda x, _: (x + jnp.tanh(self.block(x)) * memory, None), x, length=2)
+        return self.head(self.dropout(x)) * self.scale[...]
 
 
 class Weighted(LossTask):

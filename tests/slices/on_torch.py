@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from trainkeel.backends.torch import LossTask
+from trainkeel.backends.torch import Descent, LossTask
 from trainkeel.stats import Accuracy, Loss, Mean
 
 
@@ -72,8 +72,13 @@ class Mistaken(Weighted):
         state["model"].register_buffer("seen", torch.zeros(()))
         return state
 
-    def loss(self, model, batch, rng, index):
+    def loss(self, model, batch, rng, index, step):
         self.calls += self.mistake == "counter"
+        if self.mistake == "first batch" and step > 4 and not hasattr(self, "scale"):
+            self.scale = batch["inputs"].std()
+        if step == 1 and self.mistake != "counter":  # a cache is no mistake
+            self.table = torch.arange(3)
+        self.logits = model(batch["inputs"])
         model.seen.data += self.mistake == "buffer"
         return super().loss(model, batch, rng, index)
 
@@ -81,7 +86,39 @@ class Mistaken(Weighted):
         if self.mistake == "reads":
             batch = batch | {"inputs": batch["inputs"].flip(0)}
         state, stats = super().train_step(state, batch, rng)
+        if self.mistake == "activation":
+            self.centre = self.logits.detach().mean(0)
         return state, stats | ({"own": Mean(0.1, 1)} if self.mistake == "stat" else {})
+
+
+class Counting(torch.optim.SGD):
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["momentum"] = 0.9 * (self.count % 5 > 0)
+        super().step()
+
+
+class OwnState(Weighted):
+    """Its state has a parameter and a tensor beside the model, and a step adds a group."""
+
+    def init(self, rng):
+        model, scale = self.setup.model(), nn.Parameter(torch.ones(()))
+        optimizer = Counting(list(model.parameters()), 0.1, momentum=0.9)
+        optimizer.count = 0
+        descent = Descent(model, self.setup, optimizer)
+        return {"model": model, "optimizer": descent, "scale": scale, "sum": torch.zeros(())}
+
+    def train_step(self, state, batch, rng, step):
+        def loss(rows):
+            index = torch.zeros(len(rows["mask"]))
+            return self.loss(lambda x: state["model"](x) * state["scale"], rows, rng, index)
+
+        if step == 4:
+            state["optimizer"].optimizer.add_param_group({"params": [state["scale"]]})
+        state["sum"] += batch["inputs"].sum()
+        return state, state["optimizer"].step(loss, batch) | {"sum": Mean(state["sum"], 1)}
 
 
 class _Flip(torch.autograd.Function):

@@ -75,6 +75,8 @@ def test_a_plain_loop_makes_the_same_updates_and_batch_statistics(backend, tmp_p
         for backend, mistake, told in [
             ("torch", "coupled", "declares coupled_rows"),
             ("torch", "counter", "changes task.calls"),
+            ("torch", "first batch", "changes task.scale"),
+            ("torch", "activation", "task.logits can be read only in the loss"),
             ("torch", "buffer", "changes MLP.seen"),
             ("torch", "reads", "read it only in the loss function"),
             ("torch", "stat", "Each rank would count own"),
@@ -85,8 +87,8 @@ def test_a_plain_loop_makes_the_same_updates_and_batch_statistics(backend, tmp_p
 )
 def test_a_step_that_would_depend_on_the_ranks_is_refused(backend, mistake, told, tmp_path):
     run = Run(tmp_path / "run", *job(backend, "Mistaken", f"+task.mistake={mistake}"))
-    assert told in run.train(code=2).output
-    assert not run.checkpoints
+    assert told in run.train(code=1 if mistake == "activation" else 2).output
+    assert run.checkpoints == ([4] if mistake == "first batch" else [])
 
 
 @needs_backend("torch")
@@ -163,7 +165,9 @@ def test_jax_keeps_one_partial_sum_for_each_level():
 
     def gradients_held(count):
         def total(weights, rows):
-            return Slices(count, on, False).sum(lambda own, _: (weights * own.sum(), {}), rows)
+            return Slices(count, on, False).sum(
+                lambda w, own, _: (w * own.sum(), {}), weights, rows
+            )
 
         program = jax.jit(total).lower(weights, np.ones(count, np.float32)).compile()
         return program.memory_analysis().temp_size_in_bytes / weights.nbytes

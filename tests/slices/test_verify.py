@@ -49,6 +49,9 @@ def test_each_nth_step_is_made_once_more(shared_run, tmp_path):
     "keys",
     [
         pytest.param((*tiny("torch"), "optimizer=muon"), marks=needs_backend("torch"), id="torch"),
+        pytest.param(
+            job("torch", "OwnState", "train.slices=null"), marks=needs_backend("torch"), id="own"
+        ),
         pytest.param(tiny("jax"), marks=needs_backend("jax"), id="jax"),
         *(
             pytest.param((*tiny(backend), *more.split()), marks=exhaustive, id=f"{backend} {more}")
@@ -61,7 +64,7 @@ def test_each_nth_step_is_made_once_more(shared_run, tmp_path):
 )
 def test_the_bits_stay_as_they_are(keys, shared_run, tmp_path):
     run = Run(tmp_path / "run", *keys)
-    run.train(f"train.verify_every={1 if 'optimizer=muon' in keys else 3}")
+    run.train(f"train.verify_every={1 if 'optimizer=muon' in keys else 2}")
     run.assert_equals(shared_run(*keys))
 
 

@@ -167,20 +167,20 @@ class Descent:
         # NNX's transforms write back even the parameters that they didn't change.
         averaged = self.network.batch_stats | self.network.trainable
 
-        def one(rows: Batch, number: jax.Array) -> tuple[Any, Stats]:
+        def one(weights: Weights, rows: Batch, number: jax.Array) -> tuple[Any, Stats]:
             def total(params: Weights) -> tuple[jax.Array, tuple[Weights, Stats]]:
                 key = jax.random.fold_in(rng, number)
                 _, (written, stats) = self.mean_loss(loss, weights | params, rows, key)
                 return stats["loss"].total, (written, stats)
 
-            grads, (written, stats) = jax.grad(total, has_aux=True)(params)
+            grads, (written, stats) = jax.grad(total, has_aux=True)({k: weights[k] for k in params})
             if others := [k for k in written if k not in averaged or not is_inexact(weights[k])]:
                 refuse_written(f"the model's {others[0]}")
             changes = {name: new - weights[name] for name, new in written.items()}
             terms = stats["loss"].total, jnp.asarray(stats["loss"].weight), grads, changes
             return jax.tree.map(_widened, terms), stats
 
-        (total, weight, sums, changes), stats = slices.sum(one, batch.rows)
+        (total, weight, sums, changes), stats = slices.sum(one, weights, batch.rows)
         grads = {k: (sum / _divisor(weight)).astype(params[k].dtype) for k, sum in sums.items()}
         after = {
             k: weights[k] + (sum / slices.count).astype(weights[k].dtype)

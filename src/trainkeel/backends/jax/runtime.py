@@ -204,12 +204,13 @@ class JaxRuntime(Runtime):
 
         @on.stepping()
         def eval_step(model: Any, batch: Batch, address: jax.Array) -> Stats:
-            def on_rows(rows: Batch, rng: jax.Array) -> Stats:
+            def on_rows(model: Any, rows: Batch, rng: jax.Array) -> Stats:
                 with in_step(StepInfo(rng, jnp.int32(address[1]), rows.pop(INDEX, None), False)):
                     return call_with_info(self._task.eval_step, model, rows)
 
             batch, rng = on.place_rows(batch), jax.random.fold_in(_key(address), address[2])
-            stats = self._slices.stats(on_rows, batch, rng) if self._slices else on_rows(batch, rng)
+            evaluate = partial(self._slices.stats, on_rows) if self._slices else on_rows
+            stats = evaluate(model, batch, rng)
             return on.place_stats(stats)
 
         watched = self._eval_constants.watch(eval_step)

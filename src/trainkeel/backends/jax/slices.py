@@ -36,8 +36,8 @@ _EXACT = (
     *("optimization_barrier", "sharding_constraint"),
 )
 
-# From a slice's rows and its number, to a tree of terms to add up, and stats.
-OneSlice = Callable[[Batch, jax.Array], tuple[Any, Stats]]
+# From the weights, a slice's rows and its number, to a tree of terms to add up, and stats.
+OneSlice = Callable[[Any, Batch, jax.Array], tuple[Any, Stats]]
 
 
 class Slices:
@@ -50,36 +50,37 @@ class Slices:
 
         return with_fixed_rounding(sliced, self._on)
 
-    def sum(self, one: OneSlice, batch: Batch) -> tuple[Any, Stats]:
+    def sum(self, one: OneSlice, weights: Any, batch: Batch) -> tuple[Any, Stats]:
         """Returns the sum of the terms, and a list for each stat, in the order of the slices."""
         plan = Plan(self.count, self._on.mesh.size, self._on.shard_size > 1)
-        totals, stats = self._run(plan, one, batch)
+        totals, stats = self._run(plan, one, weights, batch)
         return jax.tree.map(optimization_barrier, self._on.place_state(totals)), stats
 
-    def stats(
-        self, one: Callable[[Batch, jax.Array], Stats], batch: Batch, rng: jax.Array
-    ) -> Stats:
+    def stats(self, one: Callable[..., Stats], weights: Any, batch: Batch, rng: jax.Array) -> Stats:
         """Evaluates each slice with a key of its own."""
+
+        def no_terms(weights: Any, rows: Batch, number: jax.Array) -> tuple[Any, Stats]:
+            return (), one(weights, rows, jax.random.fold_in(rng, number))
+
         plan = Plan(self.count, self._on.mesh.size, sharded=False)
-        _, stats = self._run(
-            plan, lambda rows, n: ((), one(rows, jax.random.fold_in(rng, n))), batch
-        )
+        _, stats = self._run(plan, no_terms, weights, batch)
         return {name: value for name, value in stats.items() if name != CHECKSUMS}
 
-    def _run(self, plan: Plan, one: OneSlice, batch: Batch) -> tuple[Any, Stats]:
+    def _run(self, plan: Plan, one: OneSlice, weights: Any, batch: Batch) -> tuple[Any, Stats]:
         order, by_device = np.ravel(plan.numbers), PartitionSpec(AXES)
         shapes: list[tuple[int, ...]] = []
 
         @jax.jit  # so that it is traced once, for its shapes and for the loop
-        def compute(part: tuple[Batch, jax.Array]) -> tuple[Any, Stats]:
+        def compute(weights: Any, part: tuple[Batch, jax.Array]) -> tuple[Any, Stats]:
             with on_one_device():
-                return one(*part)
+                return one(weights, *part)
 
-        def apart(part: tuple[Batch, jax.Array]) -> tuple[Any, Stats]:
+        def apart(weights: Any, part: tuple[Batch, jax.Array]) -> tuple[Any, Stats]:
             """XLA optimises a branch by itself, and so alike inside a loop and outside one."""
-            like = jax.eval_shape(compute, part)
+            like = jax.eval_shape(compute, weights, part)
             zeros = partial(jax.tree.map, jnp.zeros_like, like)
-            terms, stats = jax.lax.cond(optimization_barrier(True), lambda: compute(part), zeros)
+            always = optimization_barrier(True)
+            terms, stats = jax.lax.cond(always, lambda: compute(weights, part), zeros)
             shapes[:] = [term.shape for term in jax.tree.leaves(terms)]
             if self._with_checksums:
                 stats = stats | {CHECKSUMS: checksums(jax.tree.leaves(terms)).sum()}
@@ -88,17 +89,17 @@ class Slices:
         @partial(
             jax.shard_map,
             mesh=self._on.mesh,
-            in_specs=by_device,
+            in_specs=(PartitionSpec(), by_device),
             out_specs=by_device,
             check_vma=False,  # or JAX would all-reduce the gradients itself
         )
-        def on_device(parts: Any) -> tuple[Any, Stats]:
-            return _add_up(plan, apart, parts)
+        def on_device(weights: Any, parts: Any) -> tuple[Any, Stats]:
+            return _add_up(plan, partial(apart, weights), parts)
 
         parts = jax.tree.map(lambda array: array.reshape(plan.count, -1, *array.shape[1:]), batch)
         if (order != np.arange(plan.count)).any():
             parts = jax.tree.map(lambda array: array[order], parts)
-        flat, stacked = on_device((parts, jnp.asarray(order)))
+        flat, stacked = on_device(weights, (parts, jnp.asarray(order)))
         totals = [
             array[: np.prod(shape, dtype=int)].reshape(shape)
             for array, shape in zip(jax.tree.leaves(flat), shapes, strict=True)

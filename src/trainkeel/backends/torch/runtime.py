@@ -195,7 +195,7 @@ class TorchRuntime(Runtime):
 
     def snapshot(self, state: State) -> Callable[[State], State]:
         self._forget_graph()
-        return verify.snapshot(state, self.pending_gradients)
+        return verify.snapshot(state)
 
     def gradient_checksums(self, state: State) -> AbstractContextManager[list[Checksum]]:
         return verify.gradient_checksums(state)

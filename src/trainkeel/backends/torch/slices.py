@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainkeel.backends.slices import Plan, refuse_written
 from trainkeel.backends.torch import grad_allreduce, sync
 from trainkeel.backends.torch.distributed import device
-from trainkeel.base import attributes
+from trainkeel.base import attributes, wire
 from trainkeel.base.arrays import at_least_32_bits
 from trainkeel.base.errors import UnfitStep
 from trainkeel.base.tree import leaves, map_leaves
@@ -41,10 +41,14 @@ class Slices:
     def __init__(self, plan: Plan, rank: int, reseed: Callable[..., None]) -> None:
         self.plan, self._rank, self._reseed = plan, rank, reseed
         self._watched: dict[int, list[set[str]]] = {}  # for each call in a step, what has changed
+        self._layers: list[nn.Module] = []
 
     def begin_step(self, task: Any, modules: dict[str, nn.Module], step: int) -> None:
         self._roots, self._step, self._calls = {"task": task} | modules, step, 0
-        self._layers = list({m: None for root in modules.values() for m in root.modules()})
+        layers = list({m: None for root in modules.values() for m in root.modules()})
+        if layers != self._layers:
+            found = attributes.find_objects(self._roots).items()
+            self._layers, self._own_objects = layers, {k: v for k, v in found if _is_users(v)}
         self._numbers: dict[int, tuple[int, Any]] = {}  # by the id of a stat, which is kept too
 
     def gradients(
@@ -56,19 +60,21 @@ class Slices:
             raise UnfitStep("A sum of slices would overflow in float16. Use bfloat16 or float32.")
         statistics = [b for name, b in self._buffers() if name.endswith(_STATISTICS)]
         before, rest = [buffer.clone() for buffer in statistics], OrderedSum(plan)
+        assignments = _Assignments(self._own_objects)
         with _Gradients(plan, params, self._layers) as gradients:
             for number, rows in zip(plan.numbers[self._rank], self._own_slices(batch), strict=True):
                 self._reseed(self._step, self._calls, number)
-                with self._watching():
+                with self._watching(), assignments.undone():
                     parts.append(stats := forward(rows))
-                gradients.backward(stats["loss"].total)
+                    gradients.backward(stats["loss"].total)
                 for _, stat in leaves(stats):
                     self._numbers[id(stat)] = self._calls * plan.count + number, stat
                 weight = torch.as_tensor(stats["loss"].weight, device=device()).detach()
                 rest.add(_flat([weight.float(), *map(torch.sub, statistics, before)], plan))
                 for buffer, old in zip(statistics, before, strict=True):
                     buffer.copy_(old)
-            gradients.finish(rest)
+            highest, negated_lowest = gradients.finish(rest, [mark := assignments.mark(), -mark])
+        assignments.finish(alike=highest == -negated_lowest)
         weight, *changes = _parts(rest.whole(), [torch.empty(()), *statistics])
         for buffer, change in zip(statistics, changes, strict=True):
             mean = change / plan.count
@@ -131,7 +137,7 @@ class Slices:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        """Refuses state that passes from one slice to the next, as ranks have other slices."""
+        """Refuses changes in place, which pass from one slice to the next on the same rank."""
         if len(changes := self._watched.setdefault(self._calls, [])) == SLICES_WATCHED:
             yield
             return
@@ -139,7 +145,7 @@ class Slices:
         def marks() -> tuple[list[Any], dict[str, Any]]:
             buffers = [(k, b) for k, b in self._buffers() if not k.endswith(_STATISTICS)]
             found = attributes.find(attributes.find_objects(self._roots)).items()
-            values = {k: v.value for k, v in found if not getattr(v.value, "grad_fn", None)}
+            values = {k: v.value for k, v in found if not _is_activation(v.value)}
             sums = [(name, sync.checksum(buffer.to_dense())) for name, buffer in buffers]
             return sums, {name: attributes.fingerprint(value) for name, value in values.items()}
 
@@ -150,6 +156,72 @@ class Slices:
         always = set.intersection(*changes) if len(changes) == SLICES_WATCHED else ()
         for name in [*(pair[0] for pair in new_sums if pair not in sums), *sorted(always)]:
             refuse_written(name)
+
+
+class _Assignments:
+    """What the loss assigns to attributes. That may be a cache, which all slices fill alike."""
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self._owners = {name: vars(each) for name, each in objects.items()}
+        self._values: dict[tuple[str, str], Any] = {}
+        self._marks: set[str] = set()
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        before, marks = {name: dict(own) for name, own in self._owners.items()}, {}
+        yield
+        for name, own in self._owners.items():
+            assigned = {k: v for k, v in own.items() if v is not before[name].get(k, own)}
+            if not any(
+                isinstance(leaf, torch.Tensor) and not leaf.grad_fn for _, leaf in leaves(assigned)
+            ):
+                # With no table beside it, a number that changes is a counter, and not a length.
+                for key, value in assigned.items():
+                    if type(old := before[name].get(key)) in (int, float) and old != value:
+                        refuse_written(f"{name}.{key}")
+            for key in assigned:
+                self._values[name, key] = value = own.pop(key)
+                own |= {key: before[name][key]} if key in before[name] else {}
+                if _is_activation(value):
+                    self._values[name, key] = _OfOneSlice(f"{name}.{key}")
+                else:
+                    marks[name, key] = [_mark(leaf) for _, leaf in leaves(value)]
+        self._marks.add(repr(sorted(marks.items())))
+
+    def mark(self) -> int:
+        return int(wire.digest(sorted(self._marks))[:15], 16)
+
+    def finish(self, alike: bool) -> None:
+        if not alike or len(self._marks) > 1:
+            names = [k for k, v in self._values.items() if not isinstance(v, _OfOneSlice)]
+            refuse_written(".".join(names[0]) if names else "an attribute, on another rank")
+        for (name, key), value in self._values.items():
+            self._owners[name][key] = value
+
+
+class _OfOneSlice:
+    """Stands for an activation that the loss has kept, since each rank would have another's."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, _: str) -> Any:
+        raise AttributeError(f"With train.slices, {self._name} can be read only in the loss.")
+
+
+def _is_activation(value: Any) -> bool:
+    return any(getattr(leaf, "grad_fn", None) for _, leaf in leaves(value))
+
+
+def _mark(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return sync.checksum(sync.local(value.detach()))
+    return repr(value) if isinstance(value, int | float | str) else type(value).__name__
+
+
+def _is_users(each: Any) -> bool:
+    """FSDP gives a module a subclass of its own."""
+    return hasattr(each, "__dict__") and not all(map(attributes.is_installed, type(each).__mro__))
 
 
 def _cut(arrays: Any, count: int) -> Iterator[Any]:
@@ -271,7 +343,8 @@ class _Gradients(ExitStack):
                 "put in order. Give torch's checkpoint use_reentrant=False."
             )
 
-    def finish(self, rest: OrderedSum) -> None:
+    def finish(self, rest: OrderedSum, numbers: list[int]) -> list[int]:
+        """Also returns the highest of each of `numbers` over the ranks."""
         for unit, reduce_scatter in self._units.items():
             if reduce_scatter.terms not in (0, self._slices):
                 raise UnfitStep(
@@ -279,6 +352,7 @@ class _Gradients(ExitStack):
                     "or in none. Use cluster.sharding=replicated."
                 )
         own = [int(p in self._used or getattr(p, sync.GOT_GRADIENT, False)) for p in self._params]
+        own += numbers
         agreed = grad_allreduce.begin_agreement(own) if self._plan.devices > 1 else own.copy
         for _, ordered in self._buckets[-BUCKETS_AHEAD:]:
             ordered.begin_gather()
@@ -287,8 +361,9 @@ class _Gradients(ExitStack):
         for bucket, ordered in self._buckets:
             for param, part in zip(bucket, _parts(ordered.whole(), bucket), strict=True):
                 param.grad = torch.empty_like(param).copy_(part)
-        for param, is_used in zip(self._params, used, strict=True):
+        for param, is_used in zip(self._params, used, strict=False):
             param.grad = param.grad if is_used else None
+        return used[len(self._params) :]
 
     def _add_complete(self, _: torch.Tensor) -> None:
         """Buckets go in one order on all ranks, as far as the backward pass has filled them."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
-from typing import Any
+from copy import copy, deepcopy
 
 import torch
 from torch import nn
@@ -11,23 +10,38 @@ from torch import nn
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import device
 from trainkeel.backends.torch.snapshot import Layout
-from trainkeel.backends.torch.state import named_tensors, put_together, take_apart
+from trainkeel.backends.torch.state import named_tensors, optimizers, put_together, take_apart
 from trainkeel.engine.runtime import LAST_STAGE, Checksum
 from trainkeel.task import State
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
-def snapshot(state: State, pending_gradients: Any) -> Callable[[State], State]:
+def snapshot(state: State) -> Callable[[State], State]:
     """The copy stays on the device, since one on the host would take longer than the step."""
     (tensors, skeleton), entries = take_apart(state), dict(state)
-    tensors, skeleton = {name: t.clone() for name, t in tensors.items()}, deepcopy(skeleton)
+    copies, skeleton = (
+        {name: sync.unexpanded(t).clone() for name, t in tensors.items()},
+        deepcopy(skeleton),
+    )
     layout = Layout(entry for entry in state.values() if isinstance(entry, nn.Module))
-    gradients = deepcopy(pending_gradients.state_dict())
+    leaves = [tensor for tensor in named_tensors(state).values() if tensor.is_leaf]
+    gradients = [None if leaf.grad is None else leaf.grad.clone() for leaf in leaves]
+    # No state_dict has an optimizer's own attributes, or drops a group that the step has added.
+    own = [each for o in optimizers(state).values() for each in (o, *getattr(o, "parts", ()))]
+    attributes = [
+        vars(o) | {"param_groups": copy(o.param_groups), "state": copy(o.state)} for o in own
+    ]
 
     def restore(_: State) -> State:
         layout.restore()
-        pending_gradients.load_state_dict(gradients)
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            leaf.grad = gradient
+        for optimizer, values in zip(own, attributes, strict=True):
+            vars(optimizer).update(values)
+        for name, tensor in tensors.items():  # in place, as a checkpoint is loaded
+            held = entries[name].detach() if isinstance(entries.get(name), torch.Tensor) else tensor
+            sync.unexpanded(held).copy_(copies.pop(name))
         return put_together(entries, tensors, skeleton)
 
     return restore
