@@ -103,7 +103,9 @@ def test_replicas_sum_each_gradient_once_during_the_last_backward_pass(mesh):
 def test_shards_are_gathered_in_bf16_and_summed_in_float32(mesh):
     found, (sharding, _, shards) = measure(*mesh), mesh
     group = "shard" if sharding == "hybrid" else "world"
-    assert {c.dtype for c in found.step if c.name == "allgather"} == {torch.bfloat16}
+    # The outermost unit has the embeddings, which autocast leaves in float32.
+    wide = [c.elements for c in found.step if c.name == "allgather" and c.dtype != torch.bfloat16]
+    assert wide == [pytest.approx(TOKENS * WIDTH, rel=0.02)] * MICROBATCHES
     assert {c.dtype for c in found.step if c.name == "reducescatter"} == {torch.float32}
     expected = pytest.approx(MICROBATCHES * found.count, rel=0.02)
     assert elements(found, "allgather", group) / 2 == expected

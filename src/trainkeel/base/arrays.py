@@ -19,12 +19,15 @@ def spans_ranks(value: Any) -> bool:
     return hasattr(value, "device_mesh") or not getattr(value, "is_fully_addressable", True)
 
 
-def to_numpy(value: Any) -> np.ndarray:
-    """Converts an array that this process holds whole, once the device has computed it."""
+def to_numpy(value: Any, copy: bool = True) -> np.ndarray:
+    """Converts an array that this process holds whole, once the device has computed it.
+
+    Without `copy`, NumPy shares a torch tensor's memory, which can then never be resized.
+    """
     if not hasattr(value, "detach"):
         return np.asarray(value)
     try:
-        return value.numpy(force=True)
+        return (value.clone() if copy and value.is_cpu else value).numpy(force=True)
     except TypeError:  # torch can't hand over bfloat16 or 8-bit floats
         dtype = dtype_named(str(value.dtype).removeprefix("torch."))
         return value.float().numpy(force=True).astype(dtype)

@@ -30,13 +30,15 @@ class _Apart(Stat):
     slices: list[Any]  # each is a number and a packed stat
 
 
-def fetch(value: Any, peers: Peers, label: str, share: bool = True) -> np.ndarray:
+def fetch(
+    value: Any, peers: Peers, label: str, share: bool = True, copy: bool = True
+) -> np.ndarray:
     """Returns any array whole, with no device collective. If it spans ranks, all must call this.
 
     Without `share`, only rank 0 gets such an array, and the others get an empty one.
     """
     if not spans_ranks(value):
-        return to_numpy(value)
+        return to_numpy(value, copy)
     if hasattr(value, "device_mesh"):
         if all(placement.is_replicate() for placement in value.placements):
             return to_numpy(value.to_local())
@@ -152,7 +154,7 @@ def own_share(stats: Stats, peers: Peers) -> Stats:
                 f"the step returned a {type(parts[0]).__name__} for {name!r}. "
                 "Wrap it in a class from trainkeel.stats, such as Mean(total, weight)."
             )
-        read = partial(fetch, peers=peers, label=name)
+        read = partial(fetch, peers=peers, label=name, copy=False)  # the runtime has copied it
         if isinstance(value, BySlice):
             apart = zip(value.numbers, parts, strict=True)
             share[name] = _Apart([[n, pack({name: part.on_host(read)})] for n, part in apart])

@@ -68,7 +68,7 @@ def _convert(value: Any, path: KeyPath, texts: Texts, collated: bool) -> Any:
         return None
     if collated and first is not value and (isinstance(first, Mapping) or np.ndim(first)):
         return [_convert(part, (*path, i), texts, collated) for i, part in enumerate(value)]
-    if not wire.is_numeric((array := to_numpy(value)).dtype):
+    if not wire.is_numeric((array := to_numpy(value, copy=False)).dtype):
         raise UsageError(f"{dotted(path)!r} isn't numeric. Convert it, or leave it out")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

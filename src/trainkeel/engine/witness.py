@@ -226,7 +226,8 @@ class Witness:
         trainer.read_stats()
         weights, loss = runtime.arrays.parameters(trainer.state), trainer.latest_stats.get("loss")
         after = _sample(weights, runtime)
-        squares = [np.square(array - before[k]).sum(dtype=float) for k, array in after.items()]
+        kept = [k for k in after if k in before and before[k].shape == after[k].shape]
+        squares = [np.square(after[k] - before[k]).sum(dtype=float) for k in kept]
         # Only then can the loss be compared with that of a batch which is divided in another way.
         independent = (
             runtime.had_independent_rows

@@ -11,8 +11,11 @@ torch = pytest.importorskip("torch")
 
 from tests.backends.counting import calls_in_all_threads  # noqa: E402
 from tests.harness import ranks  # noqa: E402
+from trainkeel.backends.torch import sync, verify  # noqa: E402
 from trainkeel.backends.torch.dcp import DcpStore, _join, _overlapping  # noqa: E402
+from trainkeel.backends.torch.grad_hooks import PendingGradients  # noqa: E402
 from trainkeel.backends.torch.private import new_stager  # noqa: E402
+from trainkeel.backends.torch.state_arrays import TorchArrays  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
 from trainkeel.run import manifest  # noqa: E402
 
@@ -54,6 +57,46 @@ def test_entries_come_back_in_the_shape_and_type_that_steps_gave_them(tmp_path):
     found = DcpStore().restore(made, tmp_path)
     assert found.pop("own") is own and own.item() == 1
     torch.testing.assert_close(found, saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["a resume", "taking a step back"])
+def test_tensors_that_are_expanded_or_have_grown_come_back(way, tmp_path):
+    def made():
+        model, base = torch.nn.Module(), torch.zeros(3)
+        for name in ("tiled", "replaced"):
+            model.register_buffer(name, torch.zeros(3).expand(2, 3))
+        model.register_buffer("queue", torch.zeros(1))
+        model.register_buffer("late", None)
+        return {"model": model, "base": base, "view": base.expand(2, 3)}
+
+    def step(state):
+        model = state["model"]
+        state["base"].add_(1), model.tiled[0].add_(2), model.queue.resize_(len(model.queue) + 1)
+        model.replaced, model.late = torch.rand(2, 3), model.queue.uniform_().clone()
+
+    def values(state):
+        return {
+            k: t.clone() for k, t in (state | state["model"].state_dict()).items() if k != "model"
+        }
+
+    step(state := made())
+    expected = values(state)
+    if way == "a resume":
+        DcpStore().save(state, tmp_path)()
+        found = DcpStore().restore(made(), tmp_path)
+    else:
+        restore = verify.snapshot(state, PendingGradients({}))
+        step(state)
+        found = restore(state)
+    torch.testing.assert_close(values(found), expected, rtol=0, atol=0)
+    assert found["view"].data_ptr() == found["base"].data_ptr()
+
+
+def test_a_buffer_that_has_been_read_can_still_be_resized(tmp_path):
+    (model := torch.nn.Module()).register_buffer("scale", torch.ones(1))
+    sync.checksum(model.scale), dict(TorchArrays(None).weights({"model": model}))
+    DcpStore().save({"model": model}, tmp_path)()
+    assert len(model.scale.resize_(99)) == 99
 
 
 def test_a_buffer_is_not_cast_in_silence(tmp_path):

@@ -79,6 +79,43 @@ def test_each_layer_is_told_to_go_back_to_its_own_mode():
     assert all(layer.training != layer.engine.merged for layer in layers) and not frozen.training
 
 
+class FrozenNorm(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)[1].eval()
+        return self
+
+
+def test_a_run_begins_with_train_but_what_was_put_in_evaluation_mode_stays_there():
+    model = FrozenNorm(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout().eval(), nn.Dropout())
+    job = Evaluated(model, SGD).steps(1)
+    assert [layer.training for layer in model] == [True, False, False, True]
+    model[3].eval()
+    job.evaluate()
+    assert [layer.training for layer in job.steps(1).model] == [True, False, False, False]
+    assert model[1].num_batches_tracked == 0
+
+
+class Hooked(nn.Linear):
+    handles = ()
+
+    def train(self, mode=True):
+        for handle in self.handles:
+            handle.remove()
+        self.handles = ()
+        if mode:
+            doubling = self.register_forward_hook(lambda _layer, _inputs, output: 2 * output)
+            self.handles = doubling, self.bias.register_hook(lambda grad: 3 * grad)
+        return super().train(mode)
+
+
+def test_hooks_that_train_adds_do_not_pile_up():
+    job = Evaluated(model := Hooked(3, 1), SGD)
+    for _ in range(3):
+        job.evaluate()
+    model(torch.ones(3)).backward()
+    assert model.bias.grad == 6
+
+
 def test_no_evaluation_sees_the_cache_of_an_earlier_one():
     job = Evaluated(model := Caching(), SGD)
     for step in (1, 2):

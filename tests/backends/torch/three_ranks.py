@@ -1,4 +1,4 @@
-"""Gradients on three ranks, in one launch: against one process's, and a plain FSDP2 loop's."""
+"""Gradients on three ranks, in one launch: against one process's."""
 
 import copy
 import tempfile
@@ -9,15 +9,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.rigs.fake_ranks import Hollow
 from tests.updates.torch_drawn import make_runtime
-from trainkeel.backends.torch import Descent, grad_allreduce, prepare, sync
+from trainkeel.backends.torch import Descent, grad_allreduce, optimizers, prepare, sync
 from trainkeel.backends.torch.dcp import DcpStore
-from trainkeel.backends.torch.distributed import mesh_for
 from trainkeel.cluster.placement import find_placement
 from trainkeel.schedules import Constant
 from trainkeel.stats import Loss
@@ -55,12 +53,32 @@ def frozen_on_one_rank(net, x, rank, step):
     return net.b(net.a(x))
 
 
+class Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint of a user's own, whose backward pass is in a helper."""
+
+    @staticmethod
+    def forward(context, layer, x):
+        context.layer, context.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(context, grad):
+        return None, input_gradient(context.layer, context.x, grad)
+
+
+@torch.enable_grad()
+def input_gradient(layer, x, grad):
+    layer(x).backward(grad)
+    return x.grad
+
+
 RUNS = {
     "unused on one rank": lambda net, x, rank, step: net.b(x if rank == step else net.a(x)),
     "other layers in each step": lambda net, x, rank, step: [net.a, net.b, net.c][step](x),
     "nothing trainable on one rank": lambda net, x, rank, step: x if rank == step else net.a(x),
     "other layers in each microbatch": lambda net, x, *_: net.c(net.a(x) if x.sum() > 0 else x),
     "reentrant": lambda net, x, *_: checkpoint(net.a, net.b(net.a(x)), use_reentrant=True),
+    "reentrant, by hand": lambda net, x, *_: net.a(Recomputed.apply(net.a, net.b(x))),
     "sparse": lambda net, x, rank, _: net.a(
         x + functional.embedding(torch.tensor(rank), net.table, sparse=True)
     ),
@@ -83,6 +101,7 @@ def check_against_one_process(name, make, **settings):
     rank, settings = dist.get_rank(), setup(**settings)
     model, reference = prepare(make(), settings), make()
     descent, weight = Descent(model, settings), settings.microbatches * sum(range(1, RANKS + 1))
+    kept = []
     for step in range(3):
         reference.zero_grad()
         for other in range(RANKS):
@@ -99,6 +118,9 @@ def check_against_one_process(name, make, **settings):
             grads = [p.grad for p in model.parameters() if p.grad is not None]
             found.append([sync.local(grad).to_dense().clone() for grad in grads])
         torch.testing.assert_close(*found, rtol=0, atol=0)
+        kept += zip(grads, found[1], strict=True)
+    for grad, copied in kept:  # as by an optimizer that looks at the previous gradient
+        assert torch.equal(sync.local(grad).to_dense(), copied), name
 
 
 def check_two_descents_and_a_closure():
@@ -187,48 +209,54 @@ class Twice(nn.Module):
         return x.square().sum()
 
 
-class Normed(nn.Module):
+class Unrounded(nn.Module):
+    """Beside its products, it has parameters that autocast leaves in float32."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, width), nn.Linear(width, 6)
+        self.norms = nn.Sequential(nn.GroupNorm(2, 6), nn.LayerNorm(6), nn.BatchNorm1d(6))
+        self.frequencies = nn.Parameter(300 * torch.rand(6), requires_grad=False)
+        self.token, self.mix = nn.Parameter(torch.rand(6)), nn.Parameter(torch.rand(6, 6))
+
+    def forward(self, x):
+        x = self.norms(x + (x * self.frequencies).sin()).lerp(x, self.token)
+        x[torch.arange(len(x)) == 0] = self.token
+        return x + self.down(self.up(x).tanh()) + torch.slogdet(self.mix)[1]
+
+
+class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.last = nn.LayerNorm(6), nn.Linear(6, 3)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh()) for _ in range(2)
-        )
+        self.blocks = nn.ModuleList([Unrounded(64), Unrounded(4)])
+        self.encoder = nn.TransformerEncoderLayer(6, 2, 64, 0.0, batch_first=True)
 
     def forward(self, x):
-        x = self.first((1000 * x).sin())  # which would be noise if x were rounded first
-        for block in self.blocks:
-            x = block(x)
-        return self.last(x)
+        return self.encoder(self.blocks[1](self.blocks[0](x))[None]).float()
 
 
-def check_bf16_against_a_plain_fsdp_loop():
-    settings, by_hand = setup(sharding="fsdp", precision="bf16"), Normed()
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-    norms = {param for block in by_hand.blocks for param in block[1].parameters()}
-    by_hand.first.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
-    for unit in (*by_hand.blocks, by_hand):
-        fully_shard(unit, mesh=mesh_for("fsdp", None), mp_policy=policy, ignored_params=norms)
-    descent = Descent(model := prepare(Normed(), settings), settings)
-    x = rows(dist.get_rank())
-    model.blocks[0].requires_grad_(False)  # FSDP chooses its dtypes in the first forward pass
+def check_that_fsdp_in_bf16_computes_what_one_process_does():
+    settings, whole = setup(sharding="fsdp", precision="bf16"), Mixed()
+    model, x, gathered = prepare(Mixed(), settings), rows(0), []
+    descent = Descent(model, settings, optimizers.adamw(model.parameters(), 0.1))
+    for block in model.blocks:
+        block.up.register_forward_pre_hook(lambda up, _: gathered.append(up.weight.dtype))
+    model.blocks[0].up.requires_grad_(False)  # FSDP chooses its dtypes in the first forward pass
     with torch.no_grad():
         outside = model.eval()(x)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert torch.equal(outside, whole.eval()(x))
+    assert gathered == [torch.bfloat16, torch.float32]
+    model.train().blocks[0].up.requires_grad_(True)
     with torch.autocast("cpu", torch.bfloat16):
-        with torch.no_grad():
-            assert torch.equal(outside, by_hand.eval()(x))
-        total = by_hand.train()(x).float().square().sum()
+        total = whole.train()(x).sin().sum()
     total.backward()
-    model.train().requires_grad_(True)
-    descent.gradients(lambda b: {"loss": Loss(model(b["x"]).float().square().sum(), 1)}, {"x": x})
-    for ours, theirs in zip(model.parameters(), by_hand.parameters(), strict=True):
-        if theirs in norms:
-            dist.all_reduce(theirs.grad)
-            torch.testing.assert_close(ours.grad, theirs.grad / RANKS)
-        else:
-            assert ours.grad.dtype == torch.float32
-            assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
+    descent.step(lambda b: {"loss": Loss(model(b["x"]).sin().sum(), 1)}, {"x": x})
+    assert_gradients(model, whole, "bf16")
+    optimizers.adamw(whole.parameters(), 0.1).step()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(sync.whole(ours), theirs)
 
 
 def check_that_a_save_calls_no_collective():
@@ -244,7 +272,7 @@ def check_that_a_save_calls_no_collective():
 def main():
     runtime = make_runtime(find_placement())
     check_against_one_process("a block that runs twice", Twice, sharding="fsdp")
-    check_bf16_against_a_plain_fsdp_loop()
+    check_that_fsdp_in_bf16_computes_what_one_process_does()
     check_that_a_save_calls_no_collective()
     for grad_allreduce.SMALL_BYTES in (2**20, 0):  # without DDP, and with it
         grad_allreduce.LEAST_BYTES = 0

@@ -76,7 +76,10 @@ class DcpStore:
         own = _share_to_write(tensors, channel)
         on_cpu = sum(t.nbytes for k, t in own.items() if sync.is_sharded(tensors[k]) and t.is_cpu)
         in_place = on_cpu > LARGEST_SHARE_COPIED_ON_CPU
-        own = own if in_place else self._stage(own)
+        if in_place:  # but for whole tensors, which couldn't be resized once NumPy has seen them
+            own = {k: t if sync.is_sharded(tensors[k]) else t.clone() for k, t in own.items()}
+        else:
+            own = self._stage(own)
         files, chunks = _lay_out(own, tensors, folder, channel.rank)
         written = write_files(files) if in_place else {}
 
@@ -330,9 +333,9 @@ _ALLOWED = {
 
 
 def _target(size: torch.Size, dtype: torch.dtype, existing: Any, param: Any) -> torch.Tensor:
-    """A saved tensor is loaded in place, unless steps have changed its shape or type."""
+    """A saved tensor is loaded in place, unless it is expanded, or its shape or type changed."""
     if existing is not None and (existing.shape, existing.dtype) == (size, dtype):
-        return existing
+        return existing if sync.unexpanded(existing).shape == size else existing.new_empty(size)
     like = param if existing is None else existing
     if like is not None and like.shape == size and not like.is_sparse:
         return torch.empty_like(like, dtype=dtype)

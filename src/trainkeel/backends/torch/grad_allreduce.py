@@ -6,6 +6,7 @@ Each is also sent at the same point on all ranks, so they can share the default 
 the model's own collectives, such as SyncBatchNorm's.
 """
 
+import inspect
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,11 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import device
 from trainkeel.base.errors import RunError
+from trainkeel.base.tree import leaves
 from trainkeel.stats import Stats
 
 SMALL_BYTES = 4 * 2**20  # up to here, DDP's overlap saves less than the round trip that it adds
@@ -68,7 +71,7 @@ class GradientSum:
         sync.Ranks.seconds_waiting += time.monotonic() - self._sent_at[-1]
         if rest:
             _all_reduce_after_backward(rest)
-        return ddp.module.weight.grad.clone()
+        return ddp.module.weight.grad
 
     def _agree_on_reach(self, total: torch.Tensor) -> tuple[list[Any], list[torch.Tensor]]:
         """Returns the nodes for DDP, and the other parameters that may have a gradient."""
@@ -89,7 +92,7 @@ class GradientSum:
             init_sync=False,
             bucket_cap_mb=bucket_bytes(self._params) / 2**20,
             find_unused_parameters=True,  # without it, DDP regroups its buckets after one step
-            gradient_as_bucket_view=True,
+            gradient_as_bucket_view=False,  # the next step would overwrite a `grad` that is kept
         )
         self._ddp.register_comm_hook(self._sent_at, _sum_bucket)
         return self._ddp
@@ -121,8 +124,8 @@ def _sum_bucket(
 def _dense_accumulators(total: torch.Tensor) -> dict[torch.Tensor, Any]:
     """Returns the node of each parameter that gets one dense gradient, and that DDP can take."""
     nodes, here = _graph([total.grad_fn]), device()
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
-        return {}  # a reentrant checkpoint can give a parameter several
+    if any(_may_be_reentrant(node) for node in nodes if isinstance(node, BackwardCFunction)):
+        return {}  # its own backward pass can give any parameter a second one
     sparse = _graph(filter(_makes_sparse_gradient, nodes))
     found = {n.variable: n for n in nodes - sparse if type(n).__name__ == "AccumulateGrad"}
     return {
@@ -143,6 +146,16 @@ def _graph(outputs: Iterable[Any]) -> set[Any]:
                 seen.add(earlier)
                 nodes.append(earlier)
     return seen
+
+
+def _may_be_reentrant(node: Any) -> bool:
+    """Whether a custom Function calls `backward`, or keeps a layer or a function that could."""
+    function = node._forward_cls
+    if function.__module__.startswith("torch._"):  # a compiled graph, or a custom operator
+        return False
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    kept = (leaf for _, leaf in leaves(vars(node)) if not isinstance(leaf, torch.Tensor))
+    return not code or "backward" in code.co_names or any(hasattr(k, "__dict__") for k in kept)
 
 
 def _makes_sparse_gradient(node: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from trainkeel.backends.torch.graphs import CudaRecorder, GraphedSteps, check_se
 from trainkeel.backends.torch.optimizer_state import OptimizerState
 from trainkeel.backends.torch.optimizers import Grouped, SharedLrScale, used_rates
 from trainkeel.backends.torch.slices import Slices
-from trainkeel.backends.torch.snapshot import Layout, Snapshot
+from trainkeel.backends.torch.snapshot import Layout, Snapshot, set_modes
 from trainkeel.backends.torch.state import (
     bare_optimizers,
     inherit_as_built,
@@ -328,12 +328,20 @@ def _copy_stat(value: Any, summaries: bool = False) -> Any:
 
 
 def _put_in_training_mode(state: State) -> None:
-    """from_pretrained gives a model that is wholly in evaluation mode, and so has no dropout."""
+    """Calls `train` as a plain loop does, but leaves in evaluation mode what was put there.
+
+    from_pretrained gives a model that is wholly in evaluation mode, and so would have no dropout.
+    """
     groups = [group for optimizer in optimizers(state).values() for group in optimizer.param_groups]
     updated = {id(param) for group in groups for param in group["params"]}
     for module in _modules(state):
         is_trained = any(id(param) in updated for param in module.parameters())
-        if is_trained and not any(layer.training for layer in module.modules()):
+        if training := {layer for layer in module.modules() if layer.training}:
+            built = list(module.modules())
+            with suppress(NotImplementedError):  # torch.export's modules have no modes
+                module.train()
+            set_modes(module, {layer: layer.training and layer in training for layer in built})
+        elif is_trained:
             module.train()
 
 

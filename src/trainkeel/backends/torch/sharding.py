@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from trainkeel.backends.torch import disk_offload, private, sync
 from trainkeel.backends.torch.distributed import device
@@ -22,34 +21,42 @@ log = logging.getLogger(__name__)
 # A smaller Sequential is gathered as one, so that its layers' weights can be read from outside it.
 LARGE_SEQUENCE_BYTES = 16 * 2**20
 LARGE_UNIT_BYTES = 256 * 2**20
+# Autocast casts their weights and biases to bf16 before any use.
+_PRODUCTS = nn.Linear, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d, nn.Conv3d
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_CAST_NAMES = "weight", "bias", "in_proj_weight", "in_proj_bias"
 
 
 def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
     """Each block is gathered on its own, and the rest of the model as one.
 
-    With `in_bf16` they are gathered in that type, since autocast's own copies of the gathered
-    weights would stay until the backward pass: a whole model on each rank.
+    With `in_bf16`, what autocast would cast is gathered in that type, since autocast's own copies
+    would stay until the backward pass: a whole model on each rank. Nothing else is rounded.
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
     # Inputs are left to autocast, which doesn't round a time step or a table of angles.
     bf16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     units, size = [*_separate_blocks(model), model], _bytes(model)
-    replicated = _with_estimates(model) if in_bf16 else set()
+    replicated: set[nn.Parameter] = set()
     with disk_offload.sharding(model):
         for unit in units:  # each comes into memory, and moves to the device, in turn
             replicated |= _unshardable(unit, replicated)
             own = [p for p in unit.parameters() if not sync.is_sharded(p) and p not in replicated]
+            if cast := _to_gather_in_bf16(unit, own) if in_bf16 else []:
+                replicated |= set(own) - set(cast)
+                own = cast
+            elif in_bf16:  # or autocast's cache would keep its copies in an evaluation too
+                unit.register_forward_hook(torch.compiler.disable(_clear_autocast_cache))
             _warn_if_large(unit, sum(param.nbytes for param in own), size)
             for param in own:  # FSDP takes no other layout
                 param.data = param.data.contiguous()
             sync.Ranks.broadcast(own)  # the runtime does this for all that stays whole
-            is_cast = in_bf16 and any(p.dtype in (torch.float32, torch.float16) for p in own)
             fully_shard(
                 unit,
                 mesh=mesh,
                 reshard_after_forward=True,
-                mp_policy=bf16 if is_cast else MixedPrecisionPolicy(),
+                mp_policy=bf16 if cast else MixedPrecisionPolicy(),
                 ignored_params=replicated,
             )
             disk_offload.release(own)
@@ -61,8 +68,8 @@ def shard(model: nn.Module, mesh: Any, in_bf16: bool) -> None:
             unit.set_modules_to_backward_prefetch([unit])
         if unit is not model:
             unit.register_forward_hook(torch.compiler.disable(_without_views), prepend=True)
-    if in_bf16:
-        _cast_inputs(model)
+    if in_bf16:  # a hook may call the model outside autocast
+        model.forward = torch.autocast(device().type, torch.bfloat16)(model.forward)
 
 
 class _Watcher:
@@ -212,28 +219,31 @@ def _warn_if_large(unit: nn.Module, size: int, of: int) -> None:
         )
 
 
-def _with_estimates(model: nn.Module) -> set[nn.Parameter]:
-    """Returns the parameters of batch and spectral norm, which must have their buffers' type."""
-    found = set()
-    for module in model.modules():
-        is_parametrized = isinstance(module, ParametrizationList) and list(module.buffers())
-        if is_parametrized or hasattr(module, "running_mean") or hasattr(module, "weight_u"):
-            found.update(module.parameters(recurse=False))
-    return found
+def _to_gather_in_bf16(unit: nn.Module, own: list[nn.Parameter]) -> list[nn.Parameter]:
+    """FSDP gathers a unit in one type, so the rest of `own` must then stay whole.
+
+    That takes 16 bytes for each, with AdamW. If autocast's copies take less, it returns none.
+    """
+    others = {
+        param
+        for layer in unit.modules()
+        for name, param in layer.named_parameters(recurse=False)
+        if not (_is_product(type(layer)) and name in _CAST_NAMES)
+    }
+    cast = [p for p in own if p not in others and p.dtype in (torch.float32, torch.float16)]
+    count, total = (sum(param.numel() for param in params) for params in (cast, own))
+    return cast if 16 * (total - count) <= 2 * count else []
 
 
-def _cast_inputs(model: nn.Module) -> None:
-    """Lets weights that are gathered in bf16 meet inputs in float32."""
+def _is_product(kind: type[nn.Module]) -> bool:
+    """A subclass with a `forward` of its own may do anything with its weights."""
+    if (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):  # GPT-2's
+        return True
+    return any(kind.forward is known.forward for known in (*_PRODUCTS, *_TRANSPOSED))
 
-    def like_weight(norm: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        is_bf16 = getattr(getattr(norm, "weight", None), "dtype", None) == torch.bfloat16
-        return (inputs[0].bfloat16(), *inputs[1:]) if is_bf16 and inputs else None
 
-    # A hook may call the model outside autocast.
-    model.forward = torch.autocast(device().type, torch.bfloat16)(model.forward)
-    for module in model.modules():
-        if device().type == "cpu" and "Norm" in type(module).__name__:  # CUDA's autocast casts them
-            module.register_forward_pre_hook(like_weight)
+def _clear_autocast_cache(*_: Any) -> None:
+    torch.clear_autocast_cache()
 
 
 def _unshardable(unit: nn.Module, known: set[nn.Parameter]) -> set[nn.Parameter]:

@@ -11,7 +11,6 @@ from torch import nn
 from trainkeel.backends.torch import sync
 
 _CONTAINERS = list, set, dict, OrderedDict, defaultdict
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def set_modes(root: nn.Module, modes: Mapping[nn.Module, bool]) -> None:
@@ -37,22 +36,23 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 class Layout:
-    """Each module's mode, attributes, parameters and buffers. No tensor's values are copied."""
+    """Each module's mode, attributes, hooks, parameters and buffers. No values are copied."""
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self._roots = list(roots)
         modules = dict.fromkeys(module for root in self._roots for module in root.modules())
         self._modes = {module: module.training for module in modules}
-        own = [v for m in modules for k, v in vars(m).items() if k not in _TORCH_ATTRIBUTES]
-        self._containers = [(value, value.copy()) for value in own if type(value) in _CONTAINERS]
+        own = [value for module in modules for value in vars(module).values()]
         # transformers keeps some kernels in modules that are in a plain dict, and so no children.
         held = [v for d in own if type(d) is dict for v in d.values() if isinstance(v, nn.Module)]
         # named_buffers() and named_parameters() leave out a slot that holds None.
         slots = [d for module in modules for d in (module._parameters, module._buffers)]
-        dicts: list[Any] = [*map(vars, [*modules, *held]), *slots]
+        dicts: list[Any] = [*map(vars, {*modules, *held}), *slots]
         self._dicts = [(d, dict(d.items())) for d in dicts]
         found = {id(t): t for d in slots for t in d.values() if t is not None}
         self.tensors = list(found.values())
+        own += [h for t in self.tensors for h in (t._backward_hooks, t._post_accumulate_grad_hooks)]
+        self._containers = [(value, value.copy()) for value in own if type(value) in _CONTAINERS]
         self._trainable = [tensor.requires_grad for tensor in self.tensors]
         self._versions = self._current_versions()
 

@@ -12,7 +12,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.descent import Descent
+from trainkeel.backends.torch.distributed import device
 from trainkeel.backends.torch.optimizer_state import AS_BUILT, OptimizerState, merge, note_as_built
 from trainkeel.backends.torch.snapshot import set_modes
 from trainkeel.base.tree import KeyPath, children, dotted, leaves, map_leaves
@@ -64,7 +66,9 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
         if isinstance(entry, nn.Module) and (modes := settings.get(key, {}).get("training")):
             value = deepcopy(value)  # it was loaded in place, and `eval` may write to the weights
             set_modes(entry, {m: modes.get(name, m.training) for name, m in entry.named_modules()})
-        if hasattr(entry, "load_state_dict"):
+        if isinstance(entry, nn.Module):
+            load_module(entry, value)
+        elif hasattr(entry, "load_state_dict"):
             entry.load_state_dict(value)
         elif not _filled_in_place(entry, value):
             restored[key] = value
@@ -73,6 +77,21 @@ def put_together(state: State, tensors: dict[str, torch.Tensor], skeleton: dict[
             if name in (changed := settings.get(key, {}).get(flag, {})):
                 setattr(part, flag, changed[name])
     return restored
+
+
+def load_module(module: nn.Module, values: dict[str, Any]) -> None:
+    """As load_state_dict, which takes no expanded tensor, and no buffer that steps have resized."""
+    own = module.state_dict(keep_vars=True)  # a layer may save a tensor in a form of its own
+    for prefix, layer in module.named_modules(remove_duplicate=False):
+        for key, tensor in [*layer._parameters.items(), *layer._buffers.items()]:
+            value = values.get(name := f"{prefix}.{key}" if prefix else key)
+            if not isinstance(value, torch.Tensor) or own.get(name) is not tensor:
+                continue
+            if tensor is not None and (tensor.shape == value.shape or key in layer._buffers):
+                values[name] = sync.make_room(tensor, value)
+            elif key in layer._buffers:
+                setattr(layer, key, torch.empty_like(value, device=device()))
+    module.load_state_dict(values)
 
 
 def note_settings(state: State) -> None:
@@ -166,4 +185,12 @@ def _filled_in_place(entry: Any, value: Any) -> bool:
     """A tensor of the saved shape and dtype isn't replaced, because an optimizer may hold it."""
     if not (isinstance(entry, torch.Tensor) and isinstance(value, torch.Tensor)):
         return False
-    return not value.is_sparse and (entry.shape, entry.dtype) == (value.shape, value.dtype)
+    if (
+        entry.is_sparse
+        or value.is_sparse
+        or (entry.shape, entry.dtype) != (value.shape, value.dtype)
+    ):
+        return False
+    value = sync.make_room(entry, value)
+    entry.detach().copy_(value.detach())
+    return True

@@ -11,7 +11,7 @@ import torch
 
 from trainkeel.backends.torch import sync
 from trainkeel.backends.torch.distributed import device
-from trainkeel.backends.torch.state import TENSOR, skeleton_children, take_apart
+from trainkeel.backends.torch.state import TENSOR, load_module, skeleton_children, take_apart
 from trainkeel.backends.torch.to_device import from_numpy
 from trainkeel.base import wire
 from trainkeel.base.arrays import to_numpy
@@ -89,7 +89,7 @@ class TorchArrays(StateArrays):
                 entries[name.removesuffix(_PACKED)] = map_leaves(_unpack, packed, skeleton_children)
             else:
                 entries.update(dict.fromkeys(tied[id(own[name])], _placed(value, own[name])))
-        state["model"].load_state_dict(entries)
+        load_module(state["model"], entries)
         return state
 
     @contextmanager

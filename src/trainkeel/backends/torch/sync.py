@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
@@ -61,7 +62,8 @@ def checksum(tensor: torch.Tensor) -> str:
     data = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
     if data is not None and data.device.type != "cpu":
         data = fold(data).cpu()
-    return xxhash.xxh3_128_hexdigest(b"" if data is None else data.numpy().data)
+    # After `numpy()`, the tensor could never be resized again.
+    return xxhash.xxh3_128_hexdigest(b"" if data is None else np.from_dlpack(data).data)
 
 
 def fold(data: torch.Tensor, columns: int = 4096) -> torch.Tensor:
@@ -107,6 +109,19 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided or 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def make_room(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Lets an expanded or resized `tensor` take `value`, and returns what to copy into it."""
+    if tensor.shape == value.shape:
+        if (view := unexpanded(tensor)).shape == tensor.shape:
+            return value
+        part = value[tuple(map(slice, view.shape))]
+        if torch.equal(part.expand_as(value), value):
+            view.detach().copy_(part)
+            return tensor  # a copy onto itself does nothing
+    tensor.data = tensor.new_empty(value.shape)
+    return value
 
 
 def buckets(items: Iterable[Any], size: int, kind: Callable, nbytes: Callable) -> list[list[Any]]:
