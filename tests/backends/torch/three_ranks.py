@@ -48,6 +48,12 @@ def thawing(net, x, rank, step):
     return net.b(net.a(x))
 
 
+def new_strides(net, x, rank, step):
+    weight = net.a.weight.data
+    net.a.weight.data = weight.T.contiguous().T if step == 1 else weight.contiguous()
+    return net.a(x)
+
+
 def frozen_on_one_rank(net, x, rank, step):
     net.a.requires_grad_(rank != step)
     return net.b(net.a(x))
@@ -83,6 +89,7 @@ RUNS = {
         x + functional.embedding(torch.tensor(rank), net.table, sparse=True)
     ),
     "not contiguous": lambda net, x, *_: net.a(x) @ net.table.T,
+    "new strides": new_strides,
     "thawing": thawing,
     "frozen on one rank": frozen_on_one_rank,
 }

@@ -40,7 +40,7 @@ class GradientSum:
         self._params, self._dtype, size = params, dtype, sum(param.nbytes for param in params)
         self._uses_ddp = size > SMALL_BYTES and not any(map(sync.is_sharded, params))
         self._ddp: Any = None
-        self._accumulators: list[Any] = []  # the autograd nodes that DDP has put its hooks on
+        self._built_for: list[Any] = []
         self._sent_at: list[float] = []
 
     def forward(self, loss: Callable[[], Stats]) -> Stats:
@@ -63,7 +63,7 @@ class GradientSum:
                 total.backward()
             _all_reduce_after_backward(rest, weight)
             return weight
-        ddp = self._ddp if reached == self._accumulators else self._build_ddp(reached)
+        ddp = self._ddp if _layout(reached) == self._built_for else self._build_ddp(reached)
         ddp.module.weight.grad = None
         ddp.module.weight.backward(weight.reshape(()))
         self._sent_at.clear()
@@ -86,7 +86,7 @@ class GradientSum:
         return [nodes[param] for param, is_reached, _ in agreed if is_reached], rest
 
     def _build_ddp(self, accumulators: list[Any]) -> Any:
-        self._ddp, self._accumulators = None, accumulators  # frees the old buckets first
+        self._ddp, self._built_for = None, _layout(accumulators)  # frees the old buckets first
         self._ddp = DistributedDataParallel(
             _Parameters([node.variable for node in accumulators], self._dtype),
             init_sync=False,
@@ -110,6 +110,11 @@ class _Parameters(nn.Module):
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
+
+
+def _layout(accumulators: list[Any]) -> list[Any]:
+    """DDP has hooks on these nodes, and would scramble a gradient whose strides have changed."""
+    return [(node, node.variable.shape, node.variable.stride()) for node in accumulators]
 
 
 def _sum_bucket(
