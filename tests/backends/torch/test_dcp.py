@@ -13,7 +13,6 @@ from tests.backends.counting import calls_in_all_threads  # noqa: E402
 from tests.harness import ranks  # noqa: E402
 from trainkeel.backends.torch import sync, verify  # noqa: E402
 from trainkeel.backends.torch.dcp import DcpStore, _join, _overlapping  # noqa: E402
-from trainkeel.backends.torch.grad_hooks import PendingGradients  # noqa: E402
 from trainkeel.backends.torch.private import new_stager  # noqa: E402
 from trainkeel.backends.torch.state_arrays import TorchArrays  # noqa: E402
 from trainkeel.base.errors import RunError, UsageError  # noqa: E402
@@ -85,7 +84,7 @@ def test_tensors_that_are_expanded_or_have_grown_come_back(way, tmp_path):
         DcpStore().save(state, tmp_path)()
         found = DcpStore().restore(made(), tmp_path)
     else:
-        restore = verify.snapshot(state, PendingGradients({}))
+        restore = verify.snapshot(state)
         step(state)
         found = restore(state)
     torch.testing.assert_close(values(found), expected, rtol=0, atol=0)
