@@ -13,7 +13,6 @@ hydra:
     max_failure_rate: 1.0 # a trial that fails is left out, and the search goes on
     sampler:
       seed: 0 # a search that is continued asks for the same trials again, and skips those it has
-      n_startup_trials: 5 # random ones
     params:
       optimizer.lr: tag(log, interval(0.0001, 0.03))
       optimizer.weight_decay: tag(log, interval(0.00001, 0.1))

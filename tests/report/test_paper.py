@@ -10,7 +10,9 @@ import pytest
 
 from tests.harness import needs
 from tests.report.folders import Page, attempt, csv_rows, make_run, write
+from trainkeel.report import latex, tables
 from trainkeel.report.command import main
+from trainkeel.report.runs import read_sweep
 
 pytestmark = needs("matplotlib")
 
@@ -101,7 +103,7 @@ def test_a_row_has_the_final_scores_of_the_setting_that_won_on_the_eval_set(swee
         assert [model for model, row in table.items() if "textbf" in row[key]] == best
     assert (table["d"]["seeds"], table["d"]["eval/test/loss"]) == ("0", "--")
     assert {*shown["a"]["left out"].split(", ")} == {"1 pruned", "1 failed", "1 preempted"}
-    assert "in no mean: 3 pruned, 2 failed, 1 preempted" in capsys.readouterr().out
+    assert "left out: 3 pruned, 2 failed, 1 preempted" in capsys.readouterr().out
     marked = {name for name, row in csv_rows(sweep).items() if row["chosen"] == "True"}
     assert marked == {path.name for path in chosen.path}
 
@@ -119,6 +121,107 @@ def test_with_no_final_set_the_table_says_so(tmp_path, capsys):
     main([str(tmp_path)])
     assert "No run has scored evaluator.final_sets" in capsys.readouterr().out
     assert numbers(tex_table(tmp_path)["2"]["best eval/loss"]) == [1.5, 0.707]
+
+
+def make_seeds(folder, scores, more=lambda lr, seed: {}, **result):
+    """`scores` has each rate's best value for seeds 0, 1 and so on. None is a failure."""
+    for lr, values in scores.items():
+        for seed, value in enumerate(values):
+            config = {"seed": seed, "lr": lr} | more(lr, seed)
+            status = "failed" if value is None else "finished"
+            path = folder / f"job{len(list(folder.glob('job*')))}"
+            make_run(path, value or 0.0, config, status=status, **result)
+
+
+def read_table(folder):
+    stored = json.loads(file.read_text()) if (file := folder / "sweep.json").exists() else {}
+    sweep = tables.Sweep(read_sweep(folder), stored.get("methods"), stored.get("with_seed", ()))
+    (folder / "table.tex").write_text(latex.table(sweep), encoding="utf-8")
+    return tables.methods_table(sweep)
+
+
+@pytest.mark.parametrize(
+    ("more", "with_seed"),
+    [
+        (lambda lr, seed: {"name": f"run{seed}", "number": seed}, []),
+        (lambda lr, seed: {"start": f"from/{lr}/{seed:03}.bin"}, []),
+        (lambda lr, seed: {"name": "ab"[seed], "both": lr + seed / 7}, ["name", "both"]),
+    ],
+)
+def test_a_key_that_follows_the_seed_makes_no_setting(tmp_path, more, with_seed):
+    make_seeds(tmp_path, {0.1: [1.0, 9.0], 0.2: [3.0, 5.0]}, more)
+    write(tmp_path / "sweep.json", {"with_seed": with_seed})
+    (row,) = read_table(tmp_path)
+    assert (row["seeds"], row["best eval/loss"], row["left out"]) == (2, "4 ± 1.4", None)
+
+
+def test_a_value_that_merely_equals_the_seed_is_a_setting(tmp_path):
+    make_seeds(tmp_path, {0: [1.0, 9.0], 1: [7.0, 1.0]})
+    (row,) = read_table(tmp_path)
+    assert (row["setting"], row["best eval/loss"]) == ("lr=1", "4 ± 4.2")
+    make_run(tmp_path / "added", 0.1, {"seed": 2, "lr": 2})
+    assert {group.settings["lr"] for group in tables.Sweep(read_sweep(tmp_path)).groups} == {
+        0,
+        1,
+        2,
+    }
+
+
+def test_a_split_that_follows_the_seed_is_no_other_version_of_the_data(tmp_path):
+    make_seeds(tmp_path, {0.1: [1.0, 3.0]}, lambda lr, seed: {"seed": seed + 1})
+    for seed in range(2):
+        write(tmp_path / f"job{seed}/data.json", {"sets": {"train": seed}})
+    assert [row["seeds"] for row in read_table(tmp_path)] == [1, 1]
+    write(tmp_path / "sweep.json", {"with_seed": ["seed"]})
+    assert [row["seeds"] for row in read_table(tmp_path)] == [2]
+
+
+def test_settings_are_compared_on_the_same_seeds(tmp_path):
+    make_seeds(tmp_path / "a", {0.1: [1.0, 9.0], 0.2: [2.0, None], 0.3: [0.5]})
+    (row,) = read_table(tmp_path / "a")
+    assert row["setting"] == "lr=0.1"
+    comment = (tmp_path / "a/table.tex").read_text(encoding="utf-8").splitlines()[0]
+    assert comment[0] == "%" and "2 of a setting that lacks seeds, 1 failed" in comment
+    make_seeds(tmp_path / "b", {0.1: [1.0, None, 9.0], 0.2: [2.0, 3.0, None]})
+    assert read_table(tmp_path / "b")[0]["setting"] == "lr=0.1"
+
+
+def test_a_repeated_seed_counts_once(tmp_path):
+    make_seeds(tmp_path, {0.1: [1.0, 3.0]}, attempts=[attempt(started=9.0)])
+    make_seeds(tmp_path, {0.1: [2.0, 2.0]})
+    (row,) = read_table(tmp_path)
+    assert (row["seeds"], row["best eval/loss"]) == (2, "2 ± 1.4")
+    assert row["left out"] == "2 repeating a seed"
+
+
+def test_each_monitor_has_a_row(tmp_path):
+    for metric, mode in (("eval/loss", "min"), ("eval/accuracy", "max")):
+        for lr in (0.1, 0.2):
+            best = {"metric": metric, "mode": mode, "step": 10, "value": lr}
+            config = {"lr": lr, "train": {"monitor": metric}}
+            file = make_run(tmp_path / f"{mode}{lr}", config=config) / "result.json"
+            write(file, json.loads(file.read_text()) | {"best": best})
+    rows = {row["train.monitor"]: row["setting"] for row in read_table(tmp_path)}
+    assert rows == {"eval/loss": "lr=0.1", "eval/accuracy": "lr=0.2"}
+
+
+def test_a_dict_names_a_method_once_and_a_run_is_found_in_any_folder(tmp_path):
+    for n in (1, 2):
+        record = attempt(command=f"train.py tag={{a:{n}}}")
+        run = make_run(tmp_path / f"deep/{n}", n, {"tag": {"a": n}}, [record])
+        write(tmp_path / f".jobs/deep_{n}.json", {"folder": str(run), "exit_code": 0})
+    write(tmp_path / "sweep.json", {"methods": ["tag"]})
+    rows = [(row["tag"], row["setting"], row["best eval/loss"]) for row in read_table(tmp_path)]
+    assert rows == [('{"a": 1}', None, 1), ('{"a": 2}', None, 2)]
+
+
+def test_followers_on_other_data_have_other_curves(tmp_path):
+    for seed, more in enumerate([["++follow_timeout=5"], [], ["++data.path=b"]]):
+        folder = make_run(tmp_path / str(seed), config={"seed": seed}) / f"follow-{seed}"
+        write(folder / "follow.json", {"command": ["eval.py", "++follow=true", *more]})
+        write(folder / "metrics.jsonl", {"step": 10, "eval/loss": 1.0})
+    names = [key for run in read_sweep(tmp_path) for key in run.curves if "follow" in key]
+    assert names == ["follow/eval/loss", "follow/eval/loss", "follow(data.path=b)/eval/loss"]
 
 
 def test_a_figure_has_the_mean_and_the_band_of_the_finished_runs(sweep, monkeypatch):

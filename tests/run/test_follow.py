@@ -11,13 +11,16 @@ import pytest
 from tests.harness import PLAIN, Run, backends, flip_a_bit, needs, python, started, tiny
 from tests.loggers import readers
 from tests.loggers.wandb_server import serving
+from tests.report.folders import make_run
 from tests.samples.frozen import FROZEN
 from tests.samples.sources import blobs
+from tests.sweep.sweeping import Sweep
 from trainkeel.base.faults import Fault
 from trainkeel.base.undo import undoing
 from trainkeel.jobs.follow_job import Followed
 from trainkeel.report.runs import read_run
 from trainkeel.run import folder as run_folder
+from trainkeel.sweep import runner
 
 pytestmark = pytest.mark.slow
 
@@ -162,6 +165,36 @@ def test_a_run_that_goes_back_loses_the_later_scores(is_live, tmp_path):
     assert list(after) == [10, 20, 30, 40] and after[10] == before[10] and after[20] != before[20]
     assert after[20]["eval/loss"] == run.curve("eval/loss")[20]
     assert readers.csv_numbers(own_folder(run).dir) == readers.numbers(own_folder(run).rows)
+
+
+def test_it_waits_while_a_live_sweep_has_paused_the_job(tmp_path):
+    keys = "optimizer.lr=0.01,1e-5", "sweep.prune_at=[20]", "hydra.sweep.subdir=${hydra.job.num}"
+    run = Run(tmp_path / "0")
+    with Sweep(tmp_path, *KEEP_ALL, *keys).start() as sweep:
+        sweep.until(lambda: (tmp_path / "1/.lock").exists())
+        workers = sweep.descendants()
+        for worker in workers:
+            worker.suspend()
+        with following(run, "follow_timeout=2.5") as follower:
+            follower.until(lambda: 20 in scores(run))
+            time.sleep(3.5)
+            assert follower.code is None and run.result["status"] == "preempted"
+            for worker in workers:
+                worker.resume()
+            follower.wait()
+        sweep.wait()
+    assert list(scores(run)) == [10, 20, 30, 40]
+
+
+def test_a_sweep_sends_a_paused_job_s_heartbeat_to_its_remote(tmp_path):
+    jobs = []
+    for status in ("preempted", "failed"):
+        folder = make_run(tmp_path / status, status=status)
+        (remote := folder / "remote").mkdir()
+        config = {"run": {"remote": str(remote), "remote_timeout": 10}}
+        jobs.append(runner.Planned([], ".", runner.Record(0, status, [], str(folder)), config))
+    runner._show_life(jobs, on_remote=True)
+    assert [path.parts[-3] for path in tmp_path.glob("*/remote/.heartbeat")] == ["preempted"]
 
 
 def test_two_ranks_follow_a_remote_with_frozen_arrays(tmp_path):

@@ -124,6 +124,25 @@ def test_methods_can_be_named_or_turned_off(tmp_path):
     assert json.loads((tmp_path / "sweep.json").read_text())["methods"] == ["lr"]
 
 
+def test_named_methods_hold_for_later_commands_and_the_default_isn_t_stored(tmp_path):
+    axes = {"model": ["weak", "strong"], "lr": [1, 2]}
+    for methods, stored in [(None, None), (["lr"], ["lr"]), (None, ["lr"]), ([], []), (None, [])]:
+        prune(tmp_path, axes, by_rate, methods=methods)
+        assert json.loads((tmp_path / "sweep.json").read_text())["methods"] == stored
+
+
+def test_keys_that_follow_the_seed_lose_no_seed_and_are_stored_for_the_report(tmp_path):
+    runner = Formulas(tmp_path, ["lr", "seed", "model"], by_rate)
+    pairs = [["seed=0", "model=weak"], ["seed=5", "model=strong"]]
+    jobs = runner.plan([[f"lr={lr}", *pair] for lr in (1, 2) for pair in pairs])
+    for number, job in enumerate(jobs):
+        job.config = {"vars": {"name": number, "rate": job.overrides[0]}}
+    assert Pruner(runner, schema.Sweep(prune_at=[10], zip=["seed", "model"])).run(jobs)
+    assert [job.record.status for job in jobs] == ["finished", "finished", "pruned", "pruned"]
+    stored = json.loads((tmp_path / "sweep.json").read_text())
+    assert stored["with_seed"] == ["model", "seed", "vars.name"]
+
+
 def test_a_failed_seed_or_a_nan_puts_its_setting_last(tmp_path):
     def score(values, step):
         if (values["lr"], values["seed"]) == ("1", "1"):

@@ -152,7 +152,8 @@ def test_optuna_saves_the_best_parameters_and_a_second_start_trains_nothing(
 @needs("optuna")
 def test_a_search_in_the_wrong_direction_stops_after_one_trial(tmp_path):
     sweep = Sweep(tmp_path, *PLAIN, "hparams_search=optuna", "hydra.sweeper.direction=maximize")
-    assert "Set hydra.sweeper.direction=minimize" in sweep.run(code=2).output
+    output = sweep.run("hydra/sweeper/sampler=random", code=2).output
+    assert "Set hydra.sweeper.direction=minimize" in output
     assert len(sweep.runs) == 1
 
 

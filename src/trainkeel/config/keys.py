@@ -1,6 +1,8 @@
 """A config as dotted keys, and what the schema says of each."""
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -57,6 +59,35 @@ def is_under(key: str, names: Iterable[str]) -> bool:
 def is_seed(key: str) -> bool:
     """A fold of a cross-validation is averaged over as a seed is."""
     return key == "data.fold" or key.replace("_", ".").rpartition(".")[2] == "seed"
+
+
+def settings_of(jobs: list[dict[str, Any]], tied: Collection[str]) -> list[dict[str, Any]]:
+    """Returns each job's values without its seeds. Pruning and reports average equal results.
+
+    A key `tied` to a seed is dropped too, unless it alone tells two jobs of one seed apart. Values
+    that each spell their own seed, as pre0 and pre5 do, become one: pre${seed}.
+    """
+
+    def count(keys: list[str]) -> int:
+        return len({repr([job.get(key) for key in keys]) for job in jobs})
+
+    keys = list(dict.fromkeys(key for job in jobs for key in job))
+    free = [key for key in keys if is_seed(key) or key not in tied]
+    kept = [k for k in keys if not is_seed(k) and (k in free or count([*free, k]) > count(free))]
+    settings = [{key: job.get(key) for key in kept} for job in jobs]
+    for name, key in ((name, key) for name in keys if is_seed(name) for key in kept):
+        found, seeds = [], defaultdict(set)
+        for job, setting in zip(jobs, settings, strict=True):
+            seed, text = re.escape(str(job.get(name))), str(setting[key])
+            pattern = re.sub(rf"(?<!\d)(?<!\d\.)0*{seed}(?!\.?\d)", f"${{{name}}}", text)
+            found.append((setting, text, pattern))
+            seeds[text].add(seed)
+        found = [each for each in found if len(seeds[each[1]]) == 1]  # others match by chance
+        texts = Counter(pattern for _, pattern in {each[1:] for each in found})
+        for setting, _, pattern in found:
+            if texts[pattern] > 1:
+                setting[key] = pattern
+    return settings
 
 
 def has_role(key: str, role: Role) -> bool:

@@ -10,7 +10,7 @@ from trainkeel.base.errors import FINISHED, UsageError
 from trainkeel.base.files import write_atomically
 from trainkeel.loggers.csv import csv_line
 from trainkeel.report import latex, tables
-from trainkeel.report.runs import is_run, read_method_keys, read_run, read_sweep
+from trainkeel.report.runs import is_run, read_run, read_sweep
 
 
 def main(args: list[str]) -> int:
@@ -78,7 +78,8 @@ def _read(folder: Path) -> tables.Sweep:
         )
         fix = f"Did you mean {below}?" if below else "Name a run folder, or a folder of them."
         raise UsageError(f"{folder} isn't a run, and holds none. {fix}")
-    return tables.Sweep(runs, read_method_keys(folder))
+    stored = runs[0].read(folder / "sweep.json")
+    return tables.Sweep(runs, stored.get("methods"), stored.get("with_seed", ()))
 
 
 def _absolute(path: str) -> Path:

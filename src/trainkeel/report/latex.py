@@ -4,9 +4,17 @@ import math
 import string
 import unicodedata
 
-from trainkeel.report.tables import Score, Sweep, describe, scored
+from trainkeel.report.tables import (
+    Score,
+    Sweep,
+    describe,
+    left_out,
+    methods_caption,
+    one_line,
+    scored,
+)
 
-HEADER = r"""% Needs \usepackage{booktabs}. Each score is a mean and a sample standard deviation.
+HEADER = r"""% Needs \usepackage{booktabs}.
 % A character that LaTeX may lack is shown by its code. If your fonts have it, first write
 % \newcommand{\unicodechar}[2]{#1}
 \providecommand{\unicodechar}[2]{[U+#2]}"""
@@ -42,7 +50,10 @@ def table(sweep: Sweep) -> str:
     rows = [map(escape, columns), *zip(*columns.values(), strict=True)]
     titles, *body = (" & ".join(row) + r" \\" for row in rows)
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", titles, r"\midrule", *body]
-    return "\n".join([HEADER, *lines, r"\bottomrule", r"\end{tabular}", ""])
+    notes = [f"% {methods_caption(sweep)}"]
+    for method in (method for method in methods if method.name and method.left_out()):
+        notes.append(f"% Left out of {one_line(describe(method.name))}: {left_out(method)}.")
+    return "\n".join([*notes, HEADER, *lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def escape(text: str) -> str:

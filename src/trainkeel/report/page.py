@@ -105,10 +105,10 @@ def sweep_page(name: str, sweep: Sweep) -> str:
     for key in shown:
         lines = [line for group, color in colored if (line := _mean_line(group, key, color))]
         for group, color in colored:
-            others = (run for run in group.runs if run.status != "finished" and key in run.curves)
+            others = (run for run in group.runs if run not in group.finished and key in run.curves)
             lines += [Line(run.curves[key], color, "dotted") for run in others]
         plots.append((key, _png(_chart(key, lines))))
-    swatches = {id(group): _swatch(color) for group, color in colored}
+    swatches = {group: _swatch(color) for group, color in colored}
     seeds = zip(sweep.groups, tables.seeds_table(sweep), strict=True)
     featured = [group for group, _ in colored[: len(COLORS)]]
     legend = zip(featured, _labels(featured), strict=True)
@@ -121,13 +121,13 @@ def sweep_page(name: str, sweep: Sweep) -> str:
         _table(tables.methods_table(sweep)),
         tag("h2", "Across seeds"),
         _note("Mean ± sample standard deviation of the finished runs, the best first."),
-        _table([{"": swatches[id(group)]} | row for group, row in seeds]),
+        _table([{"": swatches[group]} | row for group, row in seeds]),
         *_curves(
             plots,
             "By step: the mean of a setting's finished runs, in a band of one standard deviation. "
             f"Other runs are dotted. A long curve is averaged down to {POINTS_IN_A_SWEEP} points.",
             rest,
-            *(tag("span", swatches[id(group)], f" {label}") for group, label in legend if label),
+            *(tag("span", swatches[group], f" {label}") for group, label in legend if label),
         ),
         tag("h2", "Runs"),
         _table(tables.runs_table(sweep)),
@@ -158,8 +158,8 @@ def sweep_figures(sweep: Sweep) -> dict[str, bytes]:
 
 
 def _chosen_first(sweep: Sweep) -> list[Group]:
-    chosen = {id(method.chosen) for method in sweep.methods}
-    return sorted(sweep.groups, key=lambda group: id(group) not in chosen)
+    chosen = {method.chosen for method in sweep.methods}
+    return sorted(sweep.groups, key=lambda group: group not in chosen)
 
 
 def _labels(groups: list[Group]) -> list[str]:

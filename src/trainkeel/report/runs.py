@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
 from pathlib import Path
@@ -19,7 +19,7 @@ from trainkeel.base.errors import FINISHED, PREEMPTED, UsageError
 from trainkeel.base.files import is_locked
 from trainkeel.base.secrecy import scrub
 from trainkeel.config.compose import OVERRIDE
-from trainkeel.config.keys import flatten
+from trainkeel.config.keys import flatten, is_under
 from trainkeel.run import migrate
 from trainkeel.run.attempts import last_lasting_step
 from trainkeel.run.folder import FOLLOW_RECORD, read_result
@@ -27,6 +27,7 @@ from trainkeel.run.folder import FOLLOW_RECORD, read_result
 CHUNK_BYTES = 2**17  # small enough that its rows stay in the cache
 POINTS_IN_A_SWEEP = 300  # a curve
 
+_UNSCORED = ("follow", "follow_timeout", "output", "logger", "run", "cluster", "hydra")
 _YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -55,7 +56,7 @@ def mean_curve(curves: list[Curve]) -> tuple[Curve, np.ndarray]:
     return Curve(steps, values.mean(0).filled(np.nan)), values.std(0, ddof=1).filled(np.nan)
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     path: Path
     status: str = "damaged"
@@ -83,6 +84,10 @@ class Run:
     def choices(self) -> dict[str, Any]:
         return self.attempts[-1].get("choices", {}) if self.attempts else {}
 
+    @property
+    def started(self) -> float:
+        return self.attempts[-1].get("started", 0) if self.attempts else 0
+
     def read(self, path: Path, parse: Callable[[bytes], Any] = json.loads) -> dict[str, Any]:
         """The parsed file. It is empty if missing, or if damaged, which is added to `problems`."""
         try:
@@ -100,8 +105,8 @@ def is_run(path: Path) -> bool:
     return os.path.isfile(path / "result.json") and os.path.isfile(path / "config.yaml")
 
 
-def read_run(path: Path) -> Run:
-    run = Run(path)
+def read_run(path: Path, problems: Iterable[str] = ()) -> Run:
+    run = Run(path, problems=list(problems))
     locked = is_locked(path / ".lock")  # first, or a run that ends meanwhile would look killed
     run.result = read_result(path)
     run.status = run.result.get("status", "damaged")
@@ -133,25 +138,24 @@ def read_run(path: Path) -> Run:
 
 
 def read_sweep(path: Path) -> list[Run]:
-    """The runs in `path`, and the jobs of its sweep that never began one."""
-    jobs = {job.stem: job for job in path.glob(".jobs/*.json")}
-    runs = []
-    for name in sorted({*jobs, *(child.name for child in path.iterdir() if is_run(child))}):
-        run = Run(path / name, "not started")
+    """The runs in `path`, and its sweep's jobs that ran elsewhere or never began."""
+    jobs = {child.resolve(): Run(child) for child in path.iterdir() if is_run(child)}
+    runs, records = [], {}
+    for file in path.glob(".jobs/*.json"):
+        run = Run(path / file.stem, "not started")
+        record = migrate.sweep_job(run.read(file))
+        if not is_run(run.path) and is_run(folder := Path(record.get("folder", run.path))):
+            run.path = folder
+        jobs[run.path.resolve()], records[run.path.resolve()] = run, record
+    for folder, run in sorted(jobs.items()):
         try:
-            run = read_run(run.path) if is_run(run.path) else run
+            run = read_run(run.path, run.problems) if is_run(run.path) else run
         except (UsageError, OSError) as error:
             run.status, run.error = "unreadable", str(error)
         run.curves = {key: curve.averaged(POINTS_IN_A_SWEEP) for key, curve in run.curves.items()}
-        if name in jobs:
-            _add_job(run, migrate.sweep_job(run.read(jobs[name])))
+        _add_job(run, records.get(folder, {}))
         runs.append(run)
     return runs
-
-
-def read_method_keys(path: Path) -> list[str] | None:
-    """The keys that name a method, where the sweep has recorded them."""
-    return Run(path).read(path / "sweep.json").get("methods")
 
 
 def parent_curves(run: Run) -> dict[str, Curve]:
@@ -187,11 +191,17 @@ def _confusions_at(
 
 def _followers_curves(run: Run) -> dict[str, Curve]:
     """What eval.py follow=true has scored, but for steps that the run has since gone back on."""
-    records, curves = sorted(run.path.glob(f"follow-*/{FOLLOW_RECORD}")), {}
-    for record in records:
-        last = last_lasting_step(run.attempts, run.read(record).get("attempt", 0))
-        name = record.parent.name if len(records) > 1 else "follow"
-        for key, curve in read_curves(record.with_name("metrics.jsonl"))[0].items():
+    curves: dict[str, Curve] = {}
+    for file in sorted(run.path.glob(f"follow-*/{FOLLOW_RECORD}")):
+        record = run.read(file)
+        last = last_lasting_step(run.attempts, record.get("attempt", 0))
+        # Equal names are averaged across seeds, so a name has all that the follower was given.
+        given = sorted(_overrides(record.get("command", [])).items())
+        own = ", ".join(f"{key}={value}" for key, value in given if not is_under(key, _UNSCORED))
+        name = f"follow({own})" if own else "follow"
+        if any(key.startswith(f"{name}/") for key in curves):  # the data or the run has changed
+            name = file.parent.name
+        for key, curve in read_curves(file.with_name("metrics.jsonl"))[0].items():
             if (kept := curve.steps <= last).any():
                 curves[f"{name}/{key}"] = Curve(curve.steps[kept], curve.values[kept])
     return curves

@@ -1,11 +1,10 @@
 """What varies across a sweep's runs, and the tables that the console, the page and the CSV show."""
 
 import json
-import math
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from trainkeel.base.secrecy import printable
-from trainkeel.config.keys import has_role, is_seed, is_under
+from trainkeel.config.keys import has_role, is_seed, is_under, settings_of
 from trainkeel.config.schema import UNNAMED
 from trainkeel.loggers.console import aligned, number
 from trainkeel.report.runs import Run
@@ -29,6 +28,8 @@ Seconds = dict[str, float]  # by kind
 
 # These may differ for each run and decide nothing, like the keys that don't name a sweep's job.
 IGNORED = ("run.dir", "hydra")
+# Runs that differ in these can't be ranked against each other, so each value is a method.
+INCOMPARABLE = ("data.contents", "train.monitor", "train.monitor_mode")
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,23 @@ class Score:
         return number(self.mean) + ("" if self.std is None else f" ± {self.std:.2g}") + self.note
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """Runs that differ only in their seed."""
 
     settings: dict[str, Any]
     runs: list[Run] = field(default_factory=list)
+    by_seed: dict[str, Run] = field(default_factory=dict)  # the last finished run of each
 
     @property
     def finished(self) -> list[Run]:
-        """Only these count in a mean, since the others haven't had their chance."""
-        return [run for run in self.runs if run.status == "finished"]
+        """Only these count in a mean, since the others haven't had their chance, or are copies."""
+        return list(self.by_seed.values())
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Each seed's best train.monitor, with the sign that makes less better."""
+        return {seed: _loss(run) for seed, run in self.by_seed.items() if run.best}
 
     def best(self, monitor: str | None) -> Score:
         return Score.of([best_value(run, monitor) for run in self.finished])
@@ -79,8 +86,29 @@ class Method:
     """The settings that compete for one row of a paper's table."""
 
     name: dict[str, Any]
-    runs: list[Run]  # of all its settings
-    chosen: Group  # by the eval set alone; it has no runs if none has finished
+    rivals: list[Group]
+
+    def __post_init__(self) -> None:
+        """Chooses by the eval set alone, among those with the most seeds, on those in common."""
+        most = max(len(group.losses) for group in self.rivals)
+        self.complete = [g for g in self.rivals if g.finished and len(g.losses) == most]
+
+        def rank(group: Group) -> float:
+            shared = [s for s in group.losses if all(s in g.losses for g in self.complete)]
+            return sum(group.losses[seed] for seed in shared or group.losses)
+
+        self.chosen = min(self.complete, key=rank, default=Group({}))
+
+    def left_out(self) -> list[str]:
+        """Says why, for each run that had no part in the choice."""
+        reasons = []
+        for group in self.rivals:
+            reasons += [run.status for run in group.runs if run.status != "finished"]
+            copies = sum(run.status == "finished" for run in group.runs) - len(group.finished)
+            reasons += ["repeating a seed"] * copies
+            if group not in self.complete:
+                reasons += ["of a setting that lacks seeds"] * len(group.finished)
+        return reasons
 
     @property
     def setting(self) -> dict[str, Any]:
@@ -89,10 +117,12 @@ class Method:
 
 
 class Sweep:
-    def __init__(self, runs: list[Run], method_keys: list[str] | None = None) -> None:
-        """By default, a method is named by the config groups that vary."""
+    def __init__(
+        self, runs: list[Run], method_keys: list[str] | None = None, tied: Collection[str] = ()
+    ) -> None:
+        """By default, the config groups that vary name a method. `tied` keys follow the seed."""
         self.problems = [problem for run in runs for problem in run.problems]
-        if versions := _data_versions(runs):
+        if versions := _data_versions(runs, "seed" in tied):
             self.problems.append(
                 "Runs with the same data settings were trained on different data. The column "
                 "data.contents tells them apart, and no mean mixes them."
@@ -100,52 +130,46 @@ class Sweep:
             for run in (run for run in runs if run.data):
                 run.config["data.contents"] = versions[repr(run.data)]
         self.keys = _varied_keys(runs)
-        if versions and "data.contents" not in self.keys:
-            self.keys.append("data.contents")
-        self.monitor, sign = _usual_monitor(runs)
         self.monitors = list(dict.fromkeys(run.best["metric"] for run in runs if run.best))
         self.metrics = list(dict.fromkeys(k for r in runs for k in r.result.get("metrics", {})))
         self.final_metrics = list(dict.fromkeys(k for r in runs for k in r.final["metrics"]))
         self.directions = _directions(runs)
 
-        self.runs = sorted(runs, key=lambda run: _rank(best_value(run, self.monitor), sign))
+        settings = settings_of([{k: setting(run, k) for k in self.keys} for run in runs], tied)
+        for run, each in zip(runs, settings, strict=True):  # "version 1" doesn't spell a seed
+            each["data.contents"] = run.config.get("data.contents")
+        varied = [key for key in settings[0] if len({each[key] for each in settings}) > 1]
+        self.seed_keys = [key for key in self.keys if key not in varied]
         groups: dict[str, Group] = {}
-        for run in self.runs:
-            settings = {key: setting(run, key) for key in self.keys if not is_seed(key)}
-            groups.setdefault(repr(settings), Group(settings)).runs.append(run)
-        self.groups = sorted(groups.values(), key=lambda g: _rank(g.best(self.monitor).mean, sign))
+        for run, each in sorted(zip(runs, settings, strict=True), key=lambda p: p[0].started):
+            group = groups.setdefault(repr(each), Group({key: each[key] for key in varied}))
+            group.runs.append(run)
+            if run.status == "finished":
+                group.by_seed[repr([setting(run, k) for k in self.keys if is_seed(k)])] = run
+        self.runs = sorted(runs, key=lambda run: _rank([run]))
+        self.groups = sorted(groups.values(), key=lambda group: _rank(group.finished))
 
         if method_keys is None:
-            method_keys = [key for key in self.keys if any(key in run.choices for run in runs)]
-        named = {*method_keys, "data.contents"}
-        self.method_keys = [key for key in self.keys if key in named and not is_seed(key)]
+            method_keys = [key for key in varied if any(key in run.choices for run in runs)]
+        self.method_keys = [key for key in varied if key in (*method_keys, *INCOMPARABLE)]
         by_name = defaultdict(list)
         for group in self.groups:
-            by_name[tuple(group.settings[key] for key in self.method_keys)].append(group)
-        self.methods = [self._method(rivals) for rivals in by_name.values()]
-
-    def _method(self, rivals: list[Group]) -> Method:
-        """A method may monitor another metric than the others do, such as eval/ema/loss."""
-        monitor, sign = _usual_monitor([run for group in rivals for run in group.finished])
-        finished = [group for group in rivals if group.finished] or [Group({})]
-        chosen = min(finished, key=lambda group: _rank(group.best(monitor).mean, sign))
-        name = {key: rivals[0].settings[key] for key in self.method_keys}
-        return Method(name, [run for group in rivals for run in group.runs], chosen)
+            by_name[tuple((key, group.settings[key]) for key in self.method_keys)].append(group)
+        self.methods = [Method(dict(name), rivals) for name, rivals in by_name.items()]
 
 
 def best_value(run: Run, monitor: str | None) -> float | None:
     return run.best["value"] if run.best and run.best["metric"] == monitor else None
 
 
-def _usual_monitor(runs: list[Run]) -> tuple[str | None, int]:
-    """The metric that most of them monitor, and the sign that makes its best value the least."""
-    monitors = Counter((run.best["metric"], run.best["mode"]) for run in runs if run.best)
-    metric, mode = monitors.most_common(1)[0][0] if monitors else (None, "min")
-    return metric, 1 if mode == "min" else -1
+def _loss(run: Run) -> float:
+    return run.best["value"] * (1 if run.best["mode"] == "min" else -1)
 
 
-def _rank(value: float | None, sign: int) -> float:
-    return math.inf if value is None else sign * value
+def _rank(runs: list[Run]) -> tuple[Any, ...]:
+    """The best mean comes first among those of one metric, and no score comes last."""
+    known = [run for run in runs if run.best]
+    return (0, known[0].best["metric"], statistics.fmean(map(_loss, known))) if known else (1,)
 
 
 def _directions(runs: list[Run]) -> dict[str, str]:
@@ -163,10 +187,10 @@ def describe(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
 
 
-def left_out(runs: list[Run]) -> str | None:
-    """Counts the runs that are in no mean, as in "6 pruned, 1 failed"."""
-    statuses = Counter(run.status for run in runs if run.status != "finished")
-    return ", ".join(f"{count} {status}" for status, count in statuses.most_common()) or None
+def left_out(*methods: Method) -> str | None:
+    """Counts the runs that had no part in a choice, as in "6 pruned, 1 failed"."""
+    reasons = Counter(reason for method in methods for reason in method.left_out())
+    return ", ".join(f"{count} {reason}" for reason, count in reasons.most_common()) or None
 
 
 def setting(run: Run, key: str) -> Any:
@@ -180,16 +204,22 @@ def setting(run: Run, key: str) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
-def _data_versions(runs: list[Run]) -> dict[str, str]:
+def _data_versions(runs: list[Run], swept_seeds: bool) -> dict[str, str]:
     """A name for each version of the data, if the runs' settings don't explain why it differs."""
+
+    def is_explained(pairs: set[tuple[Any, str]]) -> bool:
+        seeds, contents = (len(set(column)) for column in zip(*pairs, strict=True))
+        return contents == 1 or (swept_seeds and seeds == contents == len(pairs))  # a random split
+
     found = defaultdict(set)
     for run in (run for run in runs if run.data):
         keys = [key for key in run.config if key.startswith("data.") and key != "data.workers"]
         keys += ["train.overfit", "train.batch_size"] if run.config.get("train.overfit") else []
-        found[repr([(key, run.config[key]) for key in sorted(keys)])].add(repr(run.data))
-    if all(len(contents) == 1 for contents in found.values()):
+        settings = repr([(key, run.config[key]) for key in sorted(keys)])
+        found[settings].add((run.config.get("seed"), repr(run.data)))
+    if all(map(is_explained, found.values())):
         return {}
-    by_age = sorted(runs, key=lambda run: run.attempts[-1].get("started", 0) if run.attempts else 0)
+    by_age = sorted(runs, key=lambda run: run.started)
     versions = dict.fromkeys(repr(run.data) for run in by_age if run.data)
     return {contents: f"version {number}" for number, contents in enumerate(versions, 1)}
 
@@ -203,8 +233,9 @@ def _varied_keys(runs: list[Run]) -> list[str]:
         return not ignored and len({setting(run, key) for run in known}) > 1
 
     overridden = dict.fromkeys(key for run in runs for key in run.overrides)
-    keys = [key for key in overridden if varies(key, runs)]
-    choices = [key for key in keys if any(key in run.choices for run in runs)]
+    keys = [key for key in overridden | dict.fromkeys(INCOMPARABLE) if varies(key, runs)]
+    # A config lacks a group's name, and has a dict as the keys inside it.
+    choices = [key for key in keys if any(run.config and key not in run.config for run in runs)]
     alike = defaultdict(list)
     for run in runs:
         alike[tuple(setting(run, key) for key in choices)].append(run)
@@ -220,8 +251,8 @@ def runs_table(sweep: Sweep) -> list[Row]:
             **{key: setting(run, key) for key in sweep.keys},
             "status": run.status,
             "step": run.step,
-            f"best {sweep.monitor}": best_value(run, sweep.monitor),
-            "best step": None if best_value(run, sweep.monitor) is None else run.best["step"],
+            **{f"best {key}": best_value(run, key) for key in sweep.monitors},
+            "best step": run.best.get("step"),
             "run": run.path.name,
             "error": run.error,
         }
@@ -235,7 +266,7 @@ def seeds_table(sweep: Sweep) -> list[Row]:
         {
             **group.settings,
             "finished": f"{len(group.finished)} of {len(group.runs)}",
-            f"best {sweep.monitor}": group.best(sweep.monitor).shown(),
+            **{f"best {key}": group.best(key).shown() for key in sweep.monitors},
             **{f"last {key}": group.last(key).shown() for key in scored(sweep.metrics)},
             **{f"{key} at the best step": group.final(key).shown() for key in finals},
         }
@@ -251,7 +282,7 @@ def methods_table(sweep: Sweep) -> list[Row]:
             "seeds": len(method.chosen.finished),
             **{f"best {key}": method.chosen.best(key).shown() for key in sweep.monitors},
             **{key: method.chosen.final(key).shown() for key in scored(sweep.final_metrics)},
-            "left out": left_out(method.runs),
+            "left out": left_out(method),
         }
         for method in sweep.methods
     ]
@@ -261,8 +292,10 @@ def methods_caption(sweep: Sweep) -> str:
     text = "Each method's best setting on the eval set, as mean ± standard deviation over seeds."
     if not sweep.final_metrics:
         text += " No run has scored evaluator.final_sets, so the scores are those that chose it."
-    if others := left_out(sweep.runs):
-        text += f" Of {len(sweep.runs)} jobs, these are in no mean: {others}."
+    if sweep.seed_keys:
+        text += f" A mean's runs differ in {one_line(', '.join(sweep.seed_keys))}."
+    if others := left_out(*sweep.methods):
+        text += f" Of {len(sweep.runs)} jobs, these are left out: {others}."
     return text
 
 
@@ -308,10 +341,9 @@ def csv_table(sweep: Sweep) -> list[Row]:
     """One row a run, at full precision."""
     rows = []
     for group in sweep.groups:
-        best = group.best(sweep.monitor)
         is_chosen = any(method.chosen is group for method in sweep.methods)
         for run in group.runs:
-            seconds = total_seconds(run)
+            seconds, best = total_seconds(run), group.best(run.best.get("metric"))
             rows.append(
                 {"run": run.path.name}
                 | {key: setting(run, key) for key in sweep.keys}
@@ -322,7 +354,7 @@ def csv_table(sweep: Sweep) -> list[Row]:
                 | {f"best_step/{key}": run.final["metrics"].get(key) for key in sweep.final_metrics}
                 | {"attempts": len(run.attempts), "goodput": goodput(seconds)}
                 | {f"seconds/{kind}": spent for kind, spent in seconds.items()}
-                | {"error": run.error, "chosen": is_chosen and run.status == "finished"}
+                | {"error": run.error, "chosen": is_chosen and run in group.finished}
             )
     return rows
 

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,14 +21,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from trainkeel.base.errors import (
-    BAD_INPUT,
-    FAILED,
-    FINISHED,
-    PREEMPTED,
-    UsageError,
-    describe,
-)
+from trainkeel.base.errors import BAD_INPUT, FAILED, FINISHED, PREEMPTED, UsageError, describe
 from trainkeel.base.files import write_json
 from trainkeel.base.secrecy import filter_output
 from trainkeel.cluster.placement import find_placement
@@ -36,13 +29,7 @@ from trainkeel.config.compose import quote
 from trainkeel.config.job import Job
 from trainkeel.config.keys import has_role
 from trainkeel.config.schema import UNNAMED
-from trainkeel.launch.jobs import (
-    local_path,
-    make_job,
-    resolved_overrides,
-    short_hash,
-    without_key,
-)
+from trainkeel.launch.jobs import local_path, make_job, resolved_overrides, short_hash, without_key
 from trainkeel.launch.launcher import GRACE_SECONDS, handling_signals, launch
 from trainkeel.run import migrate
 from trainkeel.run.attempts import read_attempts
@@ -178,7 +165,15 @@ def _run(sweep: Sweep, job: Job, record: Record, rank: int, received: list[int])
 
 def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[int, str | None]:
     error_file = sweep.error_file(number)
-    with _forwarding_stops(sweep, error_file, received):
+
+    def forward_stops(done: threading.Event) -> None:
+        if not received and sweep.is_stopping():
+            received.append(signal.SIGTERM)
+        if error_file.exists() and not done.wait(GRACE_SECONDS):
+            received.append(signal.SIGKILL)
+
+    seconds = POLL_SECONDS_ON_SLURM if "SLURM_JOB_ID" in os.environ else POLL_SECONDS
+    with repeating(seconds, forward_stops):
         outcome = launch(job, received)
     if outcome.exit_code in (FINISHED, PREEMPTED):
         return outcome.exit_code, None
@@ -190,18 +185,15 @@ def _launch(sweep: Sweep, job: Job, number: int, received: list[int]) -> tuple[i
 
 
 @contextmanager
-def _forwarding_stops(sweep: Sweep, error_file: Path, received: list[int]) -> Iterator[None]:
+def repeating(seconds: float, call: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Repeats the call in a thread, with an event that is set when the block ends."""
     done = threading.Event()
-    seconds = POLL_SECONDS_ON_SLURM if "SLURM_JOB_ID" in os.environ else POLL_SECONDS
 
-    def watch() -> None:
+    def serve() -> None:
         while not done.wait(seconds):
-            if not received and sweep.is_stopping():
-                received.append(signal.SIGTERM)
-            if error_file.exists() and not done.wait(GRACE_SECONDS):
-                received.append(signal.SIGKILL)
+            call(done)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=serve, daemon=True).start()
     try:
         yield
     finally:

@@ -7,7 +7,6 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +15,7 @@ from typing import Any
 from trainkeel.base.errors import BAD_INPUT, FINISHED, UsageError, describe
 from trainkeel.base.files import write_json
 from trainkeel.config import schema
-from trainkeel.config.keys import is_seed
+from trainkeel.config.keys import differences, flatten, is_seed, settings_of
 from trainkeel.loggers import RunInfo
 from trainkeel.run.changes import as_list
 from trainkeel.sweep.runner import Planned, Runner, is_same_attempt, open_remote
@@ -26,14 +25,17 @@ class Pruner:
     def __init__(self, runner: Runner, keys: schema.Sweep) -> None:
         self.runner, self._keep, varied = runner, keys.keep, sorted(runner.sweep.varied)
         self._steps: list[int] = sorted(set(as_list(keys.prune_at or [])))
-        groups = [key for key in varied if runner.is_group(key)]
-        self._methods = groups if keys.methods is None else as_list(keys.methods)
-        self._settings = [key for key in varied if not is_seed(key)]
         self._ranked: dict[int, list[Planned]] = defaultdict(list)  # a search adds to them
         self._file = runner.sweep.folder / "sweep.json"
-        self._decisions: dict[str, dict[str, Any]] = {}  # by step, and by the job's name
-        with suppress(OSError, ValueError, KeyError):
-            self._decisions = json.loads(self._file.read_bytes())["decisions"]
+        # What earlier commands stored holds for this one. Decisions are by step and job name.
+        self._stored: dict[str, Any] = {"methods": None, "with_seed": [], "decisions": {}}
+        with suppress(OSError, ValueError):
+            self._stored |= json.loads(self._file.read_bytes())
+        if keys.methods is not None:
+            self._stored["methods"] = as_list(keys.methods)
+        named = self._stored["methods"]
+        self._tied = {*keys.zip} - {*(named or ())} if any(map(is_seed, keys.zip)) else set()
+        self._methods = [key for key in varied if runner.is_group(key)] if named is None else named
         if self._steps and runner.sweep.kind != "train":
             raise UsageError("sweep.prune_at is for training. Leave it out.")
 
@@ -41,8 +43,8 @@ class Pruner:
         """Refuses jobs that couldn't be paused or ranked."""
         if not (self._steps and (valid := [job for job in jobs if job.config])):
             return
-        for method in _grouped(valid, self._methods):
-            configs = [job.config for job in method if job.config]
+        for method in self._grouped(valid):
+            configs = [job.config for setting in method for job in setting if job.config]
             monitors = sorted({config["train"]["monitor"] for config in configs})
             modes = {config["train"]["monitor_mode"] for config in configs} - {None}
             if len(monitors) > 1 or len(modes) > 1:
@@ -59,6 +61,11 @@ class Pruner:
 
     def run(self, jobs: list[Planned]) -> bool:
         """Returns False if a decision has to wait for a job, or the sweep was stopped before it."""
+        for setting in (setting for method in self._grouped(jobs) for setting in method):
+            # A config can make any key follow the seed, which a run's folder doesn't show.
+            configs = [flatten(job.config) for job in setting if job.config]
+            tied = {key for config in configs[1:] for key in differences(configs[0], config)}
+            self._stored["with_seed"] = sorted({*self._stored["with_seed"], *self._tied, *tied})
         self._write()
         for step in self._steps:
             self.runner.advance(jobs, step)
@@ -74,7 +81,7 @@ class Pruner:
     def _prune(self, jobs: list[Planned], step: int) -> list[Planned]:
         """Returns the jobs that go on. One that has ever been let past this step is among them."""
         ranked = self._ranked[step] = list(dict.fromkeys([*self._ranked[step], *jobs]))
-        decided = self._decisions.setdefault(str(step), {})
+        decided = self._stored["decisions"].setdefault(str(step), {})
         best = {job: _best_until(job, step) for job in ranked}
 
         def has_gone_on(job: Planned) -> bool:
@@ -92,8 +99,8 @@ class Pruner:
             return failed, fmean(losses or [0]), not any(map(has_gone_on, setting))
 
         kept: set[Planned] = set()
-        for method in _grouped(ranked, self._methods):
-            settings = sorted(_grouped(method, self._settings), key=rank)
+        for method in self._grouped(ranked):
+            settings = sorted(method, key=rank)
             places = max(1, math.floor(self._keep * len(settings) + 0.5))
             for place, setting in enumerate(settings):
                 kept.update(setting if place < places or any(map(has_gone_on, setting)) else ())
@@ -113,15 +120,16 @@ class Pruner:
 
     def _write(self) -> None:
         if self.runner.sweep.kind == "train":
-            write_json(self._file, {"methods": self._methods, "decisions": self._decisions})
+            write_json(self._file, self._stored)
 
-
-def _grouped(jobs: Iterable[Planned], keys: list[str]) -> list[list[Planned]]:
-    """Groups the jobs that have the same values for these keys."""
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[tuple(o for o in job.record.overrides if o.partition("=")[0] in keys)].append(job)
-    return list(groups.values())
+    def _grouped(self, jobs: list[Planned]) -> list[list[list[Planned]]]:
+        """Returns the jobs of each setting of each method."""
+        typed = [dict(o.lstrip("+").partition("=")[::2] for o in job.overrides) for job in jobs]
+        methods: dict[str, dict[str, list[Planned]]] = defaultdict(dict)
+        for job, setting in zip(jobs, settings_of(typed, self._tied), strict=True):
+            name = repr([setting.get(key) for key in self._methods])
+            methods[name].setdefault(repr(setting), []).append(job)
+        return [list(method.values()) for method in methods.values()]
 
 
 def _check_job(config: dict[str, Any], steps: list[int]) -> float:

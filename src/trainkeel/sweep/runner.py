@@ -33,9 +33,11 @@ from trainkeel.data.inspection import data_record, inspect_data, sample_contents
 from trainkeel.data.opening import open_data
 from trainkeel.remote.location import Location
 from trainkeel.run.changes import check_changes
-from trainkeel.run.folder import has_reached, read_result, read_setup
+from trainkeel.run.folder import SECONDS_BETWEEN_HEARTBEATS, has_reached, read_result, read_setup
 from trainkeel.run.manifest import in_background
-from trainkeel.sweep.job import Record, Sweep, describe_job, job_in_folder, run_job
+from trainkeel.sweep.job import Record, Sweep, describe_job, job_in_folder, repeating, run_job
+
+SECONDS_BETWEEN_TOUCHES = 1.0  # of a waiting job's lock
 
 
 @dataclass(eq=False)
@@ -97,7 +99,11 @@ class Runner:
             self._launcher.setup(
                 hydra_context=self._context, task_function=task, config=self.config
             )
-            returned = self._launcher.launch([job.overrides for job in batch], first)
+            with (
+                repeating(SECONDS_BETWEEN_TOUCHES, lambda _: _show_life(jobs, on_remote=False)),
+                repeating(SECONDS_BETWEEN_HEARTBEATS, lambda _: _show_life(jobs, on_remote=True)),
+            ):
+                returned = self._launcher.launch([job.overrides for job in batch], first)
             for job, ended in zip(batch, returned, strict=True):
                 job.record, job.has_started = ended.return_value, True
 
@@ -180,6 +186,16 @@ class Runner:
             self._is_same_data[key] = False  # and it stays so, if opening it fails
             self._is_same_data[key] = _has_same_data(Config.model_validate(config), data)
         return self._is_same_data[key]
+
+
+def _show_life(jobs: list[Planned], on_remote: bool) -> None:
+    """Sends a heartbeat for each job that waits for the sweep, so that its followers wait too."""
+    for job in (job for job in jobs if job.result.get("status") == "preempted"):
+        with suppress(Exception):  # a job's own writes report what is wrong
+            if not on_remote:
+                os.utime(Path(job.record.folder, ".lock"))
+            elif job.config and (remote := open_remote(job.config)):
+                remote.send_heartbeat()
 
 
 def open_remote(config: dict[str, Any]) -> Location | None:

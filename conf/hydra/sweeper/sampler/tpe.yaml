@@ -1,5 +1,5 @@
 _target_: optuna.samplers.TPESampler
 seed: null
-n_startup_trials: 10 # random ones
+n_startup_trials: 5 # random ones
 n_ei_candidates: 24
 multivariate: null
