@@ -14,14 +14,14 @@ export ARGS NAME KEEP EXTRAS VENV
 # $(IN_VENV) EXTRAS ARGUMENTS installs those extras, and runs the environment's Python.
 IN_VENV = exec "$(PYTHON)" tools/in_venv.py
 PYTEST = $(IN_VENV) all -m pytest
-ROUTINE = not services and not install and not exhaustive and not gpu and not rigs
+ROUTINE = not services and not install and not exhaustive and not gpu and not rigs and not long
 # A worker that runs out of tests takes some from another, so that all end together.
 SIDE_BY_SIDE = -n $(JOBS) --dist worksteal
 # For a GPU machine with no network, test-gpu takes VENV=none, and uses what $(PYTHON) has.
 ON_GPU = $(if $(filter none,$(VENV)),PYTHONPATH=src "$(PYTHON)",$(IN_VENV) all)
 
 .PHONY: help setup train drill test test-fast test-services test-install test-exhaustive \
-	test-rigs test-gpu lint format schema bench fork
+	test-long test-rigs test-gpu lint format schema bench fork
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -40,6 +40,9 @@ test: ## run the tests; ARGS go to pytest
 
 test-fast: ## run only the tests that don't train
 	@$(PYTEST) $(SIDE_BY_SIDE) -m "$(ROUTINE) and not slow"
+
+test-long: ## run the tests of CI that take too long for make test
+	@$(PYTEST) $(SIDE_BY_SIDE) -m "long and not exhaustive and not services and not install"
 
 test-services: ## test with real servers; needs Slurm, munge and SeaweedFS's weed on PATH
 	@$(PYTEST) -m services

@@ -53,8 +53,12 @@ def main(args: list[str]) -> int:
 
 def shipped_options() -> dict[str, Path]:
     """Returns each option's file, by its name as in `model=cnn`."""
-    paths = sorted(SHIPPED_CONF.glob("*/**/*.yaml"))
-    return {f"{path.parent.relative_to(SHIPPED_CONF)}={path.stem}": path for path in paths}
+    options = {}
+    for path in sorted(SHIPPED_CONF.glob("*/**/*.yaml")):
+        parts = path.relative_to(SHIPPED_CONF).with_suffix("").parts
+        depth = len(parts) - 1 if parts[0] == "hydra" else 1  # only Hydra's own groups are nested
+        options[f"{'/'.join(parts[:depth])}={'/'.join(parts[depth:])}"] = path
+    return options
 
 
 def read_option(option: str) -> str:

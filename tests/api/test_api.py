@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -119,7 +120,7 @@ def test_an_edit_that_this_process_hasnt_loaded_is_named(run, tmp_path, monkeypa
     assert "edited_hook.py" not in capfd.readouterr().err
     file.write_text(file.read_text() + "2")
     run.call(hook)
-    assert "before edited_hook.py was edited" in capfd.readouterr().err
+    assert re.search(r"before edited_hook.py(, .*)? was edited", capfd.readouterr().err)
     file.unlink()
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
     [
         ("train.batch_size=8", "Did you mean evaluator.batch_size?"),
         ("optimizer.lr=1", "optimizer.lr has no effect on an evaluation"),
-        ("+logger=csv", "logger has no effect"),
+        ("logger=csv", "logger has no effect"),
         ("run.init_from=other", "run.init_from has no effect"),
     ],
 )

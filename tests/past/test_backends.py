@@ -78,7 +78,8 @@ def test_a_nan_names_its_example_and_layer(backend, layout, tmp_path):
     run = Run(tmp_path / "run", *net(backend, -5), *layout)
     run.train(code=1)
     message = run.result["error"]["message"]
-    assert f"not finite at step {FIRST}. It comes from example {BAD} " in message
+    assert f"not finite at step {FIRST}. Made again, the step fails in the same way." in message
+    assert f"It comes from example {BAD} " in message
     assert "The first bad output is that of log." in message
 
 

@@ -18,7 +18,7 @@ from tests.harness import ROOT, Run, needs, needs_backend, python, sampled_on
 from tests.release.pack import WRITTEN_IN, arithmetic
 from tests.sweep.sweeping import Sweep
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 exhaustive = pytest.mark.exhaustive
 ROUNDING = 1e-5  # where the release ran on another kind of machine
 

@@ -1,6 +1,6 @@
 """Drawn programs end with the same bits on any number of devices, and when that number changes.
 
-`make test` runs two on each backend, and `make test-exhaustive` 100. On JAX most of those have
+CI runs two on each backend, and `make test-exhaustive` 100. On JAX most of those have
 their devices simulated in one process, which then compiles once.
 """
 
@@ -13,7 +13,7 @@ from tests.slices.parts import data
 from trainkeel.base import wire
 from trainkeel.base.faults import Fault
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 CADENCE = (
     *("train.steps=17", "train.log_every=3", "checkpointer.every=4", "checkpointer.keep_every=4"),

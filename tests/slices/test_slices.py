@@ -13,7 +13,7 @@ from trainkeel.backends.slices import Plan
 from trainkeel.data.batches import Shuffled
 from trainkeel.drill import run_drill
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 exhaustive = pytest.mark.exhaustive
 
 

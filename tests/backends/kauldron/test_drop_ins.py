@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import needs_backend, python, ranks
 
-pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
+pytestmark = [pytest.mark.slow, pytest.mark.long, needs_backend("kauldron")]
 HERE = Path(__file__).parent
 
 

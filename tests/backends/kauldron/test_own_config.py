@@ -11,7 +11,7 @@ from tests.harness import ROOT, Run, needs_backend, python
 from tests.samples.loggers import logger
 from trainkeel.base.faults import Fault
 
-pytestmark = [pytest.mark.slow, needs_backend("kauldron")]
+pytestmark = [pytest.mark.slow, pytest.mark.long, needs_backend("kauldron")]
 HERE = Path(__file__).parent
 SAMPLE = ("backend=kauldron", f"backend.config={HERE}/sample_config.py")
 SHORT = ("train.steps=20", "evaluator.save_every=2")
