@@ -8,24 +8,22 @@ from benchmarks.launch import take_turns
 from benchmarks.results import Result
 from benchmarks.rows.speed import compare
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+THREADS_WITH_SLICES = {"OMP_NUM_THREADS": "1", "PJRT_NPROC": "4"}
 
 
 def measure(backend: str, bench: Bench) -> Iterator[Result]:
-    """With slices, torch has one thread unless it is told otherwise."""
     contenders: dict[str, tuple[str, dict[str, str]]] = {
         "slices": ("train.slices=4", {}),
         "microbatches": ("train.microbatches=4", {}),
+        "same threads": ("train.microbatches=4", THREADS_WITH_SLICES),
         "verified": ("train.verify_every=4", {}),
         "plain": ("train.verify_every=null", {}),
     }
     pairs = [
         ("4 slices against 4 microbatches", "slices", "microbatches", 0.9),
+        ("the same, with the threads that slices have", "slices", "same threads", 0.9),
         ("every 4th step verified, against none", "verified", "plain", None),
     ]
-    if backend == "torch":
-        contenders["one thread"] = "train.microbatches=4", ONE_THREAD
-        pairs.insert(1, ("the same, both with one thread", "slices", "one thread", 0.9))
     traces = defaultdict(list)
     for pair in range(bench.pairs):
         names = list(reversed(contenders) if pair % 2 else contenders)
