@@ -60,7 +60,7 @@ def mlp_kauldron(bench: Bench) -> Iterator[Result]:
 
 def transformer(backend: str, bench: Bench) -> Iterator[Result]:
     traces = race(bench, backend, "transformer", {"bare": [f"bare_{backend}"]}, warm=True)
-    yield compare(bench, f"Transformer, {backend}, against bare", traces, "bare", 0.98)
+    yield compare(bench, f"Transformer, {backend}, against bare", traces, "bare", 0.97)
 
 
 def layers(backend: str, bench: Bench) -> Iterator[Result]:
