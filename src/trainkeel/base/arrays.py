@@ -26,8 +26,9 @@ def to_numpy(value: Any, copy: bool = True) -> np.ndarray:
     """
     if not hasattr(value, "detach"):
         return np.asarray(value)
+    value = value.clone() if copy and getattr(value, "is_cpu", False) else value
     try:
-        return (value.clone() if copy and value.is_cpu else value).numpy(force=True)
+        return value.numpy(force=True)
     except TypeError:  # torch can't hand over bfloat16 or 8-bit floats
         dtype = dtype_named(str(value.dtype).removeprefix("torch."))
         return value.float().numpy(force=True).astype(dtype)
