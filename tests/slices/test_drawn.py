@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from tests.harness import Run, needs_backend
+from tests.harness import Run, backends, needs_backend
 from tests.slices.parts import data
 from trainkeel.base import wire
 from trainkeel.base.faults import Fault
@@ -69,6 +69,24 @@ def agree(folder, program, machines, stop, simulated):
         was, now = (witness(run, step) for run in (whole, moved))
         assert was["step"] == now["step"] and was["step"]["weights"]
         assert was["conditions"]["machine"] == now["conditions"]["machine"]
+
+
+@pytest.mark.parametrize("backend", backends())
+def test_a_transformer_that_is_large_enough_for_other_kernels(backend, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(9000))))
+    job = (
+        *(f"backend={backend}", "experiment=text", f"data.path={tmp_path}/text.txt"),
+        *("data.seq_len=256", "model.width=256", "model.depth=1", "model.heads=4"),
+        *("model.dropout=0.1", "train.batch_size=8", "train.steps=2", "train.slices=4"),
+        *("schedule.warmup_steps=0", "evaluator.max_examples=4", "evaluator.batch_size=4"),
+    )
+    one, four = Run(tmp_path / "one", *job), Run(tmp_path / "four", *job, "cluster.sharding=fsdp")
+    one.train()
+    if backend == "jax":
+        four.train(env={"JAX_NUM_CPU_DEVICES": 4})
+    else:
+        four.train("cluster.processes=4")
+    four.assert_equals(one)
 
 
 def witness(run, step):

@@ -182,12 +182,18 @@ def configure(settings: Config, compile_cache: bool | str, x64: bool) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
 
 
-def compiler_options(platform: str, barriers: bool, sharded: bool) -> dict[str, Any]:
+def compiler_options(
+    platform: str, remat: bool, sharded: bool, sliced: bool = False
+) -> dict[str, Any]:
     """Returns options for jit. XLA's defaults would undo what remat, slices and FSDP are for."""
     combine = "xla_gpu_reduce_scatter_combine_threshold_bytes"
     if platform == "gpu" and sharded and combine not in os.environ.get("XLA_FLAGS", ""):
         return {combine: 2**20}  # or the gradients wait, whole, for the end of the backward pass
-    if platform != "cpu" or not (barriers or sharded):
+    if platform == "cpu" and sliced:
+        # Slices need their barriers too. And only on several devices would XLA merge common
+        # subexpressions before it simplifies, after which it rewrites a division in another way.
+        return {"xla_disable_hlo_passes": "cse_barrier_expander,cse"}
+    if platform != "cpu" or not (remat or sharded):
         return {}
     # This pass drops the barriers that hold a recomputation back until it is needed.
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"}

@@ -218,8 +218,9 @@ class JaxRuntime(Runtime):
 
     def _jit(self, step: Callable[..., Any], **keys: Any) -> Callable[..., Any]:
         on = self.shardings
-        barriers = self._train.remat or bool(self.slices)
-        options = compiler_options(on.platform, barriers, on.shard_size > 1 and not self.slices)
+        options = compiler_options(
+            on.platform, self._train.remat, on.shard_size > 1, bool(self.slices)
+        )
         return jax.jit(step, compiler_options=options or None, **keys)
 
     def _retrace_if_stale(self, state: State) -> State:
@@ -377,7 +378,7 @@ class JaxRuntime(Runtime):
             return self._from_rank_zero(partial(whole, start))  # the model has its own generator
         # It runs once, and so compiles in half the time.
         quick = {"xla_backend_optimization_level": 1} if self.device_kind == "cpu" else {}
-        low_memory = compiler_options(on.platform, bool(self.slices), on.shard_size > 1)
+        low_memory = compiler_options(on.platform, False, on.shard_size > 1, bool(self.slices))
         return program.compile(quick | low_memory or None)(start)
 
     def _from_rank_zero(self, init: Callable[[], State]) -> State:
