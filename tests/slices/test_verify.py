@@ -58,7 +58,7 @@ def test_each_nth_step_is_made_once_more(shared_run, tmp_path):
             for backend in ("jax", "torch")
             for more in ("train.data_on_device=true", "cluster.processes=2 cluster.sharding=fsdp")
         ),
-        pytest.param((*tiny("torch"), "model=cnn", "model.hidden=16"), marks=exhaustive, id="cnn"),
+        pytest.param((*tiny("torch"), "model=cnn"), marks=exhaustive, id="cnn"),
         pytest.param(tiny("kauldron"), marks=exhaustive, id="kauldron"),
     ],
 )
